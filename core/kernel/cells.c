@@ -72,12 +72,43 @@ static inline bool opens_cell(const Scanner *s, size_t start, size_t at) {
     return at == start || s->data[at - 1] == s->delimiter;
 }
 
+/* A bit for each byte that has an odd count of the marked ones up to it. */
+static inline uint64_t odd_so_far(uint64_t marked) {
+    for (int shift = 1; shift < WINDOW; shift *= 2) marked ^= marked << shift;
+    return marked;
+}
+
+/* Inside quotes, passes doubled quotes and line feeds a window at a time, with no branch on either. Stops
+ * at what may be a closing quote or a lone CR. */
+static size_t skip_long_text(const Scanner *s, size_t at, size_t *lines) {
+    const uint8_t *data = s->data;
+    const int quote = s->quote;
+    size_t feed_count = 0;
+    for (; s->size - at >= WINDOW; at += WINDOW) {
+        uint64_t quotes = 0, feeds = 0, returns = 0;
+        for (int i = 0; i < WINDOW; i += LANE) {
+            quotes |= find_byte(data + at + i, quote) << i;
+            feeds |= find_byte(data + at + i, '\n') << i;
+            returns |= find_byte(data + at + i, '\r') << i;
+        }
+        uint64_t stops = (quotes & odd_so_far(quotes) & ~(quotes >> 1)) | (returns & ~(feeds >> 1));
+        feed_count += count_bits(feeds & (stops - 1) & ~stops);
+        if (stops) {
+            at += lowest_bit(stops);
+            break;
+        }
+    }
+    *lines += feed_count;
+    return at;
+}
+
 /* Moves `*position` from an opening quote to just past the closing one. */
 static inline Outcome skip_quoted(Scanner *s, size_t *position, Record *record, bool with_delimiters) {
     const uint8_t *data = s->data;
     size_t at = *position + 1;
     record->quote_line = record->lines;
     for (;;) {
+        if (at - *position > WINDOW && s->escape < 0) at = skip_long_text(s, at, &record->lines);
         uint64_t stops = stops_from(s, at, with_delimiters);
         if (!stops) {
             at = s->base + WINDOW;
@@ -109,8 +140,7 @@ static inline size_t skip_short_cells(const Scanner *s, size_t at, uint8_t *edge
         delimiters |= find_byte(s->data + at + i, s->delimiter) << i;
         breaks |= find_any(s->data + at + i, '\n', '\r', '\n', '\r') << i;
     }
-    uint64_t inside = quotes;
-    for (int shift = 1; shift < WINDOW; shift *= 2) inside ^= inside << shift;
+    uint64_t inside = odd_so_far(quotes);
     uint64_t opening = quotes & inside, closing = quotes & ~inside;
     delimiters &= ~inside;
     uint64_t odd =

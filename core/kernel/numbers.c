@@ -200,12 +200,6 @@ static uint64_t fill_numbers(const Table *table, size_t first, size_t last, Mark
     return valid;
 }
 
-static size_t count_bits(uint64_t bits) {
-    bits -= bits >> 1 & 0x5555555555555555;
-    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
-    return (size_t)(((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56);
-}
-
 static size_t reserve(uint64_t *total, uint64_t size) {
     uint64_t place = *total;
     *total += (size + 63) / 64 * 64;

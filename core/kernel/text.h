@@ -37,6 +37,12 @@ static inline size_t highest_bit(uint64_t bits) {
 #endif
 }
 
+static inline size_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555;
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+    return (size_t)(((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56);
+}
+
 /* find_any gives a bit for each of the LANE bytes from `at` that is one of the four. */
 #ifdef USE_SSE2
 enum { LANE = 16 };

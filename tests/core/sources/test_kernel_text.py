@@ -123,6 +123,23 @@ def test_cells_are_what_pythons_csv_wrote(either_path):
         assert texts(table) == [(b"k", *(cell.encode() or None for cell in row)) for row in rows]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_long_quoted_cells_equal_their_twins_wherever_a_mark_falls(seed, monkeypatch):
+    rng, grammar = random.Random(seed), Grammar(",", '"', fewest=2, width=2)
+    marks = [b'""', b'""""', b"\n", b"\r\n", b"\r", b'""\r""', b"\r\r\n", b","]
+    for _ in range(500):
+        inside = b"".join(b"x" * rng.randrange(rng.choice([3, 70])) + rng.choice(marks) for _ in range(20))
+        whole = b'k,"' + inside + rng.choice([b'"\n', b'"\r\n', b'" \n', b'"x\n', b'",c\n']) + b'k,"last"\n'
+        data, final = whole[: rng.choice([len(whole), rng.randrange(len(whole))])], rng.random() < 0.5
+
+        def scan(data=data, final=final):
+            found, places, table = text_records.find_cells(exactly(data), grammar, final, len(data))
+            assert text_records.count_rows(exactly(data), grammar, final, len(data)) == found
+            return found, places.tolist(), texts(table)
+
+        on_both_paths(monkeypatch, scan)
+
+
 def test_packed_columns_and_pairs_equal_their_twins(monkeypatch):
     rng = random.Random(6)
     for _ in range(400):
