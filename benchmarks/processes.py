@@ -31,6 +31,7 @@ class Command:
     arguments: Sequence[object]
     output: Path | None = None
     times_itself: bool = False
+    cores: int | None = None  # Holds it to so many, on Linux.
 
     def run(self) -> dict[str, float]:
         """CPU and wall seconds, peak memory, and the bytes of its records."""
@@ -45,11 +46,14 @@ class Command:
         with tempfile.TemporaryFile() as errors:
             started = time.perf_counter()
             command = [sys.executable, "-S", "-c", _MEASURER, *map(str, self.arguments)]
+            if self.cores:
+                allowed = sorted(os.sched_getaffinity(0))[: self.cores]
+                command[:0] = ["taskset", "--cpu-list", ",".join(map(str, allowed))]
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
             wall = time.perf_counter() - started
             if done.returncode:
                 errors.seek(0)
-                sys.exit(f"{command[4:]} failed:\n{errors.read().decode()[-3000:]}")
+                sys.exit(f"{self.arguments} failed:\n{errors.read().decode()[-3000:]}")
         lines = done.stdout.splitlines()
         figures: dict[str, float] = {"wall": wall, **json.loads(lines[-1])}
         if self.times_itself:

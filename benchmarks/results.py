@@ -27,7 +27,12 @@ _RUNS = {
     "tfx parquet": "TFX ExampleGen, Parquet, gzip output",
     "tfds": "TFDS's writer, Parquet",
 }
-_PLACES = {"disk": "to disk", "gzip": "to disk, with gzip", "memory": "to memory"}
+_PLACES = {
+    "disk": "to disk",
+    "gzip": "to disk, with gzip",
+    "memory": "to memory",
+    "held": "to memory, with one core for each",
+}
 
 
 def as_markdown(figures: Figures) -> str:
@@ -64,7 +69,7 @@ def as_markdown(figures: Figures) -> str:
         ]
         tables.append(_table(("Workload", *columns, "tfx-bsl's"), rows))
     if "workers" in figures:
-        tables.append(_disk_bound(figures))
+        tables.append(_phases(figures["workers"]))
     if "reading" in figures:
         tables.append("\n".join(["```text", *reading.lines(figures["reading"]["readers"]), "```"]))
     return "\n\n".join(tables)
@@ -101,6 +106,9 @@ def _targets(figures: Figures) -> Iterator[Target]:
             if run["bsl"]["rows"] == run["ours"]["rows"]:
                 whole = run["bsl"]["cpu with start-up"] / run["ours"]["cpu"]
                 yield f"{title}, both with start-up", whole, "at least", bound
+                if start := figures.get("start"):
+                    bare = run["bsl"]["cpu"] / (run["ours"]["cpu"] - start["small"]["cpu"])
+                    yield f"{title}, neither with start-up", bare, "at least", bound
                 title += ", only ours with start-up"
             yield title, ratio, "at least", bound
     for place, (one, two) in _worker_seconds(figures).items():
@@ -144,14 +152,17 @@ def _worker_seconds(figures: Figures) -> dict[str, list[float]]:
     }
 
 
-def _disk_bound(figures: Figures) -> str:
-    (one, two), disk = _worker_seconds(figures)["disk"], figures["workers"]["disk floor"]["wall"]
-    best = (one - disk) / 2 + disk
-    return (
-        f"Writing to disk, one worker takes {one:.1f} s and two take {two:.1f} s. "
-        f"The disk alone takes {disk:.1f} s for as many bytes.\n"
-        f"If all the rest were halved, two would take {best:.1f} s, a ratio of {one / best:.2f}."
-    )
+def _phases(runs: Figures) -> str:
+    one, two, disk = runs["phases 1"], runs["phases 2"], runs["disk floor"]["wall"]
+    rows = [
+        (title, f"{one[phase]:.1f}", f"{two[phase]:.1f}", f"{one[phase] / two[phase]:.2f}")
+        for phase, title in [("encoding", "Reading, encoding and sorting"), ("writing", "Writing shards")]
+    ]
+    rows.append(("The disk alone, for as many bytes", f"{disk:.1f}", f"{disk:.1f}", "1.00"))
+    best = one["encoding"] + disk, one["encoding"] / 2 + disk
+    figures = (f"{best[0]:.1f}", f"{best[1]:.1f}", f"{best[0] / best[1]:.2f}")
+    rows.append(("The bound: the first line halved exactly, and then the disk alone", *figures))
+    return _table(("Wall seconds, CSV to disk", "One worker", "Two", "Ratio"), rows)
 
 
 def _meets(found: float, side: str, bound: float) -> bool:

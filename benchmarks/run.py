@@ -8,7 +8,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -99,8 +99,11 @@ class Bench:
         for count in (1, 2):
             commands[f"disk {count}"] = self._convert(csv, "--workers", count)
             commands[f"gzip {count}"] = self._convert(csv, "--workers", count, "--compression", "gzip")
+            timed = [sys.executable, "-m", "benchmarks.phases", csv, self._output, count]
+            commands[f"phases {count}"] = Command(timed, self._output, times_itself=True)
             if memory.parent.is_dir() and shutil.disk_usage(memory.parent).free > 2 * size:
-                commands[f"memory {count}"] = self._convert(csv, "--workers", count, output=memory)
+                in_memory = self._convert(csv, "--workers", count, output=memory)
+                commands |= {f"memory {count}": in_memory, f"held {count}": replace(in_memory, cores=count)}
         try:
             return paired(commands, self.repeats)
         finally:

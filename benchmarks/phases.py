@@ -1,0 +1,22 @@
+"""A conversion's wall time, before and after the first shard begins. Usage: phases.py INPUT OUTPUT WORKERS"""
+
+import json
+import sys
+import time
+
+from shardwright.pipelines.job import Job
+from shardwright.pipelines.running import run_job
+from shardwright.watch import SURVEYING, WRITING
+
+source, output, workers = sys.argv[1:]
+job = Job.of({"inputs": source, "output": output, "split": "train=90,test=10", "workers": int(workers)})
+began: dict[str, float] = {}
+
+
+def note(phase: str, done: int, total: int) -> None:
+    began.setdefault(phase, time.perf_counter())
+
+
+run_job(job, on_progress=note)
+ended = time.perf_counter()
+print(json.dumps({"encoding": began[WRITING] - began[SURVEYING], "writing": ended - began[WRITING]}))
