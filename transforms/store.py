@@ -6,13 +6,14 @@ from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton
+from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.conversion import Schemas
 from shardwright.dataset.commit import StagedDataset, commit
 from shardwright.dataset.drift import Pin
 from shardwright.dataset.metadata import stage_metadata
 from shardwright.dataset.plan import Plan, plan_shards
-from shardwright.dataset.shards import StagedShard, write_shard
+from shardwright.dataset.shards import ShardWriter, StagedShard
 from shardwright.dataset.tally import Tally
 from shardwright.dataset.target import Target
 from shardwright.example.compact import Expander
@@ -109,7 +110,7 @@ def _cut_finely(element: tuple[str, Block], plan: Plan) -> list[tuple[Key, Block
     return [((split, number), part) for number, part in block.cut(plan.splits[split].cuts)]
 
 
-class _MergingFn(beam.DoFn):
+class _SortRangeFn(beam.DoFn):
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 
@@ -117,11 +118,6 @@ class _MergingFn(beam.DoFn):
         self._merger = Merger()
         self._carrier: Carrier | None = None
 
-    def finish_bundle(self) -> None:
-        self._merger = Merger()  # Frees the buffer.
-
-
-class _SortRangeFn(_MergingFn):
     def process(self, group: tuple[Key, Iterable[Block]]) -> Iterator[tuple[str, Block]]:
         (split, _), blocks = group
         with self._watch.step():
@@ -130,21 +126,30 @@ class _SortRangeFn(_MergingFn):
                 self._watch.check()
                 yield from ((split, block) for block in self._carrier.pack(*self._merger.merge(load)))
 
+    def finish_bundle(self) -> None:
+        del self._merger  # Frees the buffer.
 
-class _WriteShardFn(_MergingFn):
+
+class _WriteShardFn(beam.DoFn):
     def __init__(self, target: Target, watch: Watch) -> None:
-        super().__init__(watch)
-        self._target = target
+        self._target, self._watch = target, watch
+
+    def start_bundle(self) -> None:
+        self._merger = Merger()
+        self._writer = ShardWriter(self._target)
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: Plan, schemas: Schemas) -> Iterator[Any]:
         (split, number), blocks = group
         with self._watch.step():
-            self._watch.check()
             pieces = self._pieces(blocks, Expander(schemas.output))
-            shard = write_shard(self._target, split, number, plan.splits[split].shards, pieces)
-        count("rows_written", shard.records)
-        count("bytes_written", shard.file.file.bytes)
-        yield shard
+            durable = self._writer.write(split, number, plan.splits[split].shards, pieces)
+        return map(_counted, durable)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with self._watch.step():
+            durable = self._writer.finish()
+        del self._merger, self._writer  # Frees the buffer and the thread.
+        return map(GlobalWindows.windowed_value, map(_counted, durable))
 
     def _pieces(self, blocks: Iterable[Block], expander: Expander) -> Iterator[Records]:
         for run in self._merger.merge_all(blocks):
@@ -152,3 +157,9 @@ class _WriteShardFn(_MergingFn):
                 self._watch.check()
                 yield piece
                 self._watch.advance(WRITING, len(piece))
+
+
+def _counted(shard: StagedShard) -> StagedShard:
+    count("rows_written", shard.records)
+    count("bytes_written", shard.file.file.bytes)
+    return shard

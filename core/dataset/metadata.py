@@ -11,7 +11,7 @@ from shardwright.dataset.inputs import describe_inputs, fingerprint
 from shardwright.dataset.manifest import Manifest, Shard, Split
 from shardwright.dataset.plan import Plan
 from shardwright.dataset.rejects import join_rejects
-from shardwright.dataset.shards import StagedShard, write_shard
+from shardwright.dataset.shards import ShardWriter, StagedShard
 from shardwright.dataset.tally import Tally
 from shardwright.dataset.target import Target
 from shardwright.dataset.tfds_features import describe_features
@@ -78,10 +78,12 @@ def stage_metadata(
 def _empty_shards(target: Target, plan: Plan, written: Sequence[StagedShard]) -> Iterator[StagedShard]:
     """No writer is called for a range of keys that holds no record."""
     done = {(shard.split, shard.number) for shard in written}
+    writer = ShardWriter(target)
     for name, split in plan.splits.items():
         for number in range(split.shards):
             if (name, number) not in done:
-                yield write_shard(target, name, number, split.shards, [])
+                yield from writer.write(name, number, split.shards, [])
+    yield from writer.finish()
 
 
 def _split(name: str, plan: Plan, written: Sequence[StagedShard]) -> Split:

@@ -1,6 +1,8 @@
-"""Writing one shard and its index."""
+"""Writing shards and their indexes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +26,42 @@ class StagedShard:
     index: StagedFile
 
 
-def write_shard(
+class ShardWriter:
+    """Writes shards in turn. Each is flushed or uploaded while the next is made, and reported only then."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._thread = ThreadPoolExecutor(1)
+        self._closing: Future[StagedShard] | None = None
+
+    def write(self, split: str, number: int, count: int, pieces: Iterable[Records]) -> list[StagedShard]:
+        """As `stage_shard`. Gives the shard before this one, if there was one."""
+        with ExitStack() as files:
+            try:
+                shard = files.enter_context(stage_shard(self._target, split, number, count, pieces))
+            finally:  # Also after a failure, so that no file appears once the staging is cleared.
+                durable = self.finish()
+            self._closing = self._thread.submit(_close, files.pop_all(), shard)
+        return durable
+
+    def finish(self) -> list[StagedShard]:
+        """Gives the shard that is yet to be reported, if there is one."""
+        closing, self._closing = self._closing, None
+        return [closing.result()] if closing else []
+
+
+def _close(files: ExitStack, shard: StagedShard) -> StagedShard:
+    files.close()
+    return shard
+
+
+@contextmanager
+def stage_shard(
     target: Target, split: str, number: int, count: int, pieces: Iterable[Records]
-) -> StagedShard:
+) -> Iterator[StagedShard]:
     """Stage shard `number` of `count`, from runs of frames that each fill their buffer.
 
-    The file, its index and its length all come from this one attempt.
+    The file, its index and its length all come from this one attempt. They are durable once the block ends.
     """
     options = target.options
     template = layout.shard_template(options.layout, "gzip" if options.gzip else None)
@@ -49,7 +81,7 @@ def write_shard(
             records += len(piece)
             size += len(piece.data)
         index.write(np.array([size, *(members.finish(records) if members else ())], "<u8").data)
-    return StagedShard(split, number, records, file.result(), index.result())
+        yield StagedShard(split, number, records, file.result(), index.result())
 
 
 class _GzipMembers:
@@ -63,20 +95,22 @@ class _GzipMembers:
 
     def write(self, piece: Records, offsets: Integers, first_record: int) -> None:
         stretches = offsets // MEMBER_BYTES
-        data, done = piece.data.data, 0
-        for record in np.flatnonzero(np.diff(stretches, prepend=self._stretch)).tolist():
-            start = int(piece.starts[record])
-            self._end_member(data[done:start], first_record + record)
+        firsts = np.flatnonzero(np.diff(stretches, prepend=self._stretch))
+        data, done, members = piece.data.data, 0, []
+        for record, start in zip(firsts.tolist(), piece.starts[firsts].tolist(), strict=True):
+            members.append(self._end_member(data[done:start], first_record + record))
             done = start
+        self._file.write(b"".join(members))  # At once, since each write hands the GIL to and fro.
         self._pending += data[done:]
         self._stretch = int(stretches[-1])
 
     def finish(self, records: int) -> list[int]:
-        self._end_member(memoryview(b""), records)
+        self._file.write(self._end_member(memoryview(b""), records))
         return self._table
 
-    def _end_member(self, rest: memoryview, next_record: int) -> None:
+    def _end_member(self, rest: memoryview, next_record: int) -> bytes:
         whole = memoryview(self._pending + rest) if self._pending else rest
-        self._file.write(igzip_lib.compress(whole, _GZIP_LEVEL, igzip_lib.COMP_GZIP))
+        member = igzip_lib.compress(whole, _GZIP_LEVEL, igzip_lib.COMP_GZIP)
         self._pending.clear()
-        self._table += [next_record, self._file.size]
+        self._table += [next_record, self._table[-1] + len(member)]
+        return member

@@ -6,6 +6,7 @@ import pytest
 
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
+from shardwright.dataset import shards
 from shardwright.dataset.owner import is_surely_dead, new_owner
 from shardwright.launch.cli import run
 from shardwright.pipelines import convert, running
@@ -137,9 +138,9 @@ def test_an_open_reader_never_mixes_old_and_new(table, out):
 
 @pytest.mark.parametrize("name", ["a.csv", "late.csv"])
 def test_an_input_that_changes_during_a_run_fails_it(table, out, monkeypatch, name):
-    original = store.write_shard
+    original = shards.stage_shard
     monkeypatch.setattr(
-        store, "write_shard", lambda *args: (write_csv(table.parent / name, numbered(3)), original(*args))[1]
+        shards, "stage_shard", lambda *args: (write_csv(table.parent / name, numbered(3)), original(*args))[1]
     )
     with pytest.raises(DataError, match=f"changed during the run: .*{name}"):
         convert(table.parent, out)
