@@ -25,13 +25,16 @@ _, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
 print(json.dumps({"cpu": usage.ru_utime + usage.ru_stime, "memory": usage.ru_maxrss * 1024}))
 sys.exit(os.waitstatus_to_exitcode(status))"""
 
+_BOTH = """import subprocess, sys
+half = len(sys.argv) // 2 + 1
+sys.exit(any([each.wait() for each in list(map(subprocess.Popen, [sys.argv[1:half], sys.argv[half:]]))]))"""
+
 
 @dataclass(frozen=True)
 class Command:
     arguments: Sequence[object]
     output: Path | None = None
     times_itself: bool = False
-    cores: int | None = None  # Holds it to so many, on Linux.
 
     def run(self) -> dict[str, float]:
         """CPU and wall seconds, peak memory, and the bytes of its records."""
@@ -46,9 +49,6 @@ class Command:
         with tempfile.TemporaryFile() as errors:
             started = time.perf_counter()
             command = [sys.executable, "-S", "-c", _MEASURER, *map(str, self.arguments)]
-            if self.cores:
-                allowed = sorted(os.sched_getaffinity(0))[: self.cores]
-                command[:0] = ["taskset", "--cpu-list", ",".join(map(str, allowed))]
             done = subprocess.run(command, stdout=subprocess.PIPE, stderr=errors, env=environment)
             wall = time.perf_counter() - started
             if done.returncode:
@@ -72,6 +72,11 @@ def _load_into_cache(path: Path) -> None:
 def shardwright(*arguments: object, output: Path | None = None) -> Command:
     program = Path(sys.executable).with_name("shardwright")
     return Command([program, *arguments, *(["--output", output] if output else [])], output)
+
+
+def side_by_side(first: Command, second: Command, output: Path) -> Command:
+    """Two commands of as many arguments each, as processes that share nothing but the machine."""
+    return Command([sys.executable, "-S", "-c", _BOTH, *first.arguments, *second.arguments], output)
 
 
 def peer(

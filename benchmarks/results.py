@@ -27,12 +27,7 @@ _RUNS = {
     "tfx parquet": "TFX ExampleGen, Parquet, gzip output",
     "tfds": "TFDS's writer, Parquet",
 }
-_PLACES = {
-    "disk": "to disk",
-    "gzip": "to disk, with gzip",
-    "memory": "to memory",
-    "held": "to memory, with one core for each",
-}
+_PLACES = {"disk": "to disk", "gzip": "to disk, with gzip", "memory": "to memory"}
 
 
 def as_markdown(figures: Figures) -> str:
@@ -69,7 +64,7 @@ def as_markdown(figures: Figures) -> str:
         ]
         tables.append(_table(("Workload", *columns, "tfx-bsl's"), rows))
     if "workers" in figures:
-        tables.append(_phases(figures["workers"]))
+        tables += [_workers(figures), _phases(figures["workers"])]
     if "reading" in figures:
         tables.append("\n".join(["```text", *reading.lines(figures["reading"]["readers"]), "```"]))
     return "\n\n".join(tables)
@@ -111,7 +106,7 @@ def _targets(figures: Figures) -> Iterator[Target]:
                     yield f"{title}, neither with start-up", bare, "at least", bound
                 title += ", only ours with start-up"
             yield title, ratio, "at least", bound
-    for place, (one, two) in _worker_seconds(figures).items():
+    for place, (one, two, _) in _worker_seconds(figures).items():
         yield f"Two workers over one, in wall time: {_PLACES[place]}", one / two, "at least", 1.7
     if scale := figures.get("scale"):
         for figure, title, bound in [
@@ -143,13 +138,28 @@ def _targets(figures: Figures) -> Iterator[Target]:
 
 
 def _worker_seconds(figures: Figures) -> dict[str, list[float]]:
-    """With one worker and with two, start-up left out."""
+    """With one worker, with two, and with two processes; start-up left out."""
     runs = figures.get("workers", {})
     return {
-        place: [runs[f"{place} {count}"]["wall"] - runs["start-up"]["wall"] for count in (1, 2)]
+        place: [runs[f"{place} {count}"]["wall"] - runs["start-up"]["wall"] for count in (1, 2, "halves")]
         for place in _PLACES
         if f"{place} 1" in runs
     }
+
+
+def _workers(figures: Figures) -> str:
+    rows = [
+        (
+            f"CSV {_PLACES[place]}",
+            f"{one:.1f}",
+            f"{two:.1f}",
+            f"{one / two:.2f}",
+            f"{both:.1f}",
+            f"{one / both:.2f}",
+        )
+        for place, (one, two, both) in _worker_seconds(figures).items()
+    ]
+    return _table(("Wall seconds", "One worker", "Two", "Ratio", "Two processes, half each", "Ratio"), rows)
 
 
 def _phases(runs: Figures) -> str:

@@ -8,12 +8,12 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks import images, reading, results, workloads
-from benchmarks.processes import Command, content_of, paired, peer, shardwright
+from benchmarks.processes import Command, content_of, paired, peer, shardwright, side_by_side
 
 SMALL = Path(__file__).parents[1] / "examples/trips.csv"
 PINNED_DIALECT = (
@@ -91,19 +91,26 @@ class Bench:
         return figures
 
     def workers(self) -> Figures:
-        """Also with gzip and with the output in memory, where the disk sets no bound, and the disk alone."""
-        csv = workloads.click_log(self.folder, self.rows) / "clicks.csv"
+        """Beside what the machine allows: two processes with half the rows each, and the disk alone."""
+        csv, half = (
+            workloads.click_log(self.folder, rows) / "clicks.csv" for rows in (self.rows, self.rows // 2)
+        )
         memory = Path("/dev/shm/shardwright-bench")
         size = int(self._convert(csv).run()["bytes"])
+        places = {"disk": (self._output, ()), "gzip": (self._output, ("--compression", "gzip"))}
+        if memory.parent.is_dir() and shutil.disk_usage(memory.parent).free > 2 * size:
+            places["memory"] = (memory, ())
         commands = {"start-up": self._convert(SMALL), "disk floor": peer("disk.py", size, self._output)}
         for count in (1, 2):
-            commands[f"disk {count}"] = self._convert(csv, "--workers", count)
-            commands[f"gzip {count}"] = self._convert(csv, "--workers", count, "--compression", "gzip")
             timed = [sys.executable, "-m", "benchmarks.phases", csv, self._output, count]
             commands[f"phases {count}"] = Command(timed, self._output, times_itself=True)
-            if memory.parent.is_dir() and shutil.disk_usage(memory.parent).free > 2 * size:
-                in_memory = self._convert(csv, "--workers", count, output=memory)
-                commands |= {f"memory {count}": in_memory, f"held {count}": replace(in_memory, cores=count)}
+        for place, (output, flags) in places.items():
+            for count in (1, 2):
+                commands[f"{place} {count}"] = self._convert(csv, *flags, "--workers", count, output=output)
+            first, second = (
+                self._convert(half, *flags, "--workers", 1, output=output / name) for name in "ab"
+            )
+            commands[f"{place} halves"] = side_by_side(first, second, output)
         try:
             return paired(commands, self.repeats)
         finally:
