@@ -63,9 +63,8 @@ class JsonLinesSource:
         _refuse_one_document(text, file.url)
         line_end = b"\r" if "\r" in text and "\n" not in text else b"\n"
         layout = _Layout(is_compressed or encoding is not None, encoding, line_end)
-        starts = [0] if layout.is_stream else range(0, max(file.size, 1), reading.chunk_bytes)
-        ends = [*starts[1:], file.size]
-        return [Chunk(file, "jsonl", start, end, layout) for start, end in zip(starts, ends, strict=True)]
+        ranges = [(0, file.size)] if layout.is_stream else reading.byte_ranges(0, file.size)
+        return [Chunk(file, "jsonl", start, end, layout) for start, end in ranges]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _Survey:
         survey = _Survey()

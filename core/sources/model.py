@@ -6,8 +6,10 @@ unless the schema is declared, profiles their columns. The second pass then know
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shardwright.notices import Notices
@@ -19,6 +21,10 @@ if TYPE_CHECKING:
     from shardwright.sources.rows import Rows
 
 CHUNK_BYTES = 32 << 20
+
+_LEAST_CHUNK_BYTES = 4 << 20
+# Not the count of workers, on which even the batches that a map sees must not depend.
+_CHUNKS_IN_A_ROUND = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,17 @@ class Reading:
     @property
     def infers(self) -> bool:
         return self.declared is None or not self.declared.is_complete
+
+    def for_input_of(self, size: int) -> Reading:
+        """With chunks that come in whole rounds, so that no worker waits long for another's last."""
+        rounds = math.ceil(max(size, 1) / (_CHUNKS_IN_A_ROUND * self.chunk_bytes))
+        even = math.ceil(size / (_CHUNKS_IN_A_ROUND * rounds))
+        return replace(self, chunk_bytes=min(self.chunk_bytes, max(even, _LEAST_CHUNK_BYTES)))
+
+    def byte_ranges(self, start: int, end: int) -> list[tuple[int, int]]:
+        """One or more, of equal size: dealt in turn, full and nearly empty ones could leave a worker idle."""
+        count = math.ceil(max(end - start, 1) / self.chunk_bytes)
+        return list(pairwise(start + (end - start) * part // count for part in range(count + 1)))
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,8 @@ class Batch(NamedTuple):
 def plan_chunks(file: InputFile, format: str, layout: TextLayout, reading: Reading) -> list[Chunk]:
     if not layout.form.is_seekable:
         return [Chunk(file, format, layout.start, _TO_THE_END, layout)]
-    size, step = file.size - layout.form.mark, reading.chunk_bytes
-    starts = range(layout.start, max(size, layout.start + 1), step)
-    return [Chunk(file, format, start, min(start + step, size), layout) for start in starts]
+    ranges = reading.byte_ranges(layout.start, file.size - layout.form.mark)
+    return [Chunk(file, format, start, end, layout) for start, end in ranges]
 
 
 def survey_chunk(chunk: Chunk, reading: Reading, start: int | None = None) -> Survey:
