@@ -112,7 +112,7 @@ class Bench:
             )
             commands[f"{place} halves"] = side_by_side(first, second, output)
         try:
-            return paired(commands, self.repeats)
+            return paired(commands, 2 * self.repeats - 1)  # Wall times vary more than CPU times.
         finally:
             shutil.rmtree(memory, ignore_errors=True)
 
