@@ -1,6 +1,7 @@
 """The whole job, as Beam steps."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
@@ -20,7 +21,7 @@ def add_conversion(
     pipeline: beam.Pipeline, inputs: Sequence[InputFile], conversion: Conversion, target: Target, watch: Watch
 ) -> None:
     files = pipeline | "List files" >> CreateMany(inputs)
-    surveyed = files | "Survey" >> SurveyFiles(conversion, watch)
+    surveyed = files | "Survey" >> _survey_of(inputs, conversion, watch)
     schemas = surveyed["schemas"]
     packed = surveyed["chunks"] | "Convert rows" >> EncodeChunks(conversion, schemas, target, watch)
     shards = target.options.expected_shards(sum(file.size for file in inputs))
@@ -35,5 +36,11 @@ def add_survey(
     watch: Watch,
     receive: Callable[[Schemas, Findings], None],
 ) -> None:
-    surveyed = pipeline | "List files" >> CreateMany(inputs) | "Survey" >> SurveyFiles(conversion, watch)
+    files = pipeline | "List files" >> CreateMany(inputs)
+    surveyed = files | "Survey" >> _survey_of(inputs, conversion, watch)
     _ = surveyed["schemas"] | "Hand over" >> beam.Map(receive, AsSingleton(surveyed["findings"]))
+
+
+def _survey_of(inputs: Sequence[InputFile], conversion: Conversion, watch: Watch) -> SurveyFiles:
+    reading = conversion.reading.for_input_of(sum(file.size for file in inputs))
+    return SurveyFiles(replace(conversion, reading=reading), watch)

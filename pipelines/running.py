@@ -75,10 +75,8 @@ def _check_and_run(
         notices.add("A dry run for a remote runner makes no connection, so no file was looked at.")
         return dataclasses.replace(_plan(job, runner, [], conversion, target, watch), notices=notices.lines())
     files = listing.files(notices)
-    input_bytes = sum(file.size for file in files)
-    conversion = dataclasses.replace(conversion, reading=conversion.reading.for_input_of(input_bytes))
     summary = _run(job, runner, files, conversion, target, watch)
-    size = {"input_files": len(files), "input_bytes": input_bytes}
+    size = {"input_files": len(files), "input_bytes": sum(file.size for file in files)}
     return dataclasses.replace(
         summary,
         seconds=round(time.monotonic() - started, 3),
