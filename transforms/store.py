@@ -110,7 +110,7 @@ def _cut_finely(element: tuple[str, Block], plan: Plan) -> list[tuple[Key, Block
     return [((split, number), part) for number, part in block.cut(plan.splits[split].cuts)]
 
 
-class _SortRangeFn(beam.DoFn):
+class _MergingFn(beam.DoFn):
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 
@@ -118,6 +118,11 @@ class _SortRangeFn(beam.DoFn):
         self._merger = Merger()
         self._carrier: Carrier | None = None
 
+    def finish_bundle(self) -> Any:
+        self._merger = Merger()  # Frees the buffer.
+
+
+class _SortRangeFn(_MergingFn):
     def process(self, group: tuple[Key, Iterable[Block]]) -> Iterator[tuple[str, Block]]:
         (split, _), blocks = group
         with self._watch.step():
@@ -126,16 +131,14 @@ class _SortRangeFn(beam.DoFn):
                 self._watch.check()
                 yield from ((split, block) for block in self._carrier.pack(*self._merger.merge(load)))
 
-    def finish_bundle(self) -> None:
-        del self._merger  # Frees the buffer.
 
-
-class _WriteShardFn(beam.DoFn):
+class _WriteShardFn(_MergingFn):
     def __init__(self, target: Target, watch: Watch) -> None:
-        self._target, self._watch = target, watch
+        super().__init__(watch)
+        self._target = target
 
     def start_bundle(self) -> None:
-        self._merger = Merger()
+        super().start_bundle()
         self._writer = ShardWriter(self._target)
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: Plan, schemas: Schemas) -> Iterator[Any]:
@@ -146,9 +149,10 @@ class _WriteShardFn(beam.DoFn):
         return map(_counted, durable)
 
     def finish_bundle(self) -> Iterator[Any]:
+        super().finish_bundle()
         with self._watch.step():
             durable = self._writer.finish()
-        del self._merger, self._writer  # Frees the buffer and the thread.
+        del self._writer  # Ends its thread.
         return map(GlobalWindows.windowed_value, map(_counted, durable))
 
     def _pieces(self, blocks: Iterable[Block], expander: Expander) -> Iterator[Records]:

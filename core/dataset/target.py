@@ -60,12 +60,12 @@ class Staging:
     def __init__(self, url: str, path: str, writer: Writer) -> None:
         self._url, self._path, self._writer = url, path, writer
         self._hash = xxhash.xxh3_64()
-        self.size = 0
+        self._size = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self._hash.update(data)
         self._writer.write(data)
-        self.size += memoryview(data).nbytes
+        self._size += memoryview(data).nbytes
 
     def result(self) -> StagedFile:
-        return StagedFile(self._url, StoredFile(self._path, self.size, f"xxh3-64:{self._hash.hexdigest()}"))
+        return StagedFile(self._url, StoredFile(self._path, self._size, f"xxh3-64:{self._hash.hexdigest()}"))
