@@ -4,11 +4,11 @@ A file is read in two passes. The survey finds exactly where its chunks start, c
 unless the schema is declared, profiles their columns. The second pass then knows every row's number.
 
 A file that knows more of a column than its Arrow type shows (float64, a fixed shape, an image, a label's
-classes) says so with a `Feature` in `SettledFile.features`, or in `Chunk.features` if its source leaves
-`settle` as it is. That counts as declared wherever the user's schema would have the column inferred, provided
-that all files with the column say the same. Otherwise it is inferred from the profile, which must therefore
-still name and describe it. Give a label's values as names (`arrow_fields.as_names`): a number can be taken
-for a name, and the user may declare the classes in another order.
+classes) says so with a `Feature` in `SurveyedFile.features`, or in `Chunk.features` if its source leaves
+`combine` as it is. That counts as declared wherever the user's schema would have the column inferred,
+provided that all files with the column say the same. Otherwise it is inferred from the profile, which must
+therefore still name and describe it. Give a label's values as names (`arrow_fields.as_names`): a number can
+be taken for a name, and the user may declare the classes in another order.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class Chunk:
     start: int
     end: int
     layout: Any = None
-    # The rest is known once the file is settled. Bad rows count as rows; headers and blank lines do not.
+    # The rest is known once the file is surveyed. Bad rows count as rows; headers and blank lines do not.
     first_row: int = 0
     rows: int = 0
     file_rows: int = 0
@@ -113,7 +113,7 @@ class Chunk:
 
 
 @dataclass
-class SettledFile:
+class SurveyedFile:
     """A surveyed file. `profile` names all its columns, and describes their values if the job infers."""
 
     chunks: list[Chunk]
@@ -136,10 +136,10 @@ class Source(ABC):
         """Look at the file's head or footer, and cut it into one or more chunks."""
 
     def survey(self, chunk: Chunk, reading: Reading) -> Any:
-        """Learn what `settle` needs to know of one chunk. Chunks are surveyed in parallel."""
+        """Learn what `combine` needs to know of one chunk. Chunks are surveyed in parallel."""
         return None
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         """Join one file's surveys, given in order, into exact chunks."""
         planned = [chunk for chunk, _ in surveys]
         *firsts, total = accumulate((chunk.rows for chunk in planned), initial=0)
@@ -150,11 +150,11 @@ class Source(ABC):
         profiles = (chunk.profile for chunk in planned if chunk.profile)
         profile = functools.reduce(lambda first, second: first.merge(second), profiles)
         features = tuple(feature for chunk in planned for feature in chunk.features)
-        return SettledFile(chunks, profile, features=features, footer=planned[0].footer)
+        return SurveyedFile(chunks, profile, features=features, footer=planned[0].footer)
 
     @abstractmethod
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        """A settled chunk's rows, in batches of a few megabytes."""
+        """A surveyed chunk's rows, in batches of a few megabytes."""
 
     def list(self, location: str, options: SnapshotOptions, notices: Notices) -> Sequence[InputFile]:
         """For a dataset, or a format with a table sign in the registry: the live files of one snapshot."""

@@ -85,22 +85,22 @@ def survey_chunk(chunk: Chunk, reading: Reading) -> Any:
         return source_named(chunk.format).survey(chunk, reading)
 
 
-def settle_file(surveys: Iterable[tuple[Chunk, Any]], reading: Reading) -> tuple[list[Chunk], Findings]:
+def combine_surveys(surveys: Iterable[tuple[Chunk, Any]], reading: Reading) -> tuple[list[Chunk], Findings]:
     in_order = sorted(surveys, key=lambda survey: (survey[0].start, survey[0].end))
     file, format = in_order[0][0].file, in_order[0][0].format
     with _reading(file):
-        settled = source_named(format).settle(in_order, reading)
-    profile = settled.profile
+        surveyed = source_named(format).combine(in_order, reading)
+    profile = surveyed.profile
     own = {name.casefold() for name in profile.contents}
     if added := tuple(pair for pair in file.partitions if pair[0].casefold() not in own):
         row = Rows({}, np.zeros(1, np.int64), dataclasses.replace(file, partitions=added))
         profile = profile.merge(profile_rows(with_partitions(row, reading)))
-    guesses = dict.fromkeys({"format": format, **settled.guesses}.items(), (file.url, 1))
-    described = dict.fromkeys(settled.features, (file.url, 1))
-    footers = {file.index: settled.footer} if settled.footer else {}
+    guesses = dict.fromkeys({"format": format, **surveyed.guesses}.items(), (file.url, 1))
+    described = dict.fromkeys(surveyed.features, (file.url, 1))
+    footers = {file.index: surveyed.footer} if surveyed.footer else {}
     unknown = in_order[0][0].unknown
-    return settled.chunks, Findings(
-        profile, settled.notices, guesses, described, footers=footers, marks=settled.marks, unknown=unknown
+    return surveyed.chunks, Findings(
+        profile, surveyed.notices, guesses, described, footers=footers, marks=surveyed.marks, unknown=unknown
     )
 
 
@@ -158,12 +158,12 @@ def survey_first_rows(files: Iterable[InputFile], reading: Reading) -> tuple[lis
     chunks, findings, left = [], Findings(), reading.options.limit
     findings.notices.add(f"This is a part of the input: --limit reads no more than {counted(left, 'row')}.")
     for file in sorted(files, key=lambda file: file.index):
-        settled, found = _survey_file(file, reading, left)
+        surveyed, found = _survey_file(file, reading, left)
         findings.merge(found)
-        total = min(left, sum(chunk.rows for chunk in settled))
+        total = min(left, sum(chunk.rows for chunk in surveyed))
         chunks += [
             dataclasses.replace(chunk, rows=min(chunk.rows, total - chunk.first_row), file_rows=total)
-            for chunk in settled
+            for chunk in surveyed
             if chunk.first_row < total
         ]
         if not (left := left - total):
@@ -178,8 +178,8 @@ def _survey_file(file: InputFile, reading: Reading, wanted: int) -> tuple[list[C
         surveys.append((chunk, survey_chunk(chunk, reading)))
         rows += getattr(surveys[-1][1], "rows", chunk.rows)
         if rows >= wanted or chunk is planned[-1] or getattr(surveys[-1][1], "problem", False):
-            # A guessed start may have been wrong, and then only settling gives the true count.
-            chunks, findings = settle_file(surveys, reading)
+            # A guessed start may have been wrong, and then only combining gives the true count.
+            chunks, findings = combine_surveys(surveys, reading)
             if (rows := sum(each.rows for each in chunks)) >= wanted:
                 break
     return chunks, findings

@@ -20,7 +20,7 @@ from shardwright.plan.input_spec import InputSpec
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files.schema_file import schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
-from shardwright.sources.survey import Findings, plan_file, settle_file, survey_chunk, survey_first_rows
+from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
 from shardwright.table.account import Account
 from tests.support.examples import values_in
 
@@ -58,7 +58,7 @@ def read(inputs, chunk_bytes=1 << 25, **options):
             chunks, findings = survey_first_rows(spec.files.all, reading)
         for file in () if reading.options.limit else spec.files.all:
             surveys = [(chunk, survey_chunk(chunk, reading)) for chunk in plan_file(file, reading)]
-            settled, found = settle_file(surveys, reading)
+            settled, found = combine_surveys(surveys, reading)
             chunks += settled
             findings.merge(found)
         scan, account = spec.scan(findings), Account(notices=notices)

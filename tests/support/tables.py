@@ -20,7 +20,7 @@ from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.listing.versions import Listing
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
-from shardwright.sources.survey import plan_file, read_chunk, settle_file, survey_chunk
+from shardwright.sources.survey import combine_surveys, plan_file, read_chunk, survey_chunk
 from shardwright.table.nested.flatten import flatten_batch
 
 _Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
@@ -36,7 +36,7 @@ def read(*inputs, notices=None, chunk_bytes=1 << 20, **options):
     reading = Reading(listing.options, chunk_bytes=chunk_bytes)
     for file in listing.files(notices or Notices()):
         surveys = [(chunk, survey_chunk(chunk, reading)) for chunk in plan_file(file, reading)]
-        chunks, numbers = settle_file(surveys, reading)[0], []
+        chunks, numbers = combine_surveys(surveys, reading)[0], []
         for rows in (rows for chunk in chunks for rows in read_chunk(chunk, reading, Notices())):
             found += pa.table(rows.columns).to_pylist()
             numbers += rows.numbers.tolist()

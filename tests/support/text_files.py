@@ -44,7 +44,7 @@ def read_files(*paths, source=None, schema=None, chunk_bytes=CHUNK_BYTES, **opti
     chunks = []
     for index, path in enumerate(paths):
         planned = source.plan(input_file(path, index), reading)
-        settled = source.settle([(chunk, source.survey(chunk, reading)) for chunk in planned], reading)
+        settled = source.combine([(chunk, source.survey(chunk, reading)) for chunk in planned], reading)
         chunks += settled.chunks
         profile = profile.merge(settled.profile)
         notices.merge(settled.notices)

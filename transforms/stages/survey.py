@@ -11,7 +11,7 @@ from apache_beam.transforms.window import GlobalWindows
 from shardwright.runtime.progress import CONVERTING, SURVEYING, Place
 from shardwright.runtime.runtime import Runtime
 from shardwright.sources.model import Chunk, Reading
-from shardwright.sources.survey import Findings, plan_file, settle_file, survey_chunk, survey_first_rows
+from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
 from shardwright.table.files import InputFile
 from shardwright.transforms.stages.plumbing import MergeAll, in_step
 from shardwright.transforms.stages.scanning import place_of
@@ -85,7 +85,7 @@ class _SurveyFn(beam.DoFn):
             surveyed = chunk, self._survey(chunk)
             self._runtime.progress.advance(SURVEYING, 1)
             if planned.is_whole_file:
-                chunks, findings = settle_file([surveyed], self._reading)
+                chunks, findings = combine_surveys([surveyed], self._reading)
                 self._settled.chunks += chunks
                 self._settled.findings.merge(findings)
                 self._files.append(chunk.file.index)
@@ -130,7 +130,7 @@ class _FileSurvey:
             case [_Settled(chunks, findings)]:
                 return self._outputs(chunks, findings)
             case surveys:
-                return self._outputs(*settle_file(surveys, self.reading))
+                return self._outputs(*combine_surveys(surveys, self.reading))
 
     def first_rows(self, files_of_a_split: tuple[Any, Iterable[Any]]) -> Iterator[Any]:
         return self._outputs(*survey_first_rows(files_of_a_split[1], self.reading))

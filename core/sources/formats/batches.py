@@ -20,7 +20,7 @@ from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.formats.parts import Part, flat_types, joined_parts
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.flatten_python import too_many_keys
@@ -110,7 +110,7 @@ class BatchSource(Source):
         survey.cuts.append((chunk.end, survey.rows))
         return survey
 
-    def settle(self, surveys: Sequence[tuple[Chunk, _BatchSurvey]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, _BatchSurvey]], reading: Reading) -> SurveyedFile:
         file, outline, notices = surveys[0][0].file, surveys[0][0].layout, Notices()
         total = sum(survey.rows for _, survey in surveys)
         if outline.rows not in (None, total) and surveys[-1][1].is_whole:
@@ -138,7 +138,7 @@ class BatchSource(Source):
         names = by_object(names) if len(names) > len(types) else names
         columns = {name: _contents(types.get(name), seen.contents.get(name), total) for name in names}
         profile = dataclasses.replace(Profile.of_columns(file, columns), first_bad=seen.first_bad)
-        return SettledFile(chunks, profile.with_index(file, index), notices, features=features)
+        return SurveyedFile(chunks, profile.with_index(file, index), notices, features=features)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout: _BatchLayout = chunk.layout

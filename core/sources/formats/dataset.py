@@ -24,7 +24,7 @@ from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
 from shardwright.table.arrays import ValueType
 from shardwright.table.files import InputFile, Snapshot, TableFile
@@ -59,12 +59,12 @@ class DatasetSource(Source):
         cuts = pairwise(records * part // count for part in range(count + 1))
         return [Chunk(file, "dataset", start, end, rows=end - start) for start, end in cuts]
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         file = surveys[0][0].file
         stored = _stored(file)
         chunks = [replace(chunk, first_row=chunk.start, file_rows=surveys[-1][0].end) for chunk, _ in surveys]
         profile = Profile.of_columns(file, {name: _contents(each) for name, each in stored.columns.items()})
-        return SettledFile(chunks, profile, features=stored.features)
+        return SurveyedFile(chunks, profile, features=stored.features)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         stored, url, row = _stored(chunk.file), chunk.file.url, chunk.start

@@ -12,7 +12,7 @@ from shardwright.sources.formats.batches import BatchSource, FileOutline
 from shardwright.sources.formats.binary import BinaryFile, open_binary
 from shardwright.sources.formats.calendars import JAVA_ORC
 from shardwright.sources.formats.parts import Part
-from shardwright.sources.model import Chunk, Reading, SettledFile
+from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting
 
@@ -32,14 +32,14 @@ class OrcSource(BatchSource):
                 schema = schema.with_metadata({**(schema.metadata or {}), JAVA_ORC: b""})
             return FileOutline(schema, 0, reader.nstripes, reader.nrows)
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
-        settled = super().settle(surveys, reading)
-        if any("timestamp" in each.kinds for each in settled.profile.contents.values()) and _wraps_times():
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
+        surveyed = super().combine(surveys, reading)
+        if any("timestamp" in each.kinds for each in surveyed.profile.contents.values()) and _wraps_times():
             raise DataError(
                 f"{surveys[0][0].file.url} has timestamps, and pyarrow {pa.__version__} misreads those "
                 "outside the years 1677 to 2262 with no error. Upgrade pyarrow."
             )
-        return settled
+        return surveyed
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
         with open_binary(chunk.file, "ORC") as opened:

@@ -24,7 +24,7 @@ from shardwright.sources.formats.text.chunks import TextLayout, TextSurvey
 from shardwright.sources.formats.text.columns import Selection
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
 from shardwright.sources.formats.text.stream import Head
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.options import spell
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import present, to_mask, without
@@ -46,7 +46,7 @@ class _LineSource(Source):
     def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
         return text_chunks.survey_text(chunk, reading)
 
-    def settle(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
         file = surveys[0][0].file
         chunks, whole = text_chunks.join_surveys(surveys, reading)
         layout: RtpLayout = text_chunks.settled_layout(file, surveys[0][0].layout, whole)
@@ -55,7 +55,7 @@ class _LineSource(Source):
         guesses = {"encoding": layout.form.encoding}
         if layout.selected:
             guesses["selected_columns"] = ",".join(map(str, layout.selected))
-        return SettledFile(
+        return SurveyedFile(
             text_chunks.with_layout(chunks, layout), Profile.of_columns(file, columns), guesses=guesses
         )
 

@@ -29,7 +29,7 @@ from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import AUTO, Schema
 from shardwright.sources.formats.compression import FileRange, detect_compression, open_decompressed
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import ValueType, either, typed_as
 from shardwright.table.files import InputFile
@@ -48,7 +48,7 @@ _ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
 
 class _TfRecordLayout(NamedTuple):
     is_compressed: bool
-    keys: Mapping[str, Holdings] = {}  # Of the whole file, once it is settled.
+    keys: Mapping[str, Holdings] = {}  # Of the whole file, once it is surveyed.
 
 
 @dataclass
@@ -75,7 +75,7 @@ class TfRecordSource(Source):
         begin = chunk.start and likely_start(chunk.file, chunk.start, chunk.end)
         return _TfRecordSurvey(None) if begin is None else _survey_from(begin, chunk, reading)
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         file, keys = surveys[0][0].file, dict[str, Holdings]()
         chunks, at, rows = [], 0, 0
         for chunk, found in surveys:
@@ -91,7 +91,7 @@ class TfRecordSource(Source):
             at, rows = found.end, rows + found.rows
         layout = _TfRecordLayout(surveys[0][0].layout.is_compressed, dict(sorted(keys.items())))
         profile = Profile.of_columns(file, {key: _contents(held) for key, held in layout.keys.items()})
-        return SettledFile([replace(chunk, layout=layout, file_rows=rows) for chunk in chunks], profile)
+        return SurveyedFile([replace(chunk, layout=layout, file_rows=rows) for chunk in chunks], profile)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         keys = _as_wanted(chunk.layout.keys, reading.declared)

@@ -21,7 +21,7 @@ from shardwright.schema.model import Feature
 from shardwright.sources.formats.parquet import source as parquet
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
-from shardwright.sources.survey import Findings, plan_file, settle_file, survey_chunk
+from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk
 from tests.support.examples import convert_files, f32, write_parquet, write_text
 from tests.support.jobs import ROOT
 from tests.support.text_files import input_file
@@ -184,7 +184,9 @@ def held(pinned, *paths):
     reading, findings = Reading(ReadOptions()), Findings()
     for index, path in enumerate(paths):
         chunks = plan_file(input_file(path, index), reading)
-        findings.merge(settle_file([(chunk, survey_chunk(chunk, reading)) for chunk in chunks], reading)[1])
+        findings.merge(
+            combine_surveys([(chunk, survey_chunk(chunk, reading)) for chunk in chunks], reading)[1]
+        )
     pin = PinnedSchema("pin", 0, False, {f.name: f for f in load_schema({"features": pinned}).features}, {})
     today = resolve_schema(None, findings.profile, findings.notices)
     schema = pin.hold(today, findings.profile, None, findings.notices)

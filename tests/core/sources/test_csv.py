@@ -199,7 +199,7 @@ def test_only_needed_columns_are_read(tmp_path):
     (path := tmp_path / "a").write_text("n,N,key,other\n1,x,007,y\n")
     source, reading = CsvSource(), Reading(ReadOptions(), load_schema({"features": {"n": "int64"}}), ("key",))
     (chunk,) = source.plan(input_file(path), reading)
-    settled = pickle.loads(pickle.dumps(source.settle([(chunk, source.survey(chunk, reading))], reading)))
+    settled = pickle.loads(pickle.dumps(source.combine([(chunk, source.survey(chunk, reading))], reading)))
     (rows,) = source.read(settled.chunks[0], reading, Notices())
     assert {name: column.to_pylist() for name, column in rows.columns.items()} == {"n": [1], "key": ["007"]}
     path.write_text("n,N,key,other\n")

@@ -37,7 +37,7 @@ from shardwright.sources.formats.text.records import (
     count_lines,
 )
 from shardwright.sources.formats.text.stream import Head
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.options import spell
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.files import InputFile
@@ -97,7 +97,7 @@ class CsvSource(Source):
     def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
         return text_chunks.survey_text(chunk, reading)
 
-    def settle(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
         file, options, notices = surveys[0][0].file, reading.options, Notices()
         chunks, whole, layout = _join_surveys(surveys, reading)
         layout = text_chunks.settled_layout(file, layout, whole)
@@ -122,7 +122,7 @@ class CsvSource(Source):
         layout = dataclasses.replace(layout, names=names, style=style)
         infers = reading.infers
         columns = {name: profiles[place] if infers else ALL_TEXT for place, name in names.items()}
-        return SettledFile(
+        return SurveyedFile(
             text_chunks.with_layout(chunks, layout),
             Profile.of_columns(file, columns),
             notices,
@@ -134,7 +134,7 @@ class CsvSource(Source):
             ),
         )
 
-    def _without(self, total: Total, planned: list[Chunk], reading: Reading) -> SettledFile:
+    def _without(self, total: Total, planned: list[Chunk], reading: Reading) -> SurveyedFile:
         """The file is surveyed again, since the total's label may have made a column text."""
         if reading.options.totals != "drop" or total.has_subtotals:
             drop = "--comment TEXT for rows that start so" if total.has_subtotals else "--totals drop"
@@ -147,7 +147,7 @@ class CsvSource(Source):
         grammar = layout.grammar._replace(headings=(*layout.grammar.headings, total.text))
         layout = dataclasses.replace(layout, grammar=grammar, tail_bytes=0)
         planned = [dataclasses.replace(chunk, layout=layout) for chunk in planned]
-        return self.settle([(chunk, self.survey(chunk, reading)) for chunk in planned], reading)
+        return self.combine([(chunk, self.survey(chunk, reading)) for chunk in planned], reading)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout: CsvLayout = chunk.layout

@@ -22,7 +22,7 @@ from shardwright.sources.formats.jsonl.native import scan_lines
 from shardwright.sources.formats.jsonl.python import parse_lines
 from shardwright.sources.formats.text.encoding import rewritten
 from shardwright.sources.formats.text.stream import Head, TextForm
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten_python import TooSparseError, too_many_keys
 from shardwright.table.nested.names import by_object, paths_to
@@ -86,7 +86,7 @@ class JsonLinesSource(Source):
                 raise DataError(f"{chunk.file.url}: {too_many_keys(_widest(survey.profile))}")
         return survey
 
-    def settle(self, surveys: Sequence[tuple[Chunk, _JsonSurvey]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, _JsonSurvey]], reading: Reading) -> SurveyedFile:
         file = surveys[0][0].file
         if reading.most_rows is not None:  # Each survey may have gone as far, but only one row is the last.
             surveys = list(self._first_rows(surveys, reading))
@@ -103,7 +103,7 @@ class JsonLinesSource(Source):
                 Chunk(file, chunk.format, chunk.start, chunk.end, layout, row, survey.rows, total, line)
             )
             row, line = row + survey.rows, line + survey.lines
-        return SettledFile(chunks, profile)
+        return SurveyedFile(chunks, profile)
 
     def _first_rows(
         self, surveys: Iterable[tuple[Chunk, _JsonSurvey]], reading: Reading

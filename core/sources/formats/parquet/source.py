@@ -34,7 +34,7 @@ from shardwright.sources.formats.parquet.leaves import (
     unknown_types_of,
     with_their_fields,
 )
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.steps.fitted.lineage import FOOTER_KEY
 from shardwright.table.arrays import decoded, with_scalars
 from shardwright.table.files import InputFile
@@ -107,16 +107,16 @@ class ParquetSource(Source):
                         return found
         return found
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
-        settled = super().settle(surveys, reading)
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
+        surveyed = super().combine(surveys, reading)
         seen = Profile()
         for _, found in surveys:
             seen = seen.merge(Profile(found or {}))
-        contents = dict(settled.profile.contents)
+        contents = dict(surveyed.profile.contents)
         for name in contents.keys() & seen.contents.keys():
             contents[name] = seen.contents[name].with_sign(contents[name].signs & Sign.UNNAMED_INDEX)
-        settled.profile = dataclasses.replace(settled.profile, contents=contents)
-        return settled
+        surveyed.profile = dataclasses.replace(surveyed.profile, contents=contents)
+        return surveyed
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         done = 0

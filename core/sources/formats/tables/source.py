@@ -18,7 +18,7 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
 from shardwright.sources.formats.tables.columns import StoredFields, StoredNames, stored_names
 from shardwright.sources.formats.tables.log import pack_positions, unpack_positions, unpack_schema
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.registry import source_named
 from shardwright.table.arrays import ValueType, decoded, kind_of, scalar_type, with_scalars
 from shardwright.table.files import InputFile, Snapshot, TableFile
@@ -31,7 +31,7 @@ _WIDENINGS = {("date", "timestamp"), ("int64", "float32")}  # Those that change 
 
 @dataclass(frozen=True)
 class _SnapshotLayout:
-    stored: Chunk  # As the Parquet source settled it, with the deleted rows.
+    stored: Chunk  # As the Parquet source surveyed it, with the deleted rows.
     names: StoredNames
     deleted: bytes
 
@@ -56,16 +56,16 @@ class TableSource(Source):
     def survey(self, chunk: Chunk, reading: Reading) -> Any:
         return source_named("parquet").survey(_as_parquet(chunk), _of_stored(reading))
 
-    def settle(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         file, format = surveys[0][0].file, surveys[0][0].format
         stored = [(_as_parquet(chunk), survey) for chunk, survey in surveys]
-        settled = source_named("parquet").settle(stored, _of_stored(reading))
+        surveyed = source_named("parquet").combine(stored, _of_stored(reading))
         names = self._stored_names(file)
-        deleted, total = unpack_positions(_table_file(file).deleted), settled.chunks[0].file_rows
+        deleted, total = unpack_positions(_table_file(file).deleted), surveyed.chunks[0].file_rows
         if len(deleted) and not 0 <= deleted[0] <= deleted[-1] < total:
             raise DataError(f"{file.url} has {total:,} rows, but its table deletes one beyond them.")
         chunks = []
-        for chunk in settled.chunks:
+        for chunk in surveyed.chunks:
             first, last = map(int, np.searchsorted(deleted, [chunk.first_row, chunk.first_row + chunk.rows]))
             chunks.append(
                 replace(
@@ -79,7 +79,7 @@ class TableSource(Source):
                 )
             )
         return replace(
-            settled, chunks=chunks, profile=_profile(file, settled.profile, names.flat), features=()
+            surveyed, chunks=chunks, profile=_profile(file, surveyed.profile, names.flat), features=()
         )
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:

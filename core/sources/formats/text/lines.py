@@ -10,7 +10,7 @@ from shardwright.sources.formats.text import chunks as text_chunks
 from shardwright.sources.formats.text.chunks import TextLayout, TextSurvey
 from shardwright.sources.formats.text.records import Grammar
 from shardwright.sources.formats.text.stream import Head
-from shardwright.sources.model import Chunk, Reading, SettledFile, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.files import InputFile
 from shardwright.table.rows import Rows
@@ -26,11 +26,11 @@ class LinesSource(Source):
     def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
         return text_chunks.survey_text(chunk, reading)
 
-    def settle(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SettledFile:
+    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
         first, (chunks, whole) = surveys[0][0], text_chunks.join_surveys(surveys, reading)
         layout = text_chunks.settled_layout(first.file, first.layout, whole)
         profile = Profile.of_columns(first.file, {"text": ALL_TEXT})
-        return SettledFile(text_chunks.with_layout(chunks, layout), profile)
+        return SurveyedFile(text_chunks.with_layout(chunks, layout), profile)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         for rows, table, _ in text_chunks.read_cell_batches(chunk, reading, 1):
