@@ -32,7 +32,8 @@ def split(cells: pa.Array, separator: str, feature: Feature) -> tuple[Lists, pa.
     if filled.all():
         return lists, items
     # Runs of spaces are padding, a weighted value needs no position, and EasyRec skips those of RTP.
-    if feature.separator in (None, " ") or feature.weight_separator is not None:
+    is_rtp = feature.separator is None and feature.item_default is None and feature.parallel_to is None
+    if is_rtp or separator == " " or feature.weight_separator is not None:
         return lists.keeping(filled), items.filter(filled)
     kept, lengths = np.ones_like(filled), lists.lengths
     lasts = np.cumsum(lengths)[lengths > 0] - 1

@@ -124,7 +124,7 @@ class TestHeaders:
         content = written(
             [["site", "kg"], ["ann", "a,b", 2.5], ["bob", "c", 3.5]], delimiter, quoting=quoting
         )
-        table = read(content)
+        table = read(content, header=None if quoting == csv.QUOTE_NONNUMERIC else True)
         assert table.rows[0] == {"column_1": "ann", "site": "a,b", "kg": 2.5}
         assert "row names" in table.notices
         assert read(content, header=True, columns="x,y,z").column("x") == ["ann", "bob"]

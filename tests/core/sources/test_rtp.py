@@ -108,6 +108,14 @@ def test_weighted_tags(tmp_path):
     assert (table.column("t/key"), table.column("t/value")) == ([["a", "b"], []], [[0.5, 2], []])
 
 
+def test_an_empty_item_keeps_its_place_where_the_schema_needs_it(tmp_path):
+    lists = {"type": "int64", "shape": [-1]}
+    schema = {"clk": "int64", "a": lists, "b": lists | {"item_default": 0}}
+    assert read_rtp(tmp_path, "1;1==3,1==3\n", schema).rows == [{"clk": 1, "a": [1, 3], "b": [1, 0, 3]}]
+    schema["b"] = lists | {"parallel_to": "a"}
+    assert read_rtp(tmp_path, "1;1=2=,1==3\n", schema).rejected
+
+
 def test_key_value_lines(tmp_path):
     lines = [
         "word=a,other=z,clk=1,word=b,id=",

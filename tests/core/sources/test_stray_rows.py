@@ -75,11 +75,23 @@ def test_a_spreadsheets_errors_are_missing_numbers(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["pos,Lovely\nneg,Slow\npos,Fine\n", "2026-01-01,rain\n2026-01-02,sun\n", "ann,NA\nbob,3\ncy,NA\n"],
+    [
+        "pos,Lovely\nneg,Slow\npos,Fine\n",
+        "2026-01-01,rain\n2026-01-02,sun\n",
+        "ann,NA\nbob,3\ncy,NA\n",
+        "spam,Win\n" + "ham,Hello\n" * 300 + "spam,Prize\nham,Bye\n",
+        "joy,What a day it was!\nfear,I dare not look\nanger,Never do that again\n",
+    ],
+    ids=range(5),
 )
 def test_a_first_row_like_the_others_is_no_header(tmp_path, text):
     with pytest.raises(DataError, match=r"line 1: .*looks like data.*--columns"):
         read_text(tmp_path, text)
+
+
+def test_a_question_above_its_answers_is_a_name(tmp_path):
+    text = "who,What did you think of the new shop?\nann,It was fine by me\nbob,I did not like it\n"
+    assert read_text(tmp_path, text).column("who") == ["ann", "bob"]
 
 
 @pytest.mark.parametrize("chunk_bytes", [3000, 1 << 20])

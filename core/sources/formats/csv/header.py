@@ -12,7 +12,7 @@ from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.csv.dialect import too_wide_error
 from shardwright.sources.formats.csv.sample import BOM, FirstRecords, gap_after, is_number
-from shardwright.sources.formats.text.records import MALFORMED, Record, count_lines
+from shardwright.sources.formats.text.records import MALFORMED, Record, count_lines, records
 from shardwright.sources.formats.text.stream import Head, problem_error
 from shardwright.sources.model import Reading
 from shardwright.sources.registry import format_by_name
@@ -28,6 +28,7 @@ _UNIT = re.compile(
     rb"|\$|[mk]?pa|ppm|deg\w*|\w*(%|\xc2[\xb0\xb2\xb3\xb5])\w*|[a-z]+/[a-z]+\d?"
 )
 _DETAIL = re.compile(rb"(?i):\s*$|\b(export(ed)?|report|generated|printed|downloaded)\b")
+_SENTENCE = re.compile(rb"(\S+ +){5,}\S*[^?:]|(\S+ +){2,}\S+ ?[.!]")  # A question may well be a name.
 _MOST_ABOVE = 30  # Rows between the first and the true header.
 _UNNAMED = re.compile(r"column_\d+")
 
@@ -98,6 +99,11 @@ def read_header(head: Head, sample: FirstRecords, reading: Reading) -> Header:
     rows = table[1:] if present else table
     row_names = present and sample.has_row_names and len(options.columns) in (0, len(values) + 1)
     if row_names:
+        if not (options.header or options.columns or sample.has_quoted_row_names):
+            raise DataError(
+                f"{where}: the header is one cell short of the rows. If their first cells are row names, as "
+                "R writes them, pass --header. If another name is missing, also give --columns."
+            )
         values = [b"", *values]
     usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else len(values)
     if options.columns:
@@ -200,12 +206,15 @@ def _looks_like_data(sample: FirstRecords, reading: Reading) -> bool:
     signs = [cell for cell in header if not cell[:1].isalpha() and is_number(cell)]
     if _is_series(signs, len(header)):
         return False
-    below = (row for row in map(sample.values, sample.table[1:]) if len(row) == len(header))
+    # A rare label may come again only far below the sample.
+    later = (row for row in records(sample.data, sample.grammar, False) if row.start > sample.rows[-1].start)
+    below = (row for row in map(sample.values, (*sample.table[1:], *later)) if len(row) == len(header))
     below = (row for row in below if row != header or len(row) == 1)  # Joined files repeat their header.
     for name, *cells in zip(header, *below, strict=True):
         is_date = _DATE.fullmatch(name) and any(map(_DATE.fullmatch, cells))
         is_marker = not is_word(name) and not is_number(name) and _are_numbers(cells)
-        signs += [name] if name and (name in cells or is_date or is_marker) else []
+        is_like = _SENTENCE.fullmatch(name) and 2 * sum(cell.count(b" ") > 2 for cell in cells) > len(cells)
+        signs += [name] if name and (name in cells or is_date or is_marker or is_like) else []
     declared = reading.declared.sources if reading.declared else ()
     return any(cell.decode(errors="replace") not in declared for cell in signs)
 

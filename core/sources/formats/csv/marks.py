@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
-from shardwright.schema.cells.numbers import BY_COMMA, BY_POINT, FRACTION, GROUPS, WHOLE
+from shardwright.schema.cells.numbers import BY_COMMA, BY_POINT, FRACTION, GROUPS, INTEGER, WHOLE
 from shardwright.schema.cells.profile import DECIMAL_COMMAS, DOUBTFUL_MARKS, CellProfile
 from shardwright.sources.options import ReadOptions, spell
 from shardwright.table.cell_style import CellStyle
@@ -132,8 +132,16 @@ def _weigh_each(
         pointed = points or [column for column in doubtful if column.doubtful_mark == "."]
         _note_both(url, pointed[0], commas[0], commas[0], notices)
     flags = {}
+    # What always writes three decimals never writes 980, so that beside 1,250 shows a thousands mark.
+    are_thousands = (
+        delimiter == ","
+        and not commas
+        and any(
+            c.doubtful_mark == "," and (c.comma.flags & INTEGER or c.declared == "int64") for c in doubtful
+        )
+    )
     for column in doubtful:
-        if column.doubtful_mark == "," and (delimiter != "," or (commas and not points)):
+        if column.doubtful_mark == "," and not (are_thousands or (points and delimiter == ",")):
             if not points:
                 raise _doubt_error(url, column)
             flags[column.name] = _lean_on_others(url, column, ".")

@@ -1,6 +1,7 @@
 """What a user should know of how a CSV file was read, each with the flag that says otherwise."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
 from shardwright.errors import DataError, excerpt
@@ -117,12 +118,13 @@ def other_delimiter(url: str, sample: FirstRecords, header: Header, reading: Rea
             fitting = [row for row in rows if len(row) == width]
             if 10 * len(fitting) < 9 * len(rows):
                 continue
-            if character == " " and _is_table(names, fitting) and not _is_meant(header, reading):
-                aligned = any(b"  " in sample.text(row) for row in sample.table)
+            if _is_table(names, fitting) and not _is_meant(header, reading):
+                aligned = character == " " and any(b"  " in sample.text(row) for row in sample.table)
                 fix = "Leave one space between cells, and pass" if aligned else "Pass"
                 raise DataError(
                     f"{url} looks like a table whose cells are parted by {spell(character)!r}. {fix} "
-                    f"--delimiter {spell(character)}. If it is one column of text, pass --delimiter comma."
+                    f"--delimiter {shlex.quote(spell(character))}. If it is one column of text, pass "
+                    "--delimiter comma."
                 )
             return character
     return None

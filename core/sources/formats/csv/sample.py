@@ -80,12 +80,17 @@ class FirstRecords:
         ):
             return False  # The rows end with a delimiter.
         firsts = [row.cells[0] for row in rows]
-        if all(cell.startswith(b'"') for cell in (*names, *firsts)):
+        if self.has_quoted_row_names:
             return True
         is_prose = all(any(cell.startswith(b" ") for cell in row.cells) for row in rows)  # Smith, John
         return (
             len(names) > 1 and len(rows) > 1 and all(firsts) and len({*firsts}) == len(rows) and not is_prose
         )
+
+    @property
+    def has_quoted_row_names(self) -> bool:
+        header, *rows = self.table
+        return all(cell.startswith(b'"') for cell in (*header.cells, *(row.cells[0] for row in rows)))
 
     def text(self, row: Record) -> bytes:
         return self.data[row.start : row.end]
