@@ -41,7 +41,10 @@ def measure(bench: Any) -> dict[str, float]:
     source = (
         made(bench.folder / f"chats-{size}", lambda folder: write_conversations(folder, size)) / "all.jsonl"
     )
-    steps = [{"chat": MODEL}, {"pack": {"columns": ["input_ids", "labels"], "length": LENGTH}}]
+    steps = [
+        {"chat": MODEL},
+        {"pack": {"columns": ["input_ids", "labels"], "length": LENGTH, "overlong": "drop"}},
+    ]
     ours, theirs = bench.convert(source, "--step", json.dumps(steps)), bench.folder / "trl"
     beside = [
         "env",

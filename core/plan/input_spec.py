@@ -238,9 +238,9 @@ class InputSpec:
         assert self.row_map is not None
         source = with_declared_text(self.input_schema(findings), self.declared, findings.profile)
         source = with_exact_times(with_input_types(source, findings.profile), self.declared)
-        encoded = tuple(f.name for f in self._inherited(source, findings)[0].features if f.encodings)
+        encoded, _ = self._inherited(source, findings)
         row_map = dataclasses.replace(
-            self.row_map, declared=self.declared, input_rows=input_rows, source=source, encoded=encoded
+            self.row_map, declared=self.declared, input_rows=input_rows, source=encoded
         )
         stages = Stage(MapInput(source), source), Stage(row_map, row_map.schema(source))
         reading = dataclasses.replace(
@@ -272,7 +272,8 @@ class InputSpec:
         held = self.pin.hold(today, profile, self.declared, notices) if self.pin and today.features else today
         map_input = start.origin.map_input if start.origin else None
         read, lineage = self._inherited(map_input or held, findings)
-        held, lineage = past_map(read, held, lineage) if map_input else (read, lineage)
+        changed = (mapped or findings).changed
+        held, lineage = past_map(read, held, lineage, changed) if map_input else (read, lineage)
         held = with_exact_times(with_input_types(held, profile), self.declared)
         typing = (Stage(Conform(held, is_surveyed=not self.row_map or self.profiles_map), held),)
         # A dataset says for itself that it has images, so the plan may not have foreseen a fetch.

@@ -325,18 +325,21 @@ class Dataset:
         map: str | Callable[[Any], Any] | None = None,
         steps: Sequence[Any] = (),
         file_root: str | os.PathLike[str] | None = None,
+        check_map: bool = True,
     ) -> Preprocessor:
         """A function that gives a raw row or Arrow table the values that training saw, for serving.
 
         No code is stored in a dataset, so give the job's `map` and the `steps` of your own again. `file_root`
         is the one folder from which rows may name images and files. Of several folders, the last is followed.
+        A map whose code has changed is refused, unless `check_map` is false.
         """
         from shardwright.reading.serving.preprocessor import Preprocessor
         from shardwright.reading.serving.stages import serving_stages
 
         root = None if file_root is None else storage.normalize(file_root)
         with unreplaced(self._folders):
-            return Preprocessor(serving_stages(self._folders[-1], self._lineage.files, map, steps), root)
+            stages = serving_stages(self._folders[-1], self._lineage.files, map, steps, check_map)
+            return Preprocessor(stages, root)
 
     @lazy
     def _lineage(self) -> Lineage:

@@ -48,12 +48,15 @@ def inherit(
     return dataclasses.replace(schema, features=tuple(encoded)), lineage
 
 
-def past_map(given: Schema, made: Schema, lineage: Lineage) -> tuple[Schema, Lineage]:
+def past_map(
+    given: Schema, made: Schema, lineage: Lineage, changed: frozenset[str]
+) -> tuple[Schema, Lineage]:
     """What a map makes, with the encodings of the columns that it was given, which it may not change.
 
-    A number under a new name may be computed from any of them. A split key may have changed too.
+    A number under a new name, or in a plain column that it `changed`, may be computed from any of them.
+    A split key may have changed too.
     """
-    had = {feature.name.casefold(): feature.encodings for feature in given.features}
+    had = {f.name.casefold(): f.encodings for f in given.features if f.name not in changed}
     behind = tuple(each for chain in had.values() for each in chain)
 
     def encodings(feature: Feature) -> Encodings:

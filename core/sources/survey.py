@@ -37,6 +37,7 @@ class Findings:
     described: dict[Feature, tuple[str, int]] = field(default_factory=dict)  # Likewise.
     footers: dict[int, bytes] = field(default_factory=dict)  # Exports' lineages, by the file's index.
     reads: Reads = field(default_factory=Reads)  # Those of a map.
+    changed: frozenset[str] = frozenset()  # The plain columns of encoded rows that a map gave new numbers.
     marks: frozenset[tuple[str, str]] = frozenset()
     unknown: frozenset[str] = frozenset()  # The columns of unknown logical types, which the job leaves out.
 
@@ -49,6 +50,7 @@ class Findings:
         self.footers |= other.footers
         self.marks |= other.marks
         self.unknown |= other.unknown
+        self.changed |= other.changed
         return self
 
     def decimal_mark(self, schema: Schema) -> str | None:

@@ -19,6 +19,12 @@ def as_usual(column: pa.Array) -> pa.Array:
     return decoded(column).cast(_usual(column.type))
 
 
+def are_equal(first: pa.Array, second: pa.Array) -> bool:
+    """Arrow takes no NaN as equal to itself, so where it finds a difference their text decides."""
+    first, second = as_usual(first), as_usual(second)
+    return bool(first.equals(second)) or repr(first.to_pylist()) == repr(second.to_pylist())
+
+
 def _usual(type: pa.DataType) -> pa.DataType:
     """One Arrow type for each feature type, however a file happened to hold it."""
     if isinstance(type, LIST_TYPES):

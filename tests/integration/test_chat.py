@@ -20,7 +20,7 @@ TALKS = [
     [{"role": "system", "content": "Be brief."}, *talk("Tromsø?", "Cold 🥶", " And Rome? ", "\n\nWarm.\n")],
     talk("Why?", "<think>\nHm.\n</think>\n\nBecause.", "Sure?", "<think>\nYes.\n</think>\n\nSure."),
 ]
-PACK = {"pack": {"columns": ["input_ids", "labels"], "length": 200}}
+PACK = {"pack": {"columns": ["input_ids", "labels"], "length": 200, "overlong": "drop"}}
 
 
 @pytest.fixture(scope="module")

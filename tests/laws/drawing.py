@@ -139,7 +139,7 @@ def _chat(draw):
 
 def _pack(draw):
     if any(feature.name == "labels" for feature in draw.schema.features):
-        return {"columns": ["input_ids", "labels"], "length": 48} | draw.maybe(overlong="reject")
+        return {"columns": ["input_ids", "labels"], "length": 48} | draw.maybe(overlong="drop")
     settings = {"column": draw.column("int64", lists=True), "length": 8}
     return settings | draw.maybe(method="fit", overlong=draw.rng.choice(["drop", "reject"]))
 

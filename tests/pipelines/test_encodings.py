@@ -111,6 +111,17 @@ def test_what_is_computed_from_ids_is_joined_only_with_its_like(first):
         made([first, "shifted"])
 
 
+def test_ids_that_a_map_writes_into_a_plain_column_stay_encoded():
+    for name, city in (("A", "Oslo"), ("B", "Rome")):
+        made([{"city": city, "n": 7, "x": [float("nan"), 1.0]}], name, steps=CITY)
+        made(name, f"{name}2", map=lambda row: {"n": row["city"], "x": row["x"]})
+    assert manifest_in("A2")["encodings"] == {"n": [*manifest_in("A")["encodings"]["city"], {"step": "map"}]}
+    with pytest.raises(DatasetError, match="disagree on 'n'"):
+        made(["A2", "B2"])
+    with pytest.raises(UsageError, match=r"changes 'n', .* under a new name"):
+        made("A", map=lambda row: {"n": row["city"]}, schema={"features": {"n": "int64"}})
+
+
 def test_ids_that_a_map_hands_on_as_floats_are_decoded(first, capsys):
     made(first, map=lambda row: {"city": float(row["city"])})
     assert run(["cat", "out", "--decode", "--limit", "1"]) == 0

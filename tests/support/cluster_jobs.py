@@ -33,7 +33,7 @@ TEXT_STEPS = [
     {"where": "len(title) > 10"},
     {"chat": {"tokenizer": "model"}},
     {"select": ["input_ids", "labels"]},
-    {"pack": {"columns": ["input_ids", "labels"], "length": 256}},
+    {"pack": {"columns": ["input_ids", "labels"], "length": 256, "overlong": "drop"}},
 ]
 
 

@@ -58,19 +58,21 @@ class HoldMappedFn(ScanFn):
         self.log = TrialLog(self._max_rejects)
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Any]:
-        profile = Profile()
+        profile, changed = Profile(), set[str]()
 
         def profiled() -> Iterator[Rows]:
             nonlocal profile
             for rows in batches:
                 profile = profile.merge(profile_rows(rows))
+                changed.update(rows.counts)
                 yield self._with_losses(rows)
             yield self._with_losses(Rows({}, np.arange(0)))
 
         yield from held(profiled(), self.chunk, scan.reading, self.spill)
         profile = dataclasses.replace(profile.as_one_file(), first_bad=self.log.first_bad)
         self.put_reads_aside()
-        yield Findings(profile, self.log.account.notices, reads=Reads().merge(self.log.account.reads))
+        reads = Reads().merge(self.log.account.reads)
+        yield Findings(profile, self.log.account.notices, reads=reads, changed=frozenset(changed))
 
     def _with_losses(self, rows: Rows) -> Rows:
         log, account = self.log, self.log.account

@@ -35,7 +35,11 @@ Function = str | Callable[[Any], Any]
 
 
 def serving_stages(
-    folder: Folder, files: Mapping[str, Content], function: Function | None, own_steps: Sequence[Any]
+    folder: Folder,
+    files: Mapping[str, Content],
+    function: Function | None,
+    own_steps: Sequence[Any],
+    check_map: bool,
 ) -> list[Stage]:
     """Those of each job that lies between raw rows and the dataset. `files` are what their steps stored."""
     if folder.manifest is None or not folder.manifest.schema.get("features"):
@@ -47,7 +51,10 @@ def serving_stages(
         raise UsageError(
             f"Several jobs on the way to {folder.url} had a map, and a preprocessor takes only one."
         )
-    mapping, handed = _map_stages(folder.url, mapper, function), _handed(folder.url, jobs, own_steps)
+    mapping, handed = (
+        _map_stages(folder.url, mapper, function, check_map),
+        _handed(folder.url, jobs, own_steps),
+    )
     chains = [list(_steps(folder.url, job, files, handed)) for job in jobs]
     requested = waiting = requested_in(steps := list(itertools.chain(*chains)))
     stages = around_map(mapping, requested) if mapper is jobs[0] else []
@@ -119,7 +126,7 @@ def _lenient(stored: Mapping[str, Any], meanings: Mapping[str, Meaning], job: Jo
     return dataclasses.replace(schema, features=tuple(features), is_literal=job.input_rules is None)
 
 
-def _map_stages(url: str, job: JobRecord, function: Function | None) -> list[Stage]:
+def _map_stages(url: str, job: JobRecord, function: Function | None, check_map: bool) -> list[Stage]:
     batches, rules = "map_batches" in job.options, job.input_rules or InputRules()
     stored = job.options.get("map_batches" if batches else "map")
     if stored is None:
@@ -137,7 +144,12 @@ def _map_stages(url: str, job: JobRecord, function: Function | None) -> list[Sta
             f"An earlier release wrote {url}, without the schema of the map's input. Convert it with --force."
         )
     row_map, source = RowMap.load(function, batches), _lenient(job.map_input_schema, rules.map_meanings, job)
-    if row_map.fingerprint not in stored:
+    if check_map and not row_map.is_code_of(stored):
+        if job.input_rules:  # Earlier releases hashed code in a way that is gone, so theirs proves nothing.
+            raise UsageError(
+                f"The code of {row_map.name} is not that of the map {name} as it made {url}. Give that "
+                "code, or convert again. If both give the same results, pass check_map=False."
+            )
         log_notice(f"The code of {row_map.name} may differ from that of the map {name} as it made {url}.")
     row_map = dataclasses.replace(row_map, source=source)
     return [Stage(ReadRequests(source, rules=rules), source), Stage(row_map, row_map.schema(source))]

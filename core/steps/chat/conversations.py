@@ -11,7 +11,7 @@ from shardwright.table.rows import Fault
 
 Message = dict[str, Any]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLE = re.compile(r"[\w-]+")  # Some templates make a control token of it.
@@ -31,7 +31,7 @@ class Conversation(NamedTuple):
 def conversation_of(given: Mapping[str, Any]) -> Conversation:
     """`given` has `messages`, or `prompt` and `completion`, and perhaps `system`, `tools` and `variables`."""
     if (whole := given.get("messages")) is not None:
-        prompt, rest = list[Message](), _messages(_parsed(whole))
+        prompt, rest = list[Message](), _messages(whole := _parsed(whole))
     else:
         prompt, rest = _pair(given.get("prompt"), given.get("completion"))
     if not (prompt or rest):
@@ -44,6 +44,8 @@ def conversation_of(given: Mapping[str, Any]) -> Conversation:
         raise BadRowError("chat_template_kwargs is no object", variables)
     if tools is not None and not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
         raise BadRowError("the tools are no list of objects", tools)
+    if tools and whole and "from" in whole[0]:  # ShareGPT lists bare functions.
+        tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
     answers = [
         at
         for at, each in enumerate(rest, len(prompt))
@@ -95,6 +97,8 @@ def _message(given: Message) -> Message:
         message["role"] = _SHAREGPT_ROLES[speaker]
         if "value" in message:
             message["content"] = message.pop("value")
+        if speaker == "function_call":
+            message |= {"content": "", "tool_calls": _tool_calls(message.get("content"))}
     if not (isinstance(role := message.get("role"), str) and _ROLE.fullmatch(role)):
         raise BadRowError("a message needs a `role` of one word", given)
     for key in _REASONING_KEYS:
@@ -103,3 +107,14 @@ def _message(given: Message) -> Message:
     if "content" not in message and not message.get("tool_calls"):
         raise BadRowError("a message has neither `content` nor `tool_calls`", given)
     return message
+
+
+def _tool_calls(value: Any) -> list[dict[str, Any]]:
+    """ShareGPT's `function_call` holds the JSON of one call, or of a list of them."""
+    calls = found if isinstance(found := _parsed(value), list) else [found]
+    if not (calls and all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in calls)):
+        raise BadRowError("a function_call needs an object with `name` and `arguments`", value)
+    return [
+        {"type": "function", "function": each | {"arguments": _parsed(each.get("arguments")) or {}}}
+        for each in calls
+    ]

@@ -263,8 +263,13 @@ class _Chatting(Step):
         prompts = self.chat.is_serving and conversation.messages[-1]["role"] != "assistant"
         whole = answers.template.render(conversation.messages, conversation.variables, prompts)
         rows.counts["spelling_controls"] += whole.spells_controls
-        if conversation.variables["tools"] and not answers.template.reads_tools:
-            rows.notices.add("The chat template does not use `tools`, so the model is not shown them.")
+        messages, variables, _ = conversation
+        if variables["tools"] and answers.template.ignores_tools(messages, variables, prompts):
+            raise self.chat.error(
+                "the template leaves out the `tools`, so the model would never be shown them. Give a "
+                "`template` that writes them. If the messages describe them already, put the step drop "
+                "before this one."
+            )
         if prompts or loss == "all":
             return whole.text, [] if prompts else [(0, len(whole.text))]
         if not conversation.answers:

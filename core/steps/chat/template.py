@@ -91,7 +91,6 @@ class Template:
         try:
             tree = sandbox.parse(source)
             self.has_tags = any(tree.find_all(nodes.Scope))
-            self.reads_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
             self._compiled = sandbox.from_string(_NotingTurns().visit(tree).set_environment(sandbox))
         except jinja2.TemplateSyntaxError as error:
             raise UsageError(f"The chat template, line {error.lineno}: {error.message}") from None
@@ -125,6 +124,14 @@ class Template:
                 rendering.turns.setdefault(int(turn), []).append((at, at + len(piece)))
             at += len(piece)
         return rendering
+
+    def ignores_tools(self, messages: list[Message], variables: dict[str, Any], prompts: bool) -> bool:
+        """Whether the text is the same without them."""
+        try:
+            bare = self._run(messages, variables | {"tools": None}, prompts)
+        except BadRowError:
+            return False
+        return bare == self._run(messages, variables, prompts)
 
     def _run(self, messages: list[Message], variables: dict[str, Any], prompts: bool) -> str:
         own = {"messages": messages, "add_generation_prompt": prompts}

@@ -7,6 +7,7 @@ import importlib
 import importlib.abc
 import importlib.util
 import inspect
+import operator
 import pickle
 import re
 import sys
@@ -65,8 +66,8 @@ class NamedCode(Code):
     is_watched: bool = True  # False where it may read or run what cannot be seen.
 
     @classmethod
-    def find(cls, spec: str, data_version: str = "") -> "NamedCode":
-        """`data_version` is that of the files for which the user vouches, if there are any."""
+    def named(cls, spec: str) -> "NamedCode":
+        """Reads its source, and runs none of it."""
         module, _, function = spec.rpartition(":")
         if not module or not all(part.isidentifier() for part in function.split(".")):
             raise UsageError(f"Expected MODULE:FUNCTION or FILE.py:FUNCTION as the map, found {spec!r}.")
@@ -79,10 +80,14 @@ class NamedCode(Code):
             file = _file_of(module, spec)
         modules = {} if _is_installed(file) else _with_neighbours(module, file)
         sources = modules or {module: ("", file.read_bytes() if file.is_file() else b"")}
-        code = cls(module, function, modules, fingerprint=Fingerprint(_digest(sources, function.encode())))
-        if modules:
+        return cls(module, function, modules, fingerprint=Fingerprint(_digest(sources, function.encode())))
+
+    @classmethod
+    def find(cls, spec: str, data_version: str = "") -> "NamedCode":
+        """`data_version` is that of the files for which the user vouches, if there are any."""
+        if (code := cls.named(spec)).modules:
             return code._watched(data_version)
-        doubt = None if data_version else _unseen(f"the map is in the installed module {module}")
+        doubt = None if data_version else _unseen(f"the map is in the installed module {code.module}")
         return dataclasses.replace(
             code, fingerprint=Fingerprint(code.fingerprint, doubt), is_watched=not doubt
         )
@@ -94,11 +99,7 @@ class NamedCode(Code):
             importer.unload()
         before = sys.modules.keys() - importer.others.keys()
         self.load()
-        others = {
-            name: each
-            for name, each in _reached(self.modules, self._find_other).items()
-            if name not in self.modules
-        }
+        others = self._others()
         if importer.data_version is None:
             importer.data_version, importer.reads = data_version, frozenset(importer.watch.take())
             importer.others = {name: each for name, each in others.items() if name not in before}
@@ -108,16 +109,22 @@ class NamedCode(Code):
         ]
         for name, (file, source) in sorted((self.modules | others).items()):
             doubts += self._doubts(name, Path(file), source, bool(data_version))
-        # The brackets keep the text equal to the one that stored datasets have.
-        text = _digest(others, self.fingerprint.encode() + b"[]") if others else self.fingerprint
         # A copy of the same code in another folder finds other files beside it.
         homes = {
             by_content(file) for file, source in (self.modules | others).values() if b"__file__" in source
         }
-        fingerprint = Fingerprint(text, next(iter(doubts), None))
+        fingerprint = Fingerprint(self._digest_with(others), next(iter(doubts), None))
         return dataclasses.replace(
             self, fingerprint=fingerprint, is_watched=not doubts, reads=importer.reads | homes
         )
+
+    def _others(self) -> Modules:
+        reached = _reached(self.modules, self._find_other)
+        return {name: each for name, each in reached.items() if name not in self.modules}
+
+    def _digest_with(self, others: Modules) -> str:
+        # The brackets keep the text equal to the one that stored datasets have.
+        return _digest(others, self.fingerprint.encode() + b"[]") if others else self.fingerprint
 
     def _doubts(self, name: str, file: Path, source: bytes, is_vouched_for: bool) -> Iterator[str]:
         nodes = _nodes_of(source)
@@ -224,6 +231,18 @@ def code_of(function: Function) -> Code:
         return HeldCode(
             function, str(error), fingerprint=fingerprint_of(function, _AN_OBJECT), stays_because=why
         )
+
+
+def other_fingerprints(function: Any, spec: str) -> Iterator[str]:
+    """Those that it has if a job is given it as an object, and if a job names it as `spec` does."""
+    yield fingerprint_of(function, _AN_OBJECT)
+    home = inspect.getmodule(inspect.unwrap(getattr(function, "func", function)))
+    name = spec.rpartition(":")[2]
+    with suppress(AttributeError, UsageError):
+        if home and operator.attrgetter(name)(home) == function:
+            for module in (home.__file__, home.__name__):
+                code = NamedCode.named(f"{module}:{name}")
+                yield code._digest_with(code._others())
 
 
 def _modules_near(function: Any) -> Modules:

@@ -27,12 +27,12 @@ from shardwright.steps.map.calls import (
     RowCalls,
     columns_by_name,
 )
-from shardwright.steps.map.code import Function, HeldCode, NamedCode, code_of
-from shardwright.steps.map.text import note_lost_text
+from shardwright.steps.map.code import Function, HeldCode, NamedCode, code_of, other_fingerprints
+from shardwright.steps.map.text import check_text_kept
 from shardwright.steps.protocols import Step
 from shardwright.steps.splitting.families import PARENT, with_families
-from shardwright.table.arrays import decoded, present
-from shardwright.table.joining import as_usual
+from shardwright.table.arrays import decoded, present, value_types
+from shardwright.table.joining import are_equal, as_usual
 from shardwright.table.rows import Faults, Rows, with_hidden
 
 # Slices depend on neither time nor workers, since the order of a map's columns may depend on them.
@@ -50,8 +50,7 @@ class RowMap(Step):
     batches: bool
     declared: Schema | None = None  # Of its output.
     input_rows: int | None = None  # Of the whole job.
-    source: Schema = dataclasses.field(default_factory=lambda: Schema(()))  # Of its input.
-    encoded: tuple[str, ...] = ()  # Those of its input's columns that have an encoding to keep.
+    source: Schema = dataclasses.field(default_factory=lambda: Schema(()))  # Of its input, with encodings.
 
     @classmethod
     def load(cls, spec: str | Function, batches: bool, data_version: str = "") -> "RowMap":
@@ -89,6 +88,11 @@ class RowMap(Step):
         """All of it that reaches a worker."""
         return ("batches:" if self.batches else "rows:") + self.calls.code.fingerprint
 
+    def is_code_of(self, stored: str) -> bool:
+        """Whether it is the map that a manifest keeps as `NAME (FINGERPRINT)`, however each was given."""
+        others = other_fingerprints(self.calls.function, stored.rpartition(" (")[0])
+        return self.fingerprint in stored or any(f":{each})" in stored for each in others)
+
     def run_by(self, runtime: Runtime) -> "RowMap":
         if isinstance(code := self.calls.code, HeldCode) and not runtime.is_local:
             raise UsageError(code.refusal)
@@ -109,7 +113,7 @@ class RowMap(Step):
                 self._check_encoded(rows, made)
                 made = with_families(made, rows, self.source)
                 if self.declared:
-                    note_lost_text(rows, made, self.declared)
+                    check_text_kept(rows, made, self.declared)
                 done += piece.input_rows
                 yield made
         except WorkerLostError as ending:
@@ -130,15 +134,29 @@ class RowMap(Step):
         return found
 
     def _check_encoded(self, given: Rows, made: Rows) -> None:
-        """An encoding goes with the column's name, so the values under that name must stay as they were."""
-        for name in self.encoded:
-            if (key := find_column(made, name)) and not _is_handed_on(
-                given.columns[name].take(made.hidden[PARENT]), made.columns[key]
-            ):
-                raise UsageError(
-                    f"The map {self.name} changes {name!r}, which is encoded in the input, so its values "
-                    "would no longer mean what the encoding says. Return the result under a new name."
-                )
+        """An encoding goes with a column's name, so encoded values must stay as they are under theirs.
+
+        New numbers in a plain column may be computed from encoded ones. Such columns are named in
+        `made.counts` for the schema to say so, which is too late if the schema is complete already.
+        """
+        if not any(feature.encodings for feature in self.source.features):
+            return
+        for feature in self.source.features:
+            name, key = feature.name, find_column(made, feature.name)
+            if not key or name in made.counts or not (feature.encodings or _has_numbers(made.columns[key])):
+                continue
+            if _is_handed_on(given.columns[name].take(made.hidden[PARENT]), made.columns[key]):
+                continue
+            if feature.encodings:
+                harm = "which is encoded in the input, so its values would lose the meaning of their encoding"
+            elif self.declared and self.declared.is_complete:
+                harm = "which would pass for a plain column though it may now be computed from encoded ones"
+            else:
+                made.counts[name] += 1
+                continue
+            raise UsageError(
+                f"The map {self.name} changes {name!r}, {harm}. Return the result under a new name."
+            )
 
     def _slices(self, rows: Rows) -> Iterator[pa.RecordBatch]:
         share = (self.input_rows or _SLICES * _MOST_ROWS) // _SLICES
@@ -151,11 +169,15 @@ class RowMap(Step):
             yield pa.record_batch(columns)
 
 
+def _has_numbers(column: pa.Array) -> bool:
+    return any(each.kind in ("int64", "float32") for each in value_types(column.type))
+
+
 def _is_handed_on(before: pa.Array, after: pa.Array) -> bool:
     """A value may go missing, or come back as another type of number."""
     there, before = present(after), as_usual(before)
     try:
-        return bool(as_usual(after).filter(there).cast(before.type).equals(before.filter(there)))
+        return are_equal(as_usual(after).filter(there).cast(before.type), before.filter(there))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return False
 

@@ -1,4 +1,4 @@
-"""A map gets numbers where a column holds numbers, which loses a text such as 1.10. This notices where."""
+"""A map gets numbers where a column holds numbers, which loses a text such as 1.10. That is refused."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
+from shardwright.errors import UsageError
 from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import TypedRows, conform, find_column
 from shardwright.schema.infer.profile import Profile
@@ -64,8 +65,8 @@ def with_text_kept(source: Schema, declared: Schema | None, profile: Profile) ->
     return dataclasses.replace(source, features=(*source.features, *twins))
 
 
-def note_lost_text(given: Rows, made: Rows, declared: Schema) -> None:
-    """Where a value that the map handed on is stored otherwise than it would be with no map."""
+def check_text_kept(given: Rows, made: Rows, declared: Schema) -> None:
+    """Stops where a value that the map handed on is stored otherwise than it would be with no map."""
     if not isinstance(given, _WithText) or (as_read := given.as_read) is None or not len(made):
         return
     for feature in declared.features:
@@ -96,7 +97,7 @@ def note_lost_text(given: Rows, made: Rows, declared: Schema) -> None:
             direct, _ = convert_column(as_read.columns[source].take(places), style, feature, Notices())
             stored, _ = convert_column(result, None, feature, Notices())
             if (handed_on & present(direct) & ~_equal(direct, stored)).any():
-                made.notices.add(_notice(name, feature, is_text=style is not None))
+                raise _refusal(name, feature, is_text=style is not None)
 
 
 def _equal(first: pa.Array, second: pa.Array) -> Mask:
@@ -107,10 +108,10 @@ def _equal(first: pa.Array, second: pa.Array) -> Mask:
     return both_missing | to_mask(pc.equal(first.cast(second.type, safe=False), second))
 
 
-def _notice(column: str, feature: Feature, is_text: bool) -> str:
+def _refusal(column: str, feature: Feature, is_text: bool) -> UsageError:
     fix = "pass --all-text if the file is CSV" if is_text else "quote its values in the file"
-    return (
-        f"Column {column!r} does not reach the map as text, so feature {feature.name!r} differs from the "
-        "file: 1.10 becomes 1.1, a long number loses digits and NA goes missing. "
+    return UsageError(
+        f"Column {column!r} does not reach the map as text, so feature {feature.name!r} would differ from "
+        "the file: 1.10 becomes 1.1, a long number loses digits and NA goes missing. "
         f"To keep the text, {fix}, and let the map parse the numbers that it needs."
     )

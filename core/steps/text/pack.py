@@ -68,7 +68,7 @@ class Pack(Declared):
     overlong: Literal["split", "drop", "reject"] | None = option(
         choice("split", "drop", "reject"),
         None,
-        "What becomes of a document that is longer than a row: split, or with labels and fit, drop.",
+        "What becomes of a document that is longer than a row: split, or with labels and fit, reject.",
     )
 
     def __post_init__(self) -> None:
@@ -134,7 +134,7 @@ class Pack(Declared):
         mask = next((f.name for f in others if f.name == self._mask and _is_list(f, ("int64", "bool"))), None)
         has_labels = any(each.pad_value == IGNORED for each in features)
         method = self.method or ("fit" if has_labels else "concat")
-        overlong = self.overlong or ("drop" if has_labels and method == "fit" else "split")
+        overlong = self.overlong or ("reject" if has_labels and method == "fit" else "split")
         return _Layout(features, mask, method, overlong, [each for each in others if each.name != mask])
 
 
@@ -177,7 +177,10 @@ class _Documents(Step):
             rows.counts.update(overlong=int((~fits).sum()), overlong_tokens=int(lists.lengths[~fits].sum()))
             if self.layout.overlong == "reject":
                 reason, long = f"it has more than {self.length:,} tokens", np.flatnonzero(~fits).tolist()
-                rows = rows.reject({at: Fault(reason, names[0], f"{lists.lengths[at]:,}") for at in long})
+                fix = "Give pack a greater `length`, or `overlong: drop` or `split`."
+                rows = rows.reject(
+                    {at: Fault(reason, names[0], f"{lists.lengths[at]:,}", fix) for at in long}
+                )
             else:
                 rows = rows.where(fits)
         if gone := given - len(rows):

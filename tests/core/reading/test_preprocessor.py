@@ -173,8 +173,26 @@ def test_a_map_and_steps_of_ones_own_must_be_handed_over(tmp_path, caplog):
     with pytest.raises(DataError, match="made 2 rows of this one"):
         prepare({"text": "a b", "time": times[0]})
     assert "may differ" not in caplog.text
-    dataset.preprocessor(map=lambda row: words_of(row | {"text": "c"}), steps=[Doubled()])
-    assert "may differ" in caplog.text
+    edited = {"map": lambda row: words_of(row | {"text": "a"}), "steps": [Doubled()]}
+    with pytest.raises(UsageError, match=r"is not that of the map .* check_map=False"):
+        dataset.preprocessor(**edited)
+    assert dataset.preprocessor(**edited, check_map=False)({"text": "b", "time": times[0]})["word"] == 3
+
+
+@pytest.mark.parametrize("made_with", ["file", "module", "object"])
+def test_a_map_is_known_by_its_code_however_it_is_given(tmp_path, monkeypatch, made_with):
+    name = f"served_by_{made_with}"
+    (file := tmp_path / f"{name}.py").write_text(
+        "RATE = 2\ndef usd(row):\n    return {'n': row['n'] * RATE}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    forms = {"file": f"{file}:usd", "module": f"{name}:usd", "object": __import__(name).usd}
+    convert([{"n": 1}], tmp_path / "out", map=forms[made_with], workers=1)
+    dataset = shardwright.load(tmp_path / "out")
+    assert [dataset.preprocessor(map=each)({"n": 4}) for each in forms.values()] == [{"n": 8}] * 3
+    file.write_text(file.read_text().replace("2", "30"))
+    with pytest.raises(UsageError, match="is not that of the map"):
+        dataset.preprocessor(map=forms["file"])
 
 
 def test_a_request_reads_files_only_from_a_folder_that_was_named(tmp_path):

@@ -286,3 +286,27 @@ def test_the_summary_does_not_call_packed_conversations_lost(model, tmp_path, ca
     (tmp_path / "job.json").write_text(json.dumps({"inputs": "in.jsonl", "output": "out", "steps": steps}))
     assert run(["run", str(tmp_path / "job.json"), "--workers", "1"]) == 0
     assert "Wrote 1 row (3 read, 2 merged or dropped)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("mention", ["", "{% if tools %}{% endif %}"])
+def test_a_template_that_leaves_out_the_tools_stops_the_job(model, mention):
+    template = mention + PLAIN.partition("{% endif %}")[2]
+    with pytest.raises(UsageError, match="the template leaves out the `tools`"):
+        chatted(model, TWO, template=template, tools=TOOLS)
+    assert chatted(model, TWO, template=template, tools=[]).rows == chatted(model, TWO).rows
+
+
+CALL = CALLING[1]["tool_calls"][0]["function"]
+
+
+@pytest.mark.parametrize(
+    "call", [CALL, [CALL], CALL | {"arguments": json.dumps(CALL["arguments"])}, "rain()"]
+)
+def test_sharegpts_function_calls_are_tool_calls(model, call):
+    turns = {"human": "rain?", "function_call": json.dumps(call), "observation": "wet", "gpt": "yes"}
+    said = json.dumps([{"from": speaker, "value": value} for speaker, value in turns.items()])
+    found = run_steps({"conversations": [said], "tools": [json.dumps([TOOLS[0]["function"]])]}, Chat(model))
+    if isinstance(call, str):
+        assert "a function_call needs an object with `name`" in found.errors[0]
+    else:
+        assert found.rows == chatted(model, CALLING, tools=TOOLS).rows

@@ -177,9 +177,8 @@ def test_a_declared_string_reaches_a_map_as_it_is_written(tmp_path, cells, batch
 def test_lost_text_is_followed_to_another_name_and_to_an_integer(tmp_path):
     path = write_text(tmp_path, "v\n9007199254740993\n0.5\n", "input.csv")
     for kind in ("string", "int64"):
-        assert (
-            f"{HARM}'w'" in convert_files(path, map=lambda row: {"w": row["v"]}, schema={"w": kind}).notices
-        )
+        with pytest.raises(UsageError, match=f"{HARM}'w'.* --all-text"):
+            convert_files(path, map=lambda row: {"w": row["v"]}, schema={"w": kind})
     path = write_text(tmp_path, '{"v": 9007199254740993}\n{"v": 0.5}\n')
     result = convert_files(path, map=lambda row: row, schema={"v": "string"})
     assert [bad.fault.reason for bad in result.rejected] == ["float64 would change the integer"]
