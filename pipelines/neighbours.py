@@ -86,8 +86,8 @@ def _with_query_for(table: OtherTable, step: Joining, spans: range) -> OtherTabl
         return table
     is_query = options.query and not (table.is_own or has_dated_url)
     has_no_length = 0 in (step.within, microseconds_in(step.within))
-    # Nothing shows which days a query selects. A join may mean a snapshot, but a window needs them all.
-    is_enough = is_query and (step.name == "join" or (has_no_length and len(spans) == 1))
+    # Nothing shows which days a query selects. A join may mean the day's snapshot, but no other day's.
+    is_enough = is_query and len(spans) == 1 and (step.name == "join" or has_no_length)
     if (step.time or len(spans) > 1) and not is_enough:
         raise step.refusal(
             "it needs other days too, but the database is asked only for the job's own. Give it a `table` "

@@ -18,7 +18,7 @@ from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
 from shardwright.steps.conform import Conform
 from shardwright.steps.fitted.encodings import schema_after
-from shardwright.steps.nodes import AssignSplits, Context, JobStep, Node, Task, numbered
+from shardwright.steps.nodes import AssignSplits, Context, JobStep, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.splitting.inputs import feature_for
 from shardwright.steps.stage import Stage
@@ -61,6 +61,7 @@ class _Binder:
             self._options = dataclasses.replace(self._options, split_salt=salt)
         self.deciding = DecidingColumns(self._options, scan.columns, scan.meanings)
         self._encoded = EncodedColumns()
+        self._operators: dict[int | None, Operator] = {}  # Of the steps that are bound so far.
         self._is_assigned, self._doubted = False, plan.order.doubted
 
     def stages(self, node: Node) -> tuple[Stage, ...]:
@@ -102,6 +103,7 @@ class _Binder:
         splitter = None if self._is_assigned else lambda: self.deciding.splitter(before)
         context = Context(before, seed=self._seed, splitter=splitter, rules=self._options.split_where)
         if number is None:
+            context = dataclasses.replace(context, follows=self._operators.get(task.counts_for))
             return [Stage(task.bind(context), before, counts_for=task.counts_for)]
         step, after = cast(JobStep, task.step), self._schemas[number][1]
         self._to_come.remove(number)
@@ -109,12 +111,14 @@ class _Binder:
         context = dataclasses.replace(
             context,
             nth=self._nths[number],
+            earlier=[self._plan.steps[each].effects for each in self._operators if each is not None],
+            later=[each.effects for each in later],
             originals=self._encoded.originals_for(step, before),
             keeps_columns=self._encoded.to_leave_alone(step, before, later),
         )
         if number in self._doubted:
             context = self._doubting(context, number)
-        operator = task.bind(context)
+        operator = self._operators[number] = task.bind(context)
         keeping = [] if self._is_assigned else self.deciding.before_step(before, after)
         keeping += self._encoded.follow(step, before, after, later)
         self._schema = after

@@ -81,7 +81,8 @@ class TextLook:
         seen, (typed, left_out, times) = Seen(), self._columns(scan)
         for rows in batches:
             as_read = {name.column: values for name, values in rows.hidden.items()}
-            texts = {name: rows.columns[name] for name in typed} | {name: as_read[name] for name in left_out}
+            texts = {name: scalars_of(rows.columns[name]) for name in typed}
+            texts |= {name: as_read[name] for name in left_out}
             zoned = {name for name, source in times.items() if names_zone(as_read[source])}
             seen.merge(Seen({name: TextProfile.of(text) for name, text in texts.items()}, zoned))
         return seen
@@ -104,7 +105,8 @@ class TextLook:
     def _columns(self, scan: Scan) -> tuple[list[str], list[str], dict[str, str]]:
         """Features of text, columns that have no feature, and the sources of times that came as text."""
         single = [feature for feature in scan.schema.features if not feature.shape]
-        typed = [f.name for f in single if f.type == "string" and is_picked(f.name, self.by_value)]
+        texts = (f for f in scan.schema.features if f.type == "string" and not f.weight_separator)
+        typed = [f.name for f in texts if is_picked(f.name, self.by_value)]
         named = {feature.name.casefold() for feature in scan.schema.features}
         left_out = [n for n in scan.columns if n.casefold() not in named and is_picked(n, self.in_rules)]
         times = (
@@ -123,7 +125,7 @@ class FloatLook:
     def of(cls, plan: Plan) -> Self | None:
         derived = list[str]()
         for task in (task for node in plan.nodes for task in node.tasks):
-            if task.step and task.step.name == "derive":
+            if task.effects.derives:
                 derived += task.effects.changes
             elif task.step and task.effects.is_encoding:
                 derived = [name for name in derived if not is_picked(name, task.effects.changes)]

@@ -168,7 +168,7 @@ def _derives_from_own(nodes: Sequence[Node]) -> bool:
             is_own = derives = False
         for task in node.tasks:
             is_own |= task.effects.is_own and task.effects.is_costly
-            derives |= is_own and task.step is not None and task.step.name == "derive"
+            derives |= is_own and task.effects.derives
     return derives
 
 
@@ -181,6 +181,6 @@ def _with_holds(nodes: Sequence[Node], holds_input: bool) -> Iterator[Node]:
         if not isinstance(node, Map | AssignSplits):
             is_costly = holds_input = False
         # A derived column's type depends on all its values, and a later step may drop some before a hold.
-        holds_input &= not any(task.step and task.step.name == "derive" for task in node.tasks)
+        holds_input &= not any(task.effects.derives for task in node.tasks)
         is_costly |= any(task.effects.is_costly for task in node.tasks)
         yield node

@@ -33,7 +33,7 @@ def with_keys_checked(scan: Scan, steps: Sequence[JobStep], keys: Sequence[str])
     if not (scan.origin and scan.reading) or scan.origin.map_input:
         return scan
     for step in reversed(steps):
-        if step.name == "derive":
+        if step.effects.derives:
             keys = [name for name in keys if not is_picked(name, list(step.effects.changes))]
         elif isinstance(step, Joining):
             keys = [*keys, *step.by, *(step.by.values() if step.is_own else ())]

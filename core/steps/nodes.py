@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 from shardwright.errors import UsageError
 from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.features import columns_of, with_features
+from shardwright.steps.patterns import is_picked
 from shardwright.steps.protocols import AnyStep, Regrouper, Step, Summary, name_of
 from shardwright.table.rows import Hidden, Rows
 
@@ -38,9 +39,7 @@ class Effects:
     adds: Sequence[str] = ()  # Columns from another table. They take no other's place, and depend on no fit.
     compares: Sequence[str] = ()  # Its keys and orders, which it sees as they were before any fitted step.
     by_value: Sequence[str] = ()  # Those in whose text it would compare dates or numbers, if they hold any.
-    whole: Sequence[
-        str
-    ] = ()  # Those that it needs as JSON, if they are nested, not as a column for each key.
+    whole: Sequence[str] = ()  # Those that it needs as JSON, if nested, and not as a column for each key.
     zones: Sequence[str] = ()  # Those of which it matters whether their times name a zone.
     # Whether it keeps each row, leaves some out, makes rows of several, or may do anything.
     rows: Literal["same", "fewer", "merged", "any"] = "same"
@@ -54,6 +53,7 @@ class Effects:
     needs_splits: bool = False  # Whether it must not meet rows that have no split yet.
     splits: Sequence[str] = ()  # If it works on the rows of these splits alone.
     is_costly: bool = False  # Whether its rows are worth holding, so that no later pass makes them again.
+    derives: bool = False  # Whether the types of its `changes` are known only once all rows are made.
     is_own: bool = False  # Whether it runs a user's code, so that all of this is only an upper bound.
 
     @property
@@ -64,6 +64,16 @@ class Effects:
     @property
     def inputs(self) -> list[str]:
         return [*self.reads, *(name for sources in self.changes.values() for name in sources)]
+
+
+def sources_of(names: Sequence[str], chain: Sequence[Effects]) -> list[str]:
+    """These columns, and all from which the steps of the chain compute them."""
+    found = list(names)
+    for effects in reversed(chain):
+        for name, sources in reversed(list(effects.changes.items())):
+            if is_picked(name, found) and not effects.is_own:
+                found += sources
+    return found
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,9 @@ class Context:
     # Gives what would assign splits to its rows, or raises UsageError. It is None once they have them.
     splitter: Callable[[], Splitter] | None = None
     rules: Sequence[tuple[str, str]] = ()  # Those of --split-where.
+    earlier: Sequence[Effects] = ()  # Of the steps that run before it,
+    later: Sequence[Effects] = ()  # and of those that run after it.
+    follows: Operator | None = None  # For a task that follows a step up, that step's operator.
     # For a user's step, which declares too little for the plan to be sure of it: the columns that it must
     # leave as they are, and whether it must keep each row, with what to say if it does not.
     keeps_columns: Mapping[str, str] = field(default_factory=dict)

@@ -77,6 +77,15 @@ def test_a_key_that_inference_would_make_another_text_is_refused(code, key):
         assert [row["v"] for row in rows_in(type)] == found
 
 
+def test_dedup_takes_two_spellings_of_a_number_as_one_until_they_are_declared_text():
+    Path("in.csv").write_text("v\n1.1\n1.10\n2.5\n")
+    convert("in.csv", "dedup: v")
+    convert(parquet(v=[1.1, 1.10, 2.5]), "dedup: v", output="typed")
+    assert len(rows_in("out")) == 2 and rows_in("out") == rows_in("typed")
+    convert("in.csv", "dedup: v", output="text", schema={"features": {"v": "string"}})
+    assert [row["v"] for row in rows_in("text")] == ["1.1", "1.10", "2.5"]
+
+
 def test_plain_numbers_and_the_whole_floats_of_pandas_are_keys():
     Path("in.csv").write_text("a,b,c\n42.0,-3,0.1\nNA,5,2\n")
     table = parquet(a=["42"], b=[-3], c=[0.1], v=[1])
@@ -84,11 +93,18 @@ def test_plain_numbers_and_the_whole_floats_of_pandas_are_keys():
     assert [row.get("v") for row in rows_in("out")] == [1, None]
 
 
-def test_a_request_with_tokens_for_a_history_of_ids_is_told_why():
-    seen = {"history": COUNT | {"values": {"seen": "last(city, 2)"}}}
-    convert(parquet(user=[1, 1], ts=[1, 2], city=["Oslo"] * 2), {"vocabulary": ["city"]}, seen)
-    with pytest.raises(DataError, match=r"seen.*Oslo.*send its ids"):
-        shardwright.load("out").preprocessor()({"city": "Oslo", "seen": ["Oslo"]})
+@pytest.mark.parametrize(
+    ("fit", "settings"), [("standardize", {}), ("vocabulary", {"shared": True})], ids=["scaled", "ids"]
+)
+def test_a_history_is_served_raw_values_or_not_at_all(fit, settings):
+    rows = parquet(user=[1] * 3, ts=[1, 2, 3], fare=[10, 20, 60])
+    seen = {"history": COUNT | {"values": {"seen": "last(fare)"}}}
+    convert(rows, {fit: ["fare"]}, seen)
+    with pytest.raises(UsageError, match=f"history takes 'seen' from values that {fit} .* put {fit} after"):
+        shardwright.load("out").preprocessor()
+    convert(rows, seen, {fit: {"columns": ["fare", "seen"]} | settings}, output="after")
+    request = {"user": 1, "ts": 3, "fare": 60, "seen": 20}
+    assert shardwright.load("after").preprocessor()(request) == rows_in("after")[2]
 
 
 @pytest.mark.parametrize("is_small", [True, False])
@@ -110,6 +126,7 @@ def test_two_rows_for_a_key_and_a_join_of_no_row_stop(is_small, tmp_path, monkey
         ({"join": {"by": "user"}}, "'ts', which the rows have already. Give it a `prefix`"),
         ({"join": {"by": "user", "time": "ts", "within": "7d"}}, "must be a number"),
         ({"history": COUNT | {"values": {"s": "sum(v)"}}}, "sum takes numbers"),
+        ({"history": COUNT | {"values": {"s": "max(v)"}}}, "max takes numbers or times.*declare its type"),
         ({"history": COUNT | {"values": {"s": "last(w"}}}, "put one that has a comma in quotes"),
     ],
 )
@@ -172,7 +189,7 @@ def test_a_column_that_its_table_had_fitted_is_not_served():
     scale, clicks = {"standardize": ["age"]}, parquet(user=[1, 2])
     convert(users, scale, output="users")
     convert(clicks, {"join": {"table": "users", "by": "user"}})
-    with pytest.raises(UsageError, match="join takes 'age' from a table that standardize has encoded"):
+    with pytest.raises(UsageError, match="join takes 'age' from values that standardize has encoded"):
         shardwright.load("out").preprocessor()
     convert(clicks, {"join": {"table": "users", "by": "user", "columns": "rank"}}, output="plain")
     assert shardwright.load("plain").preprocessor().needs == ("rank",)
@@ -241,6 +258,39 @@ def test_a_rule_that_takes_the_time_as_text_is_refused(rule):
     steps = ({"future": COUNT | {"within": "45d"}}, {"derive": {"later": "1"}})
     with pytest.raises(UsageError, match="does not show at which times 'test' begins"):
         run_steps(rows, *steps, split_where=f"test: {rule}")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rule"),
+    [
+        ({"half": "ts // 2"}, {"one": "1"}, "half = 5"),
+        ({"one": "1"}, {"half": "ts // 2"}, "half = 5"),
+        ({"half": "ts // 2"}, {"one": "1"}, "ts > 0 AND half = 5"),
+        ({"two": "2"}, {"one": "1"}, "ts BETWEEN 10 AND 11 AND one = 1"),
+        ({"one": "0"}, {"one": "1"}, "ts BETWEEN 10 AND 11 AND one = 1"),
+        ({"ts": "day * 1"}, {"one": "1"}, "day BETWEEN 10 AND 11"),
+    ],
+)
+def test_a_split_amid_another_is_refused_if_its_rule_hides_the_time(before, after, rule):
+    with pytest.raises(UsageError, match=r"does not show at which times 'test' begins.*'ts' itself"):
+        run_steps(DAILY, {"derive": before}, SOON, {"derive": after}, split_where=f"test: {rule}")
+
+
+@pytest.mark.parametrize(
+    ("rule", "kept"), [("half >= 5", [*range(7), *range(10, 17)]), ("one = 1", range(17))]
+)
+def test_a_rule_on_a_later_column_holds_where_nothing_can_leak(rule, kept):
+    later = {"derive": {"half": "ts // 2", "one": "day % 2"}}
+    assert run_steps(DAILY, SOON, later, split_where=f"test: {rule}").column("ts") == list(kept)
+
+
+def test_a_rule_that_spells_dates_as_their_column_does_hides_no_leak():
+    rows, soon = (
+        {"user": [1] * 9, "ts": [f"{day}/03/2026" for day in range(20, 29)]},
+        COUNT | {"within": "1d"},
+    )
+    made = run_steps(rows, {"future": soon}, split_where="test: ts BETWEEN '24/03/2026' AND '25/03/2026'")
+    assert [int(ts[:2]) for ts in made.column("ts")] == [20, 21, 22, 24, 25, 26, 27]
 
 
 @pytest.mark.parametrize("rule", ["ts >= 10", "day >= 10"])

@@ -35,7 +35,7 @@ def requested_in(steps: Sequence[JobStep]) -> list[Feature]:
 def needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
     """Those that the result depends on, but for the labels that `future` makes.
 
-    Raises UsageError for one that another dataset had encoded, since a raw value would look just as valid.
+    Raises UsageError for one whose source was encoded already, since a raw value would look just as valid.
     """
     found = [
         (step, feature.name)
@@ -48,8 +48,8 @@ def needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
     for step, name in found:
         if fit := step.fitted.get(name):
             raise UsageError(
-                f"{step.name} takes {name!r} from a table that {fit} has encoded, so a request's raw value "
-                f"would pass unchanged. Give {step.name} the raw table, and put {fit} after it."
+                f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's raw value "
+                f"would pass unchanged. Give {step.name} the raw values, and put {fit} after it."
             )
     return tuple(name for _, name in found)
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from shardwright.base.units import counted
 from shardwright.errors import UsageError
 from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.steps.joined.time_rules import TimeRules, hidden_start
 from shardwright.steps.nodes import Keeper, Summarizer
 from shardwright.steps.protocols import Step
 from shardwright.table.arrays import Mask, present, to_mask, values_of
@@ -97,6 +98,7 @@ class FindPeriods(Summarizer[Periods]):
     end: Hidden  # Of each row's window.
     weighted: Sequence[str]  # The splits that rows get by chance, so that their order means nothing.
     is_bounded: bool
+    rules: TimeRules
 
     def summarize(self, rows: Rows) -> Periods:
         found = {
@@ -110,8 +112,10 @@ class FindPeriods(Summarizer[Periods]):
 
     def finish(self, summary: Periods, keep: Keeper | None) -> Step:
         limits: dict[str, Any] = {}
-        for later, (start, _) in summary.items():
-            for name, (_, last) in summary.items():
+        for later, (start, end) in summary.items():
+            for name, (first, last) in summary.items():
+                if later in self.rules.unclear and name != later and first < end and start < last:
+                    raise UsageError(f"The step future: {hidden_start(later, self.rules.time.name)}.")
                 if last < start and later != DEFAULT_SPLIT and not {name, later} <= {*self.weighted}:
                     limits[name] = min(start, limits[name]) if name in limits else start
         return _DropLeaks(self, limits)

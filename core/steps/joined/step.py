@@ -37,13 +37,13 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 
     schema: dict[str, Any]
     meanings: dict[str, Meaning]
-    fitted: dict[str, str] = {}  # For each that another dataset had encoded, the step that did so.
+    fitted: dict[str, str] = {}  # For each whose source was encoded already, the step that did so.
 
     @classmethod
-    def of(cls, added: Schema, is_own: bool) -> bytes:
+    def of(cls, added: Schema) -> bytes:
         meanings = {f.name: dataclasses.replace(f.meaning, stray=None) for f in added.features if f.meaning}
         fitted = {f.name: each.step for f in added.features for each in f.encodings if each.column}
-        stored = cls(schema_to_dict(added), meanings, {} if is_own else fitted)
+        stored = cls(schema_to_dict(added), meanings, fitted)
         return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
 
@@ -159,7 +159,7 @@ class Joining(Declared):
             "forms": forms,
             "clock": clock,
             "reach": reach,
-            "stored": {self._path(context.nth): _Stored.of(added, self.is_own)},
+            "stored": {self._path(context.nth): _Stored.of(added)},
         }
 
     def _single(self, names: Any, schema: Schema, is_theirs: bool) -> list[Feature]:

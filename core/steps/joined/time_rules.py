@@ -1,5 +1,6 @@
 """Telling from the rules of --split-where whether a row's window reaches into another split."""
 
+import functools
 import itertools
 import math
 import re
@@ -13,14 +14,15 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright.errors import UsageError
-from shardwright.schema.model import Feature
+from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.features import with_features
 from shardwright.steps.joined.comparing import NUMBERS, Clock
-from shardwright.steps.nodes import Context
-from shardwright.steps.patterns import spelled_as
+from shardwright.steps.nodes import Context, sources_of
+from shardwright.steps.patterns import overlap, spelled_as
 from shardwright.steps.sql import syntax
 from shardwright.steps.sql.expression import SqlExpression, names_of
+from shardwright.steps.sql.values import constant_of
 from shardwright.table.arrays import ARROW_TYPES, Mask, present, to_mask, values_of
 from shardwright.table.rows import Rows
 
@@ -42,27 +44,37 @@ class TimeRules:
     rules: Sequence[tuple[str, SqlExpression]]
     bounds: Sequence[float]  # The times that they spell out.
     unit: str | None  # The finest of the calendar that they go by.
+    unclear: Sequence[str]  # The splits that go by the time too, but whose rules cannot be tried on others.
 
     @classmethod
     def of(cls, context: Context, time: Feature, clock: Clock) -> "TimeRules":
         """Raises ValueError for a rule that could begin to hold at any moment."""
-        time, rules, bounds, units = Feature(time.name, clock.type), [], set(), set()
+        meaning = time.meaning if time.type == "string" else None
+        time, rules, bounds, units, unclear = Feature(time.name, clock.type), [], set(), set(), []
         schema = with_features(context.unencoded_schema, time)
         columns = {feature.name: feature for feature in schema.features}
-        for name, text in context.rules:
-            with suppress(UsageError):  # Then `FindPeriods` tells from the rows.
-                if any(spelled_as(each, columns) == time.name for each in names_of(text, "--split-where")):
-                    # This comes first, since a rule that takes the time as text does not compile here.
-                    units |= set(_units_in(text, time.name))
-                    rules.append((name, SqlExpression(text, schema, "--split-where").as_condition()))
-                    bounds |= set(_times_in(text, clock))
+        behind_time = sources_of([time.name], context.earlier)
+        changed = [name for e in context.later if not (e.is_encoding or e.is_own) for name in e.changes]
+        for split, text in context.rules:
+            names = names_of(text, "--split-where")
+            others = [name for name in names if spelled_as(name, columns) != time.name]
+            if overlap(sources_of(others, [*context.earlier, *context.later]), behind_time):
+                unclear.append(split)
+            if others == names:
+                continue
+            text = _with_iso_times(text, time.name, meaning) if meaning else text
+            units |= set(_units_in(text, time.name))
             if None in units:
-                raise ValueError(
-                    f"the rule of --split-where does not show at which times {name!r} begins, so labels "
-                    f"could reach into it. Compare {time.name!r} itself with times that are written out, or "
-                    f"use a part of the calendar, such as month({time.name})"
-                )
-        return cls(time, rules, sorted(bounds), next((unit for unit in _PARTS if unit in units), None))
+                raise ValueError(hidden_start(split, time.name))
+            try:
+                rules.append((split, SqlExpression(text, schema, "--split-where").as_condition()))
+            except UsageError:  # As for a column that only a later step makes.
+                unclear.append(split)
+            unclear += [split] if overlap(names, changed) else []
+            bounds |= set(_times_in(text, clock))
+        return cls(
+            time, rules, sorted(bounds), next((unit for unit in _PARTS if unit in units), None), unclear
+        )
 
     def leaks(self, rows: Rows, times: pa.Array, ends: pa.Array) -> Mask:
         leaks = np.zeros(len(rows), bool)
@@ -101,6 +113,25 @@ class TimeRules:
         return found
 
 
+def hidden_start(split: str, time: str) -> str:
+    return (
+        f"the rule of --split-where does not show at which times {split!r} begins, so labels could reach "
+        f"into it. Compare {time!r} itself with times that are written out, or use a part of the calendar, "
+        f"such as month({time}). Make any other column of the rule before this step"
+    )
+
+
+def _with_iso_times(rule: str, time: str, meaning: Meaning) -> str:
+    """A rule may spell the times that it compares as the column does, such as '24/03/2026'."""
+    statement = syntax.parse_sql(rule)
+    for node in syntax.nodes_in(statement):
+        operands = syntax.children(node) if node["type"].startswith("COMPARE_") else []
+        for operand in operands if any(_is_time(each, time) for each in operands) else ():
+            if constant := constant_of(syntax.text_of(operand) or "", meaning):
+                syntax.replace(operand, constant)
+    return syntax.sql_of(syntax.selected(statement))
+
+
 def _times_in(rule: str, clock: Clock) -> Iterator[float]:
     """Each with the one just after it, where a rule with `>` first holds."""
     for text in re.findall(r"-?\d[\d.]*(?:[eE][-+]?\d+)?" if clock.type in NUMBERS else r"'([^']*)'", rule):
@@ -111,12 +142,7 @@ def _times_in(rule: str, clock: Clock) -> Iterator[float]:
 
 def _units_in(rule: str, time: str) -> Iterator[str | None]:
     """For each use of the time that its bounds and a window's end do not cover: its unit, if it has one."""
-
-    def is_time(node: syntax.Node) -> bool:
-        if node["class"] == "CAST" and not _is_date(node):
-            return "AS TIMESTAMP" in syntax.sql_of(node).replace('"', "") and is_time(node["child"])
-        return bool(node["class"] == "COLUMN_REF" and node["column_names"][0].casefold() == time.casefold())
-
+    is_time = functools.partial(_is_time, time=time)
     nodes = syntax.nodes_in(syntax.parse_sql(rule))
     uses = [node for node in nodes if not is_time(node) and any(map(is_time, syntax.children(node)))]
     if not uses:
@@ -136,6 +162,12 @@ def _unit_of(node: syntax.Node, texts: Sequence[str]) -> str | None:
     if function == "strftime":
         return "D" if re.fullmatch(r"(?:[^%]|%-?[aAbBdGjmuUVwWyY])+", texts[0]) else None
     return _UNITS.get(function)
+
+
+def _is_time(node: syntax.Node, time: str) -> bool:
+    if node["class"] == "CAST" and not _is_date(node):
+        return "AS TIMESTAMP" in syntax.sql_of(node).replace('"', "") and _is_time(node["child"], time)
+    return bool(node["class"] == "COLUMN_REF" and node["column_names"][0].casefold() == time.casefold())
 
 
 def _is_date(node: syntax.Node) -> bool:

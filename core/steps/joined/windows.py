@@ -28,7 +28,7 @@ from shardwright.steps.joined.settings import (
     Value,
 )
 from shardwright.steps.joined.step import BY, KNOWN_AT, PREFIX, Joining, as_added, types_of
-from shardwright.steps.joined.time_rules import TimeRules
+from shardwright.steps.joined.time_rules import TimeRules, hidden_start
 from shardwright.steps.nodes import Context, Effects, Fit, Map, Node, Task
 from shardwright.steps.patterns import is_picked
 from shardwright.table import VARIABLE
@@ -162,9 +162,14 @@ class Future(_Window):
 
     def nodes_after_splits(self, nth: int, options: SplitOptions, is_split: bool) -> Sequence[Node]:
         time, end = (for_later(self.name, nth, what) for what in ("time", "end"))
-        periods = FindPeriods(time, end, list(options.split or ()), self.within is not None)
+
+        def periods(context: Context) -> FindPeriods:
+            assert isinstance(context.follows, _Labeller)
+            weighted = list(options.split or ())
+            return FindPeriods(time, end, weighted, self.within is not None, context.follows.rules)
+
         may_go_by_time = is_split or options.split_where or options.split_column
-        finding = [Fit((Task("the period of each split", lambda _: periods),))] if may_go_by_time else []
+        finding = [Fit((Task("the period of each split", periods),))] if may_go_by_time else []
         return [*finding, *super().nodes_after_splits(nth, options, is_split)]
 
     def bind(self, context: Context) -> Matcher:
@@ -174,6 +179,8 @@ class Future(_Window):
             rules = TimeRules.of(context, shared["ours"].time, shared["clock"])
         except ValueError as error:
             raise self.error(f"{error}.") from None
+        if rules.unclear and self.table and self.table.is_complete:  # The split may begin on another day.
+            raise self.error(f"{hidden_start(rules.unclear[0], rules.time.name)}.")
         is_complete = self.table is not None and self.table.is_complete and end is None
         return _Labeller(**shared, end=end, is_complete=is_complete, rules=rules)
 

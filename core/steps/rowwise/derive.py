@@ -58,7 +58,8 @@ class Derive(Declared):
     @property
     def effects(self) -> Effects:
         changes = {name: names_of(text, self.title()) for name, text in self.columns.items()}
-        return dataclasses.replace(effects_of(self.columns.values(), self.title()), reads=(), changes=changes)
+        effects = effects_of(self.columns.values(), self.title())
+        return dataclasses.replace(effects, reads=(), changes=changes, derives=True)
 
     def computation_of(self, column: str) -> str | None:
         """Spaces and letter case count only within quotes."""

@@ -25,17 +25,11 @@ _EQUALITIES = {f"COMPARE_{name}" for name in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN
     "COMPARE_DISTINCT_FROM",
     "COMPARE_NOT_DISTINCT_FROM",
 }
-# These give one of their operands.
+# These give one of their operands, or some of its items.
 _CHOICES = {
-    "CASE_EXPR",
-    "OPERATOR_COALESCE",
-    "OPERATOR_TRY",
-    "if",
-    "ifnull",
-    "nullif",
-    "trim",
-    "ltrim",
-    "rtrim",
+    *("CASE_EXPR", "OPERATOR_COALESCE", "OPERATOR_TRY", "if", "ifnull", "nullif", "trim", "ltrim", "rtrim"),
+    *("ARRAY_EXTRACT", "ARRAY_SLICE", "list_extract", "list_slice", "list_first", "list_last", "list_value"),
+    *("list_filter", "list_distinct", "list_reverse", "list_concat", "list_append", "flatten"),
 }
 _SQL_TYPES = {"duration": "INTERVAL", "int64": "BIGINT", "float64": "DOUBLE", "category": "INTEGER"}
 
@@ -61,11 +55,34 @@ def names_with_zones(statement: Node) -> list[str]:
     return syntax.names_in(statement) if telling else []
 
 
+def _ordered_by_letters(node: Node) -> Iterator[str]:
+    """The columns that it orders where no rewriting reaches: among the items of a list, or in a lambda."""
+    if re.fullmatch(_LIST_ORDERS, function_of(node)):
+        yield from _passed_on(children(node))
+    for function in (child for child in children(node) if child["class"] == "LAMBDA"):
+        items = _passed_on(syntax.children(function["lhs"]) or [function["lhs"]])
+        for inner in filter(_is_ordering, syntax.nodes_in(syntax.selecting(function["expr"]))):
+            yield from (names := _passed_on(children(inner)))
+            yield from _passed_on(children(node)) if {*names} & {*items} else ()
+
+
+def _is_ordering(node: Node) -> bool:
+    is_comparison = node["type"].startswith("COMPARE_") and node["type"] not in _EQUALITIES
+    return is_comparison or function_of(node) in _EXTREMES
+
+
+def _passed_on(nodes: Sequence[Node]) -> list[str]:
+    """The columns whose values, or some of whose items, these expressions give unchanged."""
+    names = [node["column_names"][0] for node in nodes if node["class"] == "COLUMN_REF"]
+    choices = (node for node in nodes if {node["type"], function_of(node)} & _CHOICES)
+    return names + [name for node in choices for name in _passed_on(children(node))]
+
+
 def _wants_values(node: Node) -> bool:
     if node["type"] in _EQUALITIES:
         texts = [text for text in map(text_of, children(node)) if text is not None]
         return not texts or any(map(_time_spelled_by, texts))
-    if re.fullmatch(_LIST_ORDERS, function_of(node) or ""):
+    if any(_ordered_by_letters(node)):
         return True
     if node["class"] == "FUNCTION":
         return function_of(node) in _EXTREMES or not syntax.is_for_text(function_of(node))
@@ -75,10 +92,10 @@ def _wants_values(node: Node) -> bool:
 def _time_spelled_by(text: str) -> Meaning | None:
     kinds = () if text.isdigit() else (Meaning("timestamp"), Meaning("time"))
     readings = (dataclasses.replace(kind, day_first=first) for kind in kinds for first in (True, False))
-    return next((Meaning(kind.type) for kind in readings if _constant(text, kind)), None)
+    return next((Meaning(kind.type) for kind in readings if constant_of(text, kind)), None)
 
 
-def _constant(text: str, meaning: Meaning) -> str | None:
+def constant_of(text: str, meaning: Meaning) -> str | None:
     """The SQL of a quoted value, read as the cells that it is compared with are."""
     for type in {"date": ("date", "timestamp"), "int64": ("int64", "float64")}.get(
         meaning.type, [meaning.type]
@@ -104,12 +121,12 @@ class Rewriter:
         """In place. Raises ValueError with a clause that says what cannot be compared."""
         for child in children(node):
             self.rewrite(child, in_lambda or node["class"] == "LAMBDA")
-        if re.fullmatch(_LIST_ORDERS, function_of(node) or ""):
-            for feature in filter(None, map(self._feature, children(node))):
-                if feature.type == "string" and feature.meaning and feature.meaning.type != "string":
-                    raise ValueError(
-                        f"it would order {feature.name!r} by its letters. Declare its type in the schema"
-                    )
+        for name in _ordered_by_letters(node):
+            feature = self._features.get(name.casefold())
+            if feature and feature.type == "string" and feature.meaning and feature.meaning.type != "string":
+                raise ValueError(
+                    f"it would order {feature.name!r} by its letters. Declare its type in the schema"
+                )
         if self._has_text and not in_lambda:
             is_extreme = function_of(node) in _EXTREMES
             if node["type"].startswith("COMPARE_") or is_extreme:
@@ -122,11 +139,11 @@ class Rewriter:
             syntax.replace(node, f"nullif({sql_of(node)}, 'NaN'::DOUBLE)")
 
     def meaning_of(self, node: Node) -> Meaning | None:
-        """Of a text. It is None where no pass has seen it."""
+        """Of a text, or of those in a list. It is None where no pass has seen it."""
         if feature := self._feature(node):
             if feature.names and not feature.shape:
                 return Meaning("category", order=feature.names)
-            return feature.meaning if feature.type == "string" and not feature.shape else None
+            return feature.meaning if feature.type == "string" else None
         chosen = children(node) if {node["type"], function_of(node)} & _CHOICES else []
         found = {meaning for child in chosen if (meaning := self.meaning_of(child))}
         return found.pop() if len(found) == 1 else None
@@ -139,7 +156,7 @@ class Rewriter:
         spelled = [str(text_of(child)) for child in quoted]
         if not texts or not (meaning := self._shared_meaning(texts, spelled, typed, is_ordered)):
             return
-        constants = [_constant(text, meaning) for text in spelled]
+        constants = [constant_of(text, meaning) for text in spelled]
         if not is_ordered and not all(constants):
             return  # As in day <> 'unknown'.
         written = [sql_of(child) if self._kind(child) == "string" else "''" for child in children(node)]
@@ -181,7 +198,7 @@ class Rewriter:
             return Meaning("timestamp" if typed == "date" else typed)
         if time := next(filter(None, map(_time_spelled_by, quoted)), None):
             return time
-        has_number = typed or any(_constant(text, Meaning("float64")) for text in quoted)
+        has_number = typed or any(constant_of(text, Meaning("float64")) for text in quoted)
         return Meaning("float64") if has_number and not known and all(map(self._feature, texts)) else None
 
     def _compute(self, node: Node) -> None:

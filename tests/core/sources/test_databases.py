@@ -127,6 +127,11 @@ def test_a_dated_query_gets_its_day_as_a_value(tmp_path, date):
     history = {"history": {"by": "n", "time": "n", "values": {"seen": "count"}}}
     with pytest.raises(UsageError, match="needs other days too"):
         convert(path, tmp_path / "out", steps=[history], **options)
+    for day in ("01", "02"):
+        (tmp_path / f"2026-03-{day}.csv").write_text(f"n\n{int(day)}\n")
+    days, join = str(tmp_path / "{YYYY}-{MM}-{DD}.csv"), {"join": {"table": other, "by": "n"}}
+    with pytest.raises(UsageError, match="needs other days too"):
+        convert(days, tmp_path / "out", steps=[join], date="2026-03-02", last=2)
 
 
 @pytest.mark.parametrize(("step", "counts"), [("history", [0, 1]), ("future", [1, 2])])

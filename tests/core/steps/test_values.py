@@ -93,6 +93,30 @@ def test_a_stray_cell_is_a_bad_row_only_where_it_is_compared():
     assert derived(table, a=guarded, b="month(TRY_CAST(day AS DATE))") == [[3, None, 10, 2]] * 2
 
 
+DAYS_IN_LISTS = {"days": [["12/28/2025", "1/15/2026"]], "day": ["1/15/2026"], "tags": [["b", "a"]]}
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "list_max(days)",
+        "list_sort(days[1:2])",
+        "list_min([day, days[1]])",
+        "[d FOR d IN days IF d > '2026-01-01']",
+        "list_reduce(days, lambda a, b: greatest(a, b))",
+        "[t FOR t IN tags IF day > '2026-01-01']",
+    ],
+)
+def test_dates_in_lists_are_never_ordered_by_their_letters(sql):
+    with pytest.raises(UsageError, match=r"'days?' by its letters"):
+        derived(DAYS_IN_LISTS, a=sql)
+
+
+def test_the_items_of_a_list_compare_by_value_and_plain_text_by_its_letters():
+    ordered = {"a": "days[1] < days[2]", "b": "list_max(tags)", "c": "len([d FOR d IN days IF len(d) > 9])"}
+    assert derived(DAYS_IN_LISTS, **ordered) == [[True], ["b"], [1]]
+
+
 def test_numbers_in_text_are_ordered_by_value_and_equal_by_text():
     table = {"k": [1] * 3, "v": ["100", "1.10", "9"]}
     assert derived(table, a="v >= '50'", b="v > 5", c="v = '1.1'") == [
