@@ -29,7 +29,7 @@ from shardwright.plan.tables import Tables
 from shardwright.runtime.progress import OnProgress
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.pinned import PinnedSchema
-from shardwright.sources.listing.files import parse_inputs
+from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
 from shardwright.sources.listing.versions import describe_inputs
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.reuse import differences_from_pin, keeping_fits, with_fit_of, with_pinned_fit
@@ -109,6 +109,8 @@ class _Conversion(Run[Output]):
 
     def list_inputs(self) -> FileList:
         self.spec = self.spec.listed(self.notices)
+        if (self.job.date or self.job.span) and self.job.min_rows != 0:
+            refuse_empty_day(self.spec.files.all)
         self._tables = self._tables.listed(self.notices, self.spec.files.count)
         # A folder may bring splits of its own.
         self.target = dataclasses.replace(self.target, input_splits=self.spec.splits)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
+from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import AUTO, Feature, Schema
 
@@ -55,6 +56,7 @@ def _agreed(described: Described, profile: Profile, notices: Notices) -> Iterato
         if len(said) == 1 and described[said[0]][1] == holders:
             yield said[0]
         elif holders:
+            _refuse_lossy_inference(said, described, profile)
             notices.add(
                 f"{described[said[0]][0]} describes {name!r} as {said[0].type}, but other files differ, "
                 "so it is inferred from its values. A schema can say otherwise."
@@ -68,3 +70,15 @@ def _refuse_other_classes(said: list[Feature], described: Described) -> None:
             f"{described[labels[0]][0]} and {described[other][0]} give {other.name!r} different classes. "
             "Declare it in a schema, as a label with all its `names`, or as string."
         )
+
+
+def _refuse_lossy_inference(said: list[Feature], described: Described, profile: Profile) -> None:
+    """Inference could round a float64, or whole numbers among floats, and store a label's bare indices."""
+    for feature in said:
+        kinds = profile.contents.get(feature.source, Contents()).kinds
+        is_rounded = feature.type == "float64" or (feature.type == "int64" and "float32" in kinds)
+        if is_rounded or (feature.names and "int64" in kinds):
+            raise DataError(
+                f"{described[feature][0]} describes {feature.name!r} as {feature.type}, but other files "
+                "differ. Declare its type in a schema."
+            )

@@ -76,7 +76,7 @@ class Store(Protocol):
         """Replace `target` at once with the content of `source`, which is never written again."""
 
     def remove(self, url: str, version: str | None = None) -> None:
-        """Remove a file if it is there. S3 and GCS leave it if it has another `version` by then."""
+        """Remove a file if it is there. An object store leaves it if it has another `version` by then."""
 
     def remove_tree(self, folder: str) -> None: ...
 

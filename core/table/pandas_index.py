@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
+from shardwright.errors import DataError
 
 _PLACEHOLDER = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
@@ -39,11 +39,13 @@ class PandasIndex(NamedTuple):
         steps = np.arange(first_row, first_row + count, dtype=np.int64)
         return {self.name: pa.array(self.values.start + steps * self.values.step)}
 
-    def note_loss(self, notices: Notices) -> None:
-        if self.name is not None and self.values is None:
-            notices.add(
-                f"The pandas index {self.name!r} is missing where a file's metadata describes another count "
-                "of rows than the file has. Save the frame again with index=True."
+    def refuse_loss(self, url: str, unwanted: Callable[[list[str]], Collection[str]]) -> None:
+        """`unwanted` gives those of some columns that the job does not use."""
+        if self.name is not None and self.values is None and not unwanted([self.name]):
+            raise DataError(
+                f"{url}: the pandas index {self.name!r} is lost, since only the metadata held it, and that "
+                "describes another count of rows. Save the frame again with index=True, or list the index "
+                "under `drop` in a schema."
             )
 
 

@@ -78,6 +78,30 @@ with pytest.raises(FileNotFoundError):
     with_azure(azure, f"az.mkdir('lake')\n{code}")
 
 
+def test_no_late_request_harms_a_later_azure_dataset(azure):
+    code = f"""
+import re, requests, shardwright
+from azure.core.pipeline.transport import AioHttpTransport
+from shardwright.storage import store_for
+out, seen, send = "az://lake/out", [], AioHttpTransport.send
+def noting(self, request, **settings):
+    if request.method in ("PUT", "DELETE") and not re.search("/run-|/lock-|comp=block(&|$)", request.url):
+        seen.append((request.method, request.url, dict(request.headers), request.data))
+    return send(self, request, **settings)
+AioHttpTransport.send = noting
+def files():
+    return {{each.url: store_for(out).read_bytes(each.url) for each in store_for(out).list_files(out)}}
+for shards, seed in ((3, 1), (2, 1), (2, 2), (3, 1)):
+    shardwright.convert({str(TRIPS)!r}, out, shards=shards, seed=seed, overwrite=True)
+    before = files()
+    for method, url, headers, data in reversed(seen):
+        assert requests.request(method, url, headers=headers, data=data).status_code != 403
+    assert files() == before
+assert len(seen) > 30
+"""
+    with_azure(azure, f"az.mkdir('lake')\n{code}")
+
+
 class Hub(QuietHandler):
     """One dataset, me/trips, with one file."""
 

@@ -65,10 +65,11 @@ class Profile:
         for name in contents.keys() & index.unnamed:
             contents[name] = contents[name].with_sign(Sign.UNNAMED_INDEX)
         profile = replace(self, contents=contents)
-        if index.name is None or index.values is None:
+        if index.name is None:
             return profile
         # Its first two numbers and its last two show whether float32 would change any.
-        ends = pa.array([*index.values[:2], *index.values[-2:]], pa.int64())
+        values = index.values or range(0)
+        ends = pa.array([*values[:2], *values[-2:]], pa.int64())
         found = {index.name: contents_of(ends).with_sign(Sign.INDEX_IN_METADATA)}
         return profile.merge(Profile.of_columns(file, found, 0)).as_one_file()
 

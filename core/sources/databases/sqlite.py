@@ -34,8 +34,8 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
         cursor.execute("PRAGMA busy_timeout = 60000")
         cursor.execute(f"SELECT * FROM ({query}) LIMIT 0")
         names = cursor.fetch_arrow_table().column_names
-        if not table:
-            _refuse_renamed(names, query, location)
+        definitions = rows_of(cursor, "SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
+        _refuse_renamed(names, " ".join([query, *(text for (text,) in definitions)]), location)
         columns = [f"c{index}" for index in range(len(names))]
         result, listed = 'temp."shardwright result"', ", ".join(columns)
         cursor.execute(f"CREATE TABLE {result} ({listed})")
@@ -62,14 +62,14 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
         held.take(schema, (_checked(b[0 if n else 1 :], names, location) for n, b in enumerate(reader)))
 
 
-def _refuse_renamed(names: list[str], query: str, location: str) -> None:
-    """SQLite calls a second `id` `id:1`. A name that the query spells out is the column's own."""
+def _refuse_renamed(names: list[str], sql: str, location: str) -> None:
+    """SQLite calls a second `id` `id:1`. A name that some SQL spells out is the column's own."""
     folded = {name.casefold() for name in names}
     for name in names:
-        if (found := re.fullmatch(r"(.*):\d+", name)) and found[1].casefold() in folded and name not in query:
+        if (found := re.fullmatch(r"(.*):\d+", name)) and found[1].casefold() in folded and name not in sql:
             raise UsageError(
-                f"{location}: the query gives two columns named {found[1]!r}, of which SQLite would call one "
-                f"{name!r}. List the columns, and give each a name of its own with AS."
+                f"{location}: the result has two columns named {found[1]!r}, of which SQLite would call one "
+                f"{name!r}. List the columns in a query, and give each a name of its own with AS."
             )
 
 

@@ -119,6 +119,7 @@ class BatchSource(Source):
                 "Copy or export it again."
             )
         index = _index_of(outline.schema, total if outline.rows is None else outline.rows)
+        index.refuse_loss(file.url, reading.unwanted)
         types = flat_types(outline.schema)
         features = described_columns(outline.schema, types, notices)
         labels = tuple(feature for feature in features if feature.names)
@@ -142,7 +143,6 @@ class BatchSource(Source):
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout: _BatchLayout = chunk.layout
-        layout.index.note_loss(notices)
         nesting = nesting_of(reading.declared, reading.also)
         nesting = dataclasses.replace(nesting, as_maps=layout.nesting.as_maps)
         row, unwanted = chunk.first_row, reading.unwanted(layout.names)

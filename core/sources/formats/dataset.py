@@ -15,6 +15,7 @@ from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.dataset.features import stored_features
 from shardwright.dataset.folder import Folder, PinnedFile, load_folder
 from shardwright.dataset.identity import Identities
+from shardwright.dataset.layout import FEATURES
 from shardwright.errors import DataError, UsageError
 from shardwright.records.files import Shard
 from shardwright.records.payloads import in_bounded_batches
@@ -192,10 +193,15 @@ def _declared_as_json(reading: Reading) -> set[str]:
 
 
 def _note_losses(folder: Folder, notices: Notices) -> None:
-    if isinstance(folder.fields, str):
+    if folder.fields == f"it has no {FEATURES}":
+        notices.add(f"The types of {folder.url} are inferred from its records, since {folder.fields}.")
+    elif isinstance(folder.fields, str):
         for feature in folder.features:  # Its records alone would not show such a type.
             raise type_refusal(feature.name, str(feature.logical_type), "leave it out there")
-        notices.add(f"The types of {folder.url} are inferred from its records, since {folder.fields}.")
+        raise DataError(
+            f"The types of {folder.url} are not known, since {folder.fields}. To read its records as they "
+            "are stored, with inferred types and no class names, give each split's shards as SPLIT=GLOB."
+        )
     elif folder.manifest is None:
         for key in (field.key for field in folder.fields if field.is_image):
             notices.add(f"The image {key!r} of {folder.url} keeps its key, and is read as bytes.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from shardwright import storage
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, InputNotReadyError, UsageError
 from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.listing.expanding import InputExpander, Scope, fixed_folder, local_status
 from shardwright.splits.names import is_split_name
@@ -170,6 +170,14 @@ def check_unchanged(file: InputFile) -> None:
     if now is None or (now.size, now.version) != (file.size, file.version):
         what = "changed" if now else "went missing"
         raise DataError(f"{file.url} {what} during the run. Run again once nothing writes to it.")
+
+
+def refuse_empty_day(files: Sequence[InputFile]) -> None:
+    """A day of which a database has no rows is like one whose files are not there."""
+    if all(file.database and not file.database.outline().end for file in files):
+        raise InputNotReadyError(
+            f"{files[0].url} has no rows for this day or span yet. To allow that, give --min-rows 0."
+        )
 
 
 def missing_marker(location: str, name: str) -> str | None:

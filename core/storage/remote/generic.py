@@ -1,10 +1,7 @@
-"""Any other file system that fsspec knows, such as Azure's, HDFS or the Hugging Face Hub."""
+"""Any other file system that fsspec knows, such as HDFS or the Hugging Face Hub. It can only be read."""
 
 import datetime
-import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import fsspec
@@ -13,8 +10,6 @@ from shardwright.errors import UsageError
 from shardwright.storage.base import Stat
 from shardwright.storage.remote.service import Refusal
 
-# A commit needs a file to be replaced in one step, and to be listed as soon as it is written.
-_SAFE_TO_WRITE = ("az", "abfs", "abfss")
 # What file systems call the detail that changes with a file's content, the surest first.
 _VERSIONS = (
     *("etag", "ETag", "generation", "blob_id", "sha"),
@@ -77,32 +72,14 @@ class FsspecService:
             raise Refusal(412)
         return bytes(data)
 
-    def put(self, url: str, data: bytes) -> None:
-        system, path = self._open_to_write(url)
-        system.pipe_file(path, data)
+    def _refuse(self, *_: Any) -> None:
+        raise UsageError(
+            f"{self._scheme}:// can only be read: a commit needs a store that is known to replace a file "
+            "in one step. Write to a path, gs://, s3:// or az://, and copy the dataset from there."
+        )
 
-    def put_file(self, url: str, path: str) -> None:
-        system, target = self._open_to_write(url)
-        system.put_file(path, target)
-
-    def copy(self, source: str, target: str) -> None:
-        """Through this machine, since Azure's own copy may still be going on when its request returns."""
-        system, path = self._open_to_write(source)
-        with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-            held = os.path.join(folder, "copy")
-            system.get_file(path, held)
-            self.put_file(target, held)
-
-    def delete(self, url: str, version: str | None) -> None:
-        system, path = self._open_to_write(url)
-        system.rm_file(path)
-
-    def clear(self, prefix: str) -> None:
-        """Removes the empty folders of an account that has real ones."""
-        system, path = self._open_to_write(prefix)
-        with suppress(FileNotFoundError):
-            for folder in sorted(system.find(path, withdirs=True), reverse=True):
-                system.rm_file(folder)
+    put: Callable[..., None] = _refuse
+    put_file = copy = delete = clear = put
 
     def _open(self, url: str) -> tuple[Any, str]:
         host = url.split("/")[2]
@@ -112,14 +89,6 @@ class FsspecService:
         system = self._by_host[host]
         system.invalidate_cache()  # Some file systems fail with their cache turned off.
         return system, system._strip_protocol(url.rstrip("/"))
-
-    def _open_to_write(self, url: str) -> tuple[Any, str]:
-        if self._scheme not in _SAFE_TO_WRITE:
-            raise UsageError(
-                f"{self._scheme}:// can only be read: a commit needs a store that is known to replace a file "
-                "in one step. Write to a path, gs://, s3:// or az://, and copy the dataset from there."
-            )
-        return self._open(url)
 
 
 def _describe(url: str, details: Mapping[str, Any]) -> Stat:

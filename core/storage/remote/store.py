@@ -71,9 +71,10 @@ def connect(scheme: str, process: int) -> Service:
         from shardwright.storage.remote.web import Web
 
         return Web()
+    from shardwright.storage.remote.azure import Azure
     from shardwright.storage.remote.generic import FsspecService
 
-    return FsspecService(scheme)
+    return Azure(scheme) if scheme in ("az", "abfs", "abfss") else FsspecService(scheme)
 
 
 @contextmanager

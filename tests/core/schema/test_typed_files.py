@@ -141,8 +141,13 @@ def test_a_named_index_is_a_column(tmp_path, chunk_bytes):
 def test_an_index_that_no_longer_fits_is_not_made_up(tmp_path):
     table = pa.Table.from_pandas(pd.DataFrame({"x": [1, 2, 3]}, pd.RangeIndex(3, name="plot")))
     pq.write_table(table.slice(1), tmp_path / "a.parquet")
-    result = convert_files(tmp_path / "a.parquet")
-    assert result.records == [{"x": [2]}, {"x": [3]}] and "index 'plot' is missing" in result.notices
+    with pa.ipc.new_file(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table.slice(1))
+    for path in (tmp_path / "a.parquet", tmp_path / "a.arrow"):
+        with pytest.raises(DataError, match=r"index 'plot' is lost.*`drop`"):
+            convert_files(path)
+        for schema in ({"drop": ["plot"], "infer_others": True}, {"x": "int64"}):
+            assert convert_files(path, schema=schema).records == [{"x": [2]}, {"x": [3]}]
 
 
 @pytest.mark.parametrize(

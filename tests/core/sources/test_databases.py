@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from shardwright import DatasetError, UsageError, convert
 from shardwright.base.passwords import with_password, without_password
+from shardwright.errors import InputNotReadyError
 from shardwright.launch.cli import run
 from shardwright.launch.commands.schema import schema
 from shardwright.sources.databases import held, snowflake, sql
@@ -164,6 +165,21 @@ def test_a_join_by_time_takes_a_dated_snapshot(tmp_path):
 def test_two_columns_of_one_name_are_refused(shop, tmp_path, query):
     with pytest.raises(UsageError, match=r"(?i)two columns named 'id'.*with AS"):
         convert(shop, tmp_path / "out", query=query)
+
+
+def test_so_are_those_of_a_view(shop, tmp_path):
+    with closing(sqlite3.connect(shop)) as connection:
+        connection.execute("CREATE VIEW pairs AS SELECT * FROM t a JOIN t b ON a.id = b.id")
+    with pytest.raises(UsageError, match="two columns named 'id'"):
+        convert(shop, tmp_path / "out", table="pairs")
+
+
+def test_a_day_with_no_rows_is_not_ready_unless_it_may_be_empty(tmp_path):
+    path = write_sqlite([{"day": "2026-03-01"}], tmp_path / "t.db")
+    job = {"query": "SELECT * FROM t WHERE day = {YYYY}-{MM}-{DD}", "date": "2026-03-02", "workers": 1}
+    with pytest.raises(InputNotReadyError, match=r"no rows.*min_rows=0"):
+        convert(path, tmp_path / "out", **job)
+    assert convert(path, tmp_path / "out", min_rows=0, schema={"day": "date"}, **job).rows["written"] == 0
 
 
 @pytest.mark.parametrize("choice", [{"table": "t"}, {"query": 'SELECT a, "a:1" FROM t'}])

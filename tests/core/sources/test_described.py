@@ -33,9 +33,16 @@ def test_the_users_schema_comes_first():
 
 
 def test_a_column_that_only_some_files_describe_is_inferred():
-    findings = found([WIDE], [])
-    assert findings.schema(None).features[2] == Feature("x", "float32")
-    assert "/0 describes 'x' as float64" in findings.notices.lines()[0]
+    findings = found([LABEL], [])
+    assert findings.schema(None).features[1] == Feature("pet", "string")
+    assert "/0 describes 'pet' as label" in findings.notices.lines()[0]
+
+
+@pytest.mark.parametrize("feature", [WIDE, Feature("x", "int64"), Feature("k", "label", names=("a", "b"))])
+def test_it_is_refused_where_inference_could_lose_something(feature):
+    with pytest.raises(DataError, match=f"/0 describes '{feature.name}' as {feature.type}.*Declare"):
+        found([feature], []).schema(None)
+    assert feature in found([feature], []).schema(Schema((feature,), infer_others=True)).features
 
 
 def test_different_classes_are_refused_unless_declared():

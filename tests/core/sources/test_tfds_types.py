@@ -54,3 +54,11 @@ def test_labels_in_nested_sequences_keep_their_names(tfds, written):
     folder = written(sequence(sequence({"y": label})), [[{"y": "dog"}], [{"y": "cat"}, {"y": "dog"}]])
     assert shardwright.load(folder).to_arrow()["x/y"].to_pylist() == [[["dog"], ["cat", "dog"]]]
     assert dict(read(folder).types)["x/y"]["names"] == ["cat", "dog"]
+
+
+def test_a_feature_of_an_unknown_kind_is_refused_unless_the_shards_are_named(tfds, written):
+    folder = written(tfds.features.BBoxFeature(), tfds.features.BBox(0.0, 0.0, 1.0, 1.0))
+    with pytest.raises(DataError, match=r"'x' is a .*BBoxFeature.*SPLIT=GLOB"):
+        shardwright.convert(folder, folder.with_suffix(".out"))
+    shardwright.convert(f"train={folder}/*.tfrecord-*", folder.with_suffix(".out"))
+    assert shardwright.load(folder.with_suffix(".out")).to_arrow()["x"].to_pylist() == [[0, 0, 1, 1]]

@@ -19,11 +19,12 @@ _HELD_BYTES = 64 << 20  # Row groups that are larger are streamed, page by page.
 @contextmanager
 def open_parquet(file: InputFile) -> Iterator["ParquetFile"]:
     with open_binary(file, "Parquet", pooled=True) as opened:
-        yield ParquetFile(opened)
+        yield ParquetFile(opened, file.table is not None)
 
 
 class ParquetFile:
-    def __init__(self, file: BinaryFile) -> None:
+    def __init__(self, file: BinaryFile, is_of_a_table: bool) -> None:
+        self.is_of_a_table = is_of_a_table
         self.url, self.damaged, self._file = file.url, file.damaged, file
         tail = file.read_at(file.size - _SMALL_FILE_BYTES, _SMALL_FILE_BYTES)
         _check_magic(file, tail[-4:])

@@ -74,7 +74,9 @@ class ParquetSource(Source):
             inferred = _wanted(leaves, reading) if reading.infers else {}
             known = {i: contents_by_footer(parquet, filled, i, leaf) for i, leaf in inferred.items()}
             columns = {leaf.name: known.get(index) or leaf.type for index, leaf in enumerate(leaves)}
-            profile = Profile.of_columns(file, columns).with_index(file, _index_of(parquet))
+            pandas_index = _index_of(parquet)
+            pandas_index.refuse_loss(file.url, reading.unwanted)
+            profile = Profile.of_columns(file, columns).with_index(file, pandas_index)
             labels = _labels(parquet, leaves, Notices())
             lineage = (footer.metadata or {}).get(FOOTER_KEY)
         undecided = tuple(index for index, contents in known.items() if contents is None)
@@ -123,7 +125,6 @@ class ParquetSource(Source):
         with open_parquet(chunk.file) as parquet:
             leaves, nesting = _wanted(leaves_of(parquet), reading), nesting_of(reading.declared, reading.also)
             index = _index_of(parquet)
-            index.note_loss(notices)
             exact = {f.source for f in reading.declared.features if f.is_exact} if reading.declared else set()
             labels = _labels(parquet, leaves.values(), notices)
             before = (
@@ -141,7 +142,8 @@ class ParquetSource(Source):
 
 def _index_of(parquet: ParquetFile) -> PandasIndex:
     schema, footer = parquet.arrow_schema, parquet.footer
-    return PandasIndex.of(schema.metadata, schema.names, footer.num_rows)
+    metadata = None if parquet.is_of_a_table else schema.metadata  # Then its log names the columns.
+    return PandasIndex.of(metadata, schema.names, footer.num_rows)
 
 
 def _labels(parquet: ParquetFile, leaves: Iterable[Leaf], notices: Notices) -> tuple[Feature, ...]:

@@ -50,7 +50,7 @@ class TableSource(Source):
                 "table's log. Name the table's folder, or leave --format out."
             )
         format = file.table.snapshot.format
-        planned = source_named("parquet").plan(_plain(file), _of_stored(reading))
+        planned = source_named("parquet").plan(file, _of_stored(reading))
         return [replace(chunk, file=file, format=format) for chunk in planned]
 
     def survey(self, chunk: Chunk, reading: Reading) -> Any:
@@ -122,12 +122,8 @@ def _table_file(file: InputFile) -> TableFile:
     return file.table
 
 
-def _plain(file: InputFile) -> InputFile:
-    return replace(file, table=None)
-
-
 def _as_parquet(chunk: Chunk) -> Chunk:
-    return replace(chunk, file=_plain(chunk.file), format="parquet")
+    return replace(chunk, format="parquet")
 
 
 def _of_stored(reading: Reading) -> Reading:
