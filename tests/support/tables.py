@@ -90,10 +90,21 @@ def delta_delete(root, add, positions, inline=False):
 
 
 def iceberg_table(folder, schema, **properties):
-    """It lies in FOLDER/db/t."""
-    catalog = SqlCatalog("test", uri="sqlite:///:memory:", warehouse=f"file://{folder}")
+    """It lies in FOLDER/db/t. A version hint names each commit, so its folder can be read."""
+    catalog = _HintingCatalog("test", uri="sqlite:///:memory:", warehouse=f"file://{folder}")
     catalog.create_namespace("db")
-    return catalog.create_table("db.t", schema, properties=properties)
+    return _hinted(catalog.create_table("db.t", schema, properties=properties))
+
+
+class _HintingCatalog(SqlCatalog):
+    def commit_table(self, *arguments):
+        return _hinted(super().commit_table(*arguments))
+
+
+def _hinted(table):
+    path = Path(table.metadata_location.removeprefix("file://"))
+    path.with_name("version-hint.text").write_text(path.name)
+    return table
 
 
 class _DeletesWriter(manifest.ManifestWriterV2):

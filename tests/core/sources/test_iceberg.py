@@ -44,7 +44,7 @@ def test_the_live_rows_of_a_snapshot_however_the_table_is_named(tmp_path, root):
     table.delete("id = 2")
     for named in (root, root / "data", tmp_path, table.metadata_location):
         assert ids(named, notices=(notices := Notices())) == [1, 3]
-        assert ["catalog" in line for line in notices.lines()] == [True] * (named != table.metadata_location)
+        assert notices.lines() == []
     assert ids(root, snapshot=first) == ids(root, snapshot="audit") == ids(first_metadata) == [1, 2, 3]
     with pytest.raises(UsageError, match=rf"does not have. It has: .*audit.*{first}"):
         read(root, snapshot=5)
@@ -134,8 +134,19 @@ def test_a_copied_table_is_read_where_it_now_lies(tmp_path, root, bucket):
     assert ids(tmp_path / "moved") == ids(f"{bucket}/t") == ids(f"{bucket}/t/data") == [1, 3]
 
 
+def test_a_commit_that_its_catalog_never_took_is_not_read_by_a_guess(tmp_path, root):
+    table = holding(tmp_path, id=[1])
+    committed = table.metadata_location
+    table.append(pa.table({"id": [2]}))  # On the disk, a writer that died before the catalog leaves the same.
+    (root / "metadata/version-hint.text").unlink()
+    with pytest.raises(DataError, match=r"metadata_location.*snapshot"):
+        read(root)
+    assert ids(committed) == [1] and ids(root, snapshot="main") == [1, 2]
+
+
 def test_the_current_metadata_is_never_picked_from_rivals(tmp_path, root):
     table = holding(tmp_path, id=[1])
+    (root / "metadata/version-hint.text").unlink()
     current = Path(table.metadata_location.removeprefix("file://"))
     for rival in (
         f"{name}.metadata.json" for name in ("00001-failed", "00000-dropped", "00005-gap", "v2", "x")

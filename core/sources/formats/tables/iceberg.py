@@ -41,7 +41,7 @@ class IcebergSource(TableSource):
             from shardwright.sources.formats.tables.iceberg_scan import scan
 
             store = storage.store_for(location)
-            url = location if store.stat(location) else _current_metadata(location, notices)
+            url = location if store.stat(location) else _current_metadata(location, options.snapshot)
             data = store.read_bytes(url)
             return scan(
                 url, gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data, options.snapshot
@@ -58,7 +58,7 @@ def _names_by_id(mapping: str) -> dict[int, list[str]]:
     return names
 
 
-def _current_metadata(root: str, notices: Notices) -> str:
+def _current_metadata(root: str, snapshot: str | None) -> str:
     folder = storage.join(root, "metadata")
     store = storage.store_for(root)
     names = store.list_names(folder)
@@ -79,11 +79,11 @@ def _current_metadata(root: str, notices: Notices) -> str:
             "Name that file, the table's metadata_location, as the input."
         )
     url = storage.join(folder, numbered[-1][0])
-    if (
-        numbered[-1][2] and not hint
-    ):  # With no catalog the files are v1, v2 and so on, and to write one is to commit it.
-        notices.add(
-            f"{root} is an Iceberg table with a catalog, which was not asked. Its newest metadata was read, "
-            f"{numbered[-1][0]}. To be sure that this was committed, name the catalog's file as the input."
+    # With no catalog the files are v1, v2 and so on, and to write one is to commit it.
+    if numbered[-1][2] and not hint and snapshot is None:
+        raise DataError(
+            f"{root} is an Iceberg table with a catalog, which alone knows whether {numbered[-1][0]} was "
+            "committed. Name the table's metadata_location as the input, or give --snapshot main to take "
+            "that newest file as committed."
         )
     return url
