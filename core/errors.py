@@ -55,3 +55,10 @@ def excerpt(value: object, limit: int = 80) -> str:
     """A value from the data, short and safe to print."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def missing_extra(user: str, extra: str, error: ImportError) -> UsageError:
+    return UsageError(
+        f"{user} needs the {extra!r} extra, since {error.name or 'a package'} is not installed. "
+        f"In Shardwright's source folder, run: pip install '.[{extra}]'"
+    )

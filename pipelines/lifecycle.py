@@ -26,7 +26,7 @@ from shardwright.pipelines.summary import Summary, with_manifest
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.storage.owner import disown, new_owner
+from shardwright.storage.lock import disown, new_owner
 
 T = TypeVar("T", bound=Target)
 

@@ -21,7 +21,7 @@ from shardwright.sources.table_options import Location
 from shardwright.steps.conform import Conform
 from shardwright.steps.nodes import recipe_of
 from shardwright.steps.stage import Stage
-from shardwright.storage.owner import new_owner
+from shardwright.storage.lock import new_owner
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.collect import Collect
 from shardwright.transforms.stages.elements import EXAMPLES_ADVICE

@@ -56,9 +56,8 @@ def changed_reads(state: FolderState, known_now: Iterable[bytes]) -> list[str]:
 
 def doubts_about(recipe: Mapping[str, Any]) -> list[str]:
     """Notices of why a dataset with no differences must be built again all the same."""
-    return [
-        f"The dataset is built anew on every run, since {doubt}." for doubt in dict.fromkeys(_doubts(recipe))
-    ]
+    doubts = dict.fromkeys(_doubts(recipe))
+    return [f"The dataset is built anew on every run, since {doubt}." for doubt in doubts]
 
 
 def _doubts(value: Any) -> Iterator[str]:

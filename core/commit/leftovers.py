@@ -1,24 +1,24 @@
-"""Clearing the work folder of what runs leave in it, sparing live runs and commits that wait.
+"""Removing what earlier runs left, staged or published, but sparing live runs and commits that wait.
 
 A run that may be alive loses its staging only under the lock, so never between its look at its files and its
 journal. From then on the journal protects them.
 """
 
+import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from shardwright import storage
 from shardwright.commit.folder import FolderState, read_journal
 from shardwright.commit.resuming import CHECKPOINTS
-from shardwright.commit.target import STAGING_PREFIX, Target
-from shardwright.commit.withdraw import remove_present_version
-from shardwright.dataset.layout import JOURNAL, WORK_FOLDER
+from shardwright.commit.target import STAGING_PREFIX, Target, work_folder
+from shardwright.dataset.layout import JOURNAL, TOMBSTONE
 from shardwright.errors import ShardwrightError, StorageError
 from shardwright.storage.local.store import PARTIAL_SUFFIX
-from shardwright.storage.lock import Lock
-from shardwright.storage.owner import REMOTE, is_surely_dead
+from shardwright.storage.lock import REMOTE, Lock, is_surely_dead
 
 SIGN_OF_LIFE = "alive"
 
@@ -91,7 +91,7 @@ def clear_commit(folder: str, stagings: Iterable[str], lock: Lock) -> None:
             with suppress(StorageError):  # A rival that still writes there will clear it.
                 store.remove_tree(storage.join(work_folder(folder), name))
     if not lock.is_lost():
-        remove_present_version(storage.join(folder, JOURNAL), lock)
+        _remove_present_version(storage.join(folder, JOURNAL), lock)
 
 
 def clear_partial_files(folder: str, paths: Iterable[str]) -> None:
@@ -103,10 +103,6 @@ def clear_partial_files(folder: str, paths: Iterable[str]) -> None:
 def list_stagings(folder: str) -> list[str]:
     names = storage.store_for(folder).list_names(work_folder(folder))
     return [name for name in names if name.startswith(STAGING_PREFIX)]
-
-
-def work_folder(folder: str) -> str:
-    return storage.join(folder, WORK_FOLDER)
 
 
 def _remove_unless_needed(folder: str, stagings: list[str], lock: Lock | None = None) -> None:
@@ -124,3 +120,46 @@ def _has_fallen_silent(work: str, name: str) -> bool:
     times = [int(sign) for sign in signs if sign.isdecimal()]
     limit = _SECONDS_UNTIL_REMOTE_IS_DEAD if name.startswith(STAGING_PREFIX + REMOTE) else _SECONDS_UNTIL_DEAD
     return bool(times) and time.time() - max(times) > limit
+
+
+def withdraw(urls: Sequence[str], staging: str, lock: Lock, replaced: Collection[str] = ()) -> None:
+    """Take published files away, so that a request that lands late cannot hit a later file of the same name.
+
+    A request may time out, succeed when it is retried, and still arrive afterwards. A condition on the ETag
+    is not enough, since a later file may have the same content. So a file is first replaced by a copy of a
+    unique tombstone. A late copy finds its source gone, and a late removal finds another version. Files that
+    will be `replaced` stay as tombstones, since not every store heeds a removal's condition.
+    """
+    store, token = storage.store_for(staging), secrets.token_hex(12)
+    tombstone = storage.join(staging, token)
+
+    def cover(url: str) -> None:
+        if store.stat(url):
+            lock.check()
+            store.copy(tombstone, url)
+
+    if urls and not storage.is_local(staging):
+        store.write_bytes(tombstone, TOMBSTONE + token.encode())
+        try:
+            for_each(cover, urls, staging)
+        finally:
+            store.remove(tombstone)
+        urls = [url for url in urls if url not in replaced]
+    for_each(lambda url: _remove_present_version(url, lock), urls, staging)
+
+
+def _remove_present_version(url: str, lock: Lock) -> None:
+    """For a file whose content no later one will have."""
+    store = storage.store_for(url)
+    found = None if storage.is_local(url) else store.stat(url)
+    if found or storage.is_local(url):
+        lock.check()
+        store.remove(url, found.version if found else None)
+
+
+def for_each(action: Callable[[str], None], items: Iterable[str], folder: str) -> None:
+    threads = ThreadPoolExecutor(1 if storage.is_local(folder) else 32)
+    try:
+        list(threads.map(action, items))
+    finally:
+        threads.shutdown(cancel_futures=True)

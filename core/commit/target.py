@@ -18,6 +18,10 @@ from shardwright.storage.base import Writer
 STAGING_PREFIX = "run-"
 
 
+def work_folder(folder: str) -> str:
+    return storage.join(folder, WORK_FOLDER)
+
+
 @dataclass(frozen=True)
 class Target:
     folder: str
@@ -31,7 +35,7 @@ class Target:
 
     @property
     def staging(self) -> str:
-        return storage.join(self.folder, WORK_FOLDER, self.staging_name)
+        return storage.join(work_folder(self.folder), self.staging_name)
 
     def new_staged_url(self) -> str:
         """The time in the name shows other runs that this one is alive, at no extra request."""
@@ -44,9 +48,7 @@ class Target:
             yield Staging(url, path, writer)
 
     def stage_bytes(self, path: str, data: bytes) -> "StagedFile":
-        with self.stage(path) as staging:
-            staging.write(data)
-        return staging.result()
+        return self.stage_lines(path, [data])
 
     def stage_lines(self, path: str, lines: Iterable[bytes]) -> "StagedFile":
         lines = iter(lines)
@@ -56,7 +58,7 @@ class Target:
         return staging.result()
 
     def keep_lines(self, lines: Iterable[bytes]) -> str:
-        """For a later step of the same run."""
+        """Gives a URL from which a later step of the same run can read them."""
         return self.stage_lines("", lines).url
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from shardwright import storage
 from shardwright.base.notices import log_notice
-from shardwright.commit.exclusive import publishing_new
+from shardwright.commit.publish import publishing_new
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.tfds_features import describe_features

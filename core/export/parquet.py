@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwright.commit.exclusive import publishing_new
+from shardwright.commit.publish import publishing_new
 from shardwright.reading.dataset import Columns, Dataset, folders_of, table_batches
 from shardwright.reading.fits import lineage_of
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage

@@ -35,7 +35,8 @@ class RangeReader(Protocol):
     def read_into(self, start: int, buffer: Any) -> int:
         """Fill a writable buffer from `start`, and return the count."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Only a local file holds anything open."""
 
 
 class Writer(Protocol):
@@ -70,7 +71,8 @@ class Store(Protocol):
         """The file appears, whole and durable, when the block ends well, and not at all otherwise."""
 
     def write_bytes(self, url: str, data: bytes) -> None:
-        """As `open_write`, in one call."""
+        with self.open_write(url) as file:
+            file.write(data)
 
     def copy(self, source: str, target: str) -> None:
         """Replace `target` at once with the content of `source`, which is never written again."""
@@ -83,7 +85,8 @@ class Store(Protocol):
     def abort_uploads(self, folder: str) -> None:
         """End the unfinished uploads below a folder, which are billed although no listing shows them."""
 
-    def remove_if_empty(self, folder: str) -> None: ...
+    def remove_if_empty(self, folder: str) -> None:
+        """On an object store there is nothing to do, since a folder is only the prefix of its files."""
 
     def sync_folder(self, folder: str) -> None:
-        """Make the folder's entries durable."""
+        """Make the folder's entries durable. An object is so once its upload is acknowledged."""

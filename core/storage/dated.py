@@ -1,8 +1,9 @@
 """Locations with {YYYY}, {MM}, {DD}, {SPAN} or {VERSION} in them. A day's span counts days since 1970."""
 
 import datetime
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from shardwright import storage
@@ -16,6 +17,8 @@ _EPOCH = datetime.date(1970, 1, 1)
 _MOST_SPANS = 100_000
 _MOST_FOLDERS_LISTED_APART = 16
 _BY_WEIGHT = ("YYYY", "MM", "DD", "SPAN", "VERSION")
+
+_Digits = Mapping[str, str]  # Of some placeholders, by name, as a path spells them.
 
 
 def is_dated(location: str) -> bool:
@@ -115,57 +118,47 @@ class Pattern:
             shared[name] = str(first[name])
         low, high = tuple(first.values()), tuple(last.values())
 
-        def is_wanted(digits: Mapping[str, str]) -> bool:
+        def is_wanted(digits: _Digits) -> bool:
             numbers = tuple(int(digits[name]) for name in first if name in digits)
             return low[: len(numbers)] <= numbers <= high[: len(numbers)]
 
-        branches = [shared]
-        while self._leads_further(branches[0]):
-            below = [each for known in branches for each in self._next_folders(known) if is_wanted(each)]
-            if not below:
-                return []
-            if len(below) > _MOST_FOLDERS_LISTED_APART:
-                break
-            branches = below
-        return sorted(each for known in branches for each in self._find_all(known) if each.span in spans)
+        found = self._walk(shared, is_wanted, _MOST_FOLDERS_LISTED_APART)
+        return sorted(each for each in found if each.span in spans)
 
     def newest_first(self) -> Iterator[Found]:
         """All that exists. A year's, month's or day's folder is listed only once it is reached."""
+        return self._walk({}, lambda _: True, math.inf)
 
-        def descend(known: Mapping[str, str]) -> Iterator[Found]:
-            if not self._leads_further(known):
-                yield from reversed(self._find_all(known))
-                return
-            for each in reversed(self._next_folders(known)):
-                yield from descend(each)
+    def _walk(self, known: _Digits, is_wanted: Callable[[_Digits], bool], most: float) -> Iterator[Found]:
+        """Newest first. Where more than `most` folders are wanted, one deep listing covers them all."""
+        below = self._next_folders(known)
+        if below is None or len(below := list(filter(is_wanted, below))) > most:
+            yield from reversed(self._find_all(known))
+        else:
+            for each in reversed(below):
+                yield from self._walk(each, is_wanted, most)
 
-        return descend({})
-
-    def _find_all(self, known: Mapping[str, str]) -> list[Found]:
+    def _find_all(self, known: _Digits) -> list[Found]:
         last = list(_PLACEHOLDER.finditer(self.text))[-1]
         return sorted({self._describe(url, digits) for url, digits in self._listed(known, last)})
 
-    def _leads_further(self, known: Mapping[str, str]) -> bool:
-        """Whether the next folder fills the most significant open placeholders, and leaves others open."""
+    def _next_folders(self, known: _Digits) -> list[_Digits] | None:
+        """None unless the next folder fills the most significant open placeholders, and leaves others."""
         open_names = [name for name in _BY_WEIGHT if name in self._names and name not in known]
         if not open_names:
-            return False
-        head = self._head(self._first_open(known))
-        names = {match[1] for match in _PLACEHOLDER.finditer(head)} - set(known)
-        return len(names) < len(open_names) and names == set(open_names[: len(names)])
-
-    def _next_folders(self, known: Mapping[str, str]) -> list[dict[str, str]]:
-        listed = {tuple(each.items()): each for _, each in self._listed(known, self._first_open(known))}
+            return None
+        first = next(match for match in _PLACEHOLDER.finditer(self.text) if match[1] not in known)
+        names = {match[1] for match in _PLACEHOLDER.finditer(self._head(first))} - set(known)
+        if len(names) == len(open_names) or names != set(open_names[: len(names)]):
+            return None
+        listed = {tuple(each.items()): each for _, each in self._listed(known, first)}
         return sorted(listed.values(), key=lambda each: [int(each.get(name, 0)) for name in _BY_WEIGHT])
-
-    def _first_open(self, known: Mapping[str, str]) -> re.Match[str]:
-        return next(match for match in _PLACEHOLDER.finditer(self.text) if match[1] not in known)
 
     def _head(self, placeholder: re.Match[str]) -> str:
         """The pattern, to the end of the name that holds the placeholder."""
         return self.text[: placeholder.end()] + self.text[placeholder.end() :].partition("/")[0]
 
-    def _listed(self, known: Mapping[str, str], last: re.Match[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    def _listed(self, known: _Digits, last: re.Match[str]) -> Iterator[tuple[str, _Digits]]:
         """What fits the pattern as far as `last`, each with the digits of its placeholders."""
         head = _filled(self._head(last), known)
         root = storage.glob_root(_PLACEHOLDER.sub("*", head))
@@ -184,7 +177,7 @@ class Pattern:
         day = _EPOCH + datetime.timedelta(span)
         return {"YYYY": day.year, "MM": day.month, "DD": day.day}
 
-    def _describe(self, url: str, digits: Mapping[str, str]) -> Found:
+    def _describe(self, url: str, digits: _Digits) -> Found:
         numbers = {name: int(text) for name, text in digits.items()}
         try:
             parts = [numbers.get(name, 0) for name in _DATE_WIDTHS]

@@ -7,20 +7,63 @@ lease, is removed. No clocks are compared, and no conditional write is needed.
 A request may hang for longer than a lease, so no renewal waits for the one before it.
 """
 
+import functools
+import hashlib
+import os
 import random
+import secrets
+import socket
 import threading
 import time
 from contextlib import suppress
-from types import TracebackType
 from typing import Self
 
 from shardwright import storage
 from shardwright.errors import DatasetError, StorageError
-from shardwright.storage.owner import disown, is_surely_dead, new_owner
 
 CLAIM_PREFIX = "lock-"
 LEASE_SECONDS = 30.0
 PATIENCE_SECONDS = 900.0
+REMOTE = "remote"
+
+_held: set[str] = set()
+
+
+def new_owner(of_this_process: bool = True) -> str:
+    """A name that says which process made a thing, so that what a dead one left can be cleared at once.
+
+    A remote job outlives the process that launched it, so its name holds no machine.
+    """
+    name = f"{_machine() if of_this_process else REMOTE}-{os.getpid()}-{secrets.token_hex(6)}"
+    _held.add(name)
+    return name
+
+
+def disown(name: str) -> None:
+    _held.discard(name)
+
+
+def is_surely_dead(name: str) -> bool:
+    machine, _, rest = name.partition("-")
+    process = rest.partition("-")[0]
+    if machine != _machine() or not process.isdigit():
+        return False
+    if int(process) == os.getpid():
+        return name not in _held
+    try:
+        os.kill(int(process), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+@functools.cache
+def _machine() -> str:
+    # Containers may share a host name and still number their processes apart.
+    traits = [socket.gethostname()]
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        traits += [boot.read(), os.readlink("/proc/self/ns/pid")]
+    return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
 
 
 class Lock:
@@ -49,9 +92,7 @@ class Lock:
         self._renewing.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewing.join()
         stop_waiting_at = time.monotonic() + LEASE_SECONDS / 10

@@ -51,11 +51,16 @@ class Reads:
 
 
 def lines_in(url: str) -> Iterator[bytes]:
+    rest = b""
+    for piece in _pieces_of(url):
+        *lines, rest = (rest + piece).split(b"\n")
+        yield from (line + b"\n" for line in lines)
+
+
+def _pieces_of(url: str) -> Iterator[bytes]:
     with closing(storage.store_for(url).open_ranges(url)) as file:
-        rest = b""
         for start in range(0, file.stat.size, _PIECE_BYTES):
-            *lines, rest = (rest + file.read(start, start + _PIECE_BYTES)).split(b"\n")
-            yield from (line + b"\n" for line in lines)
+            yield file.read(start, start + _PIECE_BYTES)
 
 
 def by_version(url: str, found: Stat | None) -> bytes:
@@ -75,11 +80,10 @@ def by_content(path: str) -> bytes:
 
 
 def content_of(path: str) -> str:
-    """A local file's version is its time, which a fresh checkout changes."""
+    """A checksum, since a local file's version is its time, which a fresh checkout changes."""
     digest = xxhash.xxh3_128()
-    with closing(storage.store_for(path).open_ranges(path)) as file:
-        for start in range(0, file.stat.size, _PIECE_BYTES):
-            digest.update(file.read(start, start + _PIECE_BYTES))
+    for piece in _pieces_of(path):
+        digest.update(piece)
     return digest.hexdigest()
 
 
@@ -105,7 +109,7 @@ def _now(entry: dict[str, str]) -> bytes:
 
 
 def _names_in(folder: str) -> Iterator[str]:
-    """But for those that a run itself leaves there: Python's cache, and datasets."""
+    """All but those that a run itself leaves there: Python's cache, and datasets."""
     for name in os.listdir(folder):
         inner = (os.path.join(folder, name, ours) for ours in ("shardwright.json", ".shardwright"))
         if name != "__pycache__" and not any(map(os.path.exists, inner)):

@@ -8,7 +8,7 @@ import pytest
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
 from shardwright.pipelines import convert, lifecycle, running
-from shardwright.storage.owner import is_surely_dead, new_owner
+from shardwright.storage.lock import is_surely_dead, new_owner
 from shardwright.transforms import ReadTable, WriteDataset
 from shardwright.transforms.stages import store
 from shardwright.writing import shards

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from shardwright.errors import StorageError
-from shardwright.storage.base import Matches, Stat, Writer
+from shardwright.storage.base import Matches, Stat, Store, Writer
 from shardwright.storage.local.direct import DirectWriter
 
 PARTIAL_SUFFIX = ".shardwright-partial"
@@ -35,10 +35,6 @@ def make_folder(folder: str) -> None:
 
 def _describe(path: str, status: os.stat_result) -> Stat:
     return Stat(path, status.st_size, str(status.st_mtime_ns))
-
-
-def _partial_name(path: str) -> str:
-    return os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 class LocalRangeReader:
@@ -72,7 +68,7 @@ class LocalRangeReader:
         self._file.close()
 
 
-class LocalStore:
+class LocalStore(Store):
     def stat(self, url: str) -> Stat | None:
         with reporting("read", url), suppress(FileNotFoundError, NotADirectoryError):
             status = os.stat(url)
@@ -118,10 +114,6 @@ class LocalStore:
             yield writer
             writer.finish()
 
-    def write_bytes(self, url: str, data: bytes) -> None:
-        with self.open_write(url) as file:
-            file.write(data)
-
     def copy(self, source: str, target: str) -> None:
         with self._replacing(target) as partial:
             try:
@@ -139,9 +131,6 @@ class LocalStore:
         with reporting("remove", folder), suppress(FileNotFoundError):
             shutil.rmtree(folder)
 
-    def abort_uploads(self, folder: str) -> None:
-        """A disk has none."""
-
     def remove_if_empty(self, folder: str) -> None:
         with suppress(OSError):
             os.rmdir(folder)
@@ -156,7 +145,7 @@ class LocalStore:
 
     @contextmanager
     def _replacing(self, path: str) -> Iterator[str]:
-        partial = _partial_name(path)
+        partial = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             with reporting("write", path):
                 make_folder(os.path.dirname(path))

@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through gcsfs."""
+"""Google Cloud Storage, through gcsfs. An unfinished upload is not billed there, and ends by itself."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal, bucket_and_key, range_header
+from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
 
 _PART_BYTES = 16 << 20
 
@@ -19,10 +19,11 @@ _PART_BYTES = 16 << 20
 logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
 
 
-class Gcs:
+class Gcs(Service):
     credentials = "Set GOOGLE_APPLICATION_CREDENTIALS, or run: gcloud auth application-default login"
 
-    def __init__(self) -> None:
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme)
         self._fs = GCSFileSystem(
             token="anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None,
             use_listings_cache=False,
@@ -44,7 +45,7 @@ class Gcs:
             return Refusal(400)
         if type(error).__module__.startswith("google.auth"):
             return Refusal(401, type(error).__name__)
-        return Refusal.unanswered(error)
+        return super().explain(error)
 
     def head(self, url: str) -> Stat:
         return _describe(self._fs.call("GET", _object(url), json_out=True))
@@ -92,9 +93,6 @@ class Gcs:
 
     def delete(self, url: str, version: str | None) -> None:
         self._fs.call("DELETE", _object(url), ifGenerationMatch=version)
-
-    def clear(self, prefix: str) -> None:
-        """An unfinished upload is not billed, and ends by itself."""
 
     def _download(self, url: str, **request: Any) -> Any:
         return self._fs.call(

@@ -1,14 +1,14 @@
 """Any other file system that fsspec knows, such as HDFS or the Hugging Face Hub. It can only be read."""
 
 import datetime
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fsspec
 
 from shardwright.errors import UsageError
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal
+from shardwright.storage.remote.store import Refusal, Service
 
 # What file systems call the detail that changes with a file's content, the surest first.
 _VERSIONS = (
@@ -17,18 +17,16 @@ _VERSIONS = (
 )
 
 
-class FsspecService:
+class FsspecService(Service):
     def __init__(self, scheme: str) -> None:
         try:
             self._class = fsspec.get_filesystem_class(scheme)
-        except ImportError as error:
-            raise UsageError(f"{scheme}:// needs a package that is not installed: {error}") from None
         except ValueError:
             raise UsageError(
                 f"Cannot reach {scheme}:// locations, since fsspec knows no such file system. "
                 "Check the spelling, or install the package that adds it."
             ) from None
-        self._scheme = scheme
+        super().__init__(scheme)
         self._by_host: dict[str, Any] = {}
         self.credentials = f"Check the credentials that {self._class.__name__} looks for."
 
@@ -38,7 +36,7 @@ class FsspecService:
         if isinstance(error, PermissionError):
             return Refusal(403)
         status = getattr(getattr(error, "response", None), "status_code", None)
-        return Refusal(status) if isinstance(status, int) else Refusal.unanswered(error)
+        return Refusal(status) if isinstance(status, int) else super().explain(error)
 
     def head(self, url: str) -> Stat:
         system, path = self._open(url)
@@ -71,15 +69,6 @@ class FsspecService:
         if self.head(stat.url) != stat:  # fsspec has no way to ask for one version.
             raise Refusal(412)
         return bytes(data)
-
-    def _refuse(self, *_: Any) -> None:
-        raise UsageError(
-            f"{self._scheme}:// can only be read: a commit needs a store that is known to replace a file "
-            "in one step. Write to a path, gs://, s3:// or az://, and copy the dataset from there."
-        )
-
-    put: Callable[..., None] = _refuse
-    put_file = copy = delete = clear = put
 
     def _open(self, url: str) -> tuple[Any, str]:
         host = url.split("/")[2]

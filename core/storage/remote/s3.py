@@ -12,7 +12,7 @@ import s3fs
 from fsspec.asyn import sync
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal, bucket_and_key, range_header
+from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
 
 _BODY_ATTEMPTS = 5
 _PART_BYTES = 16 << 20
@@ -21,10 +21,11 @@ _MOST_PARTS = 10_000
 _PARALLEL_PARTS = 4
 
 
-class S3:
+class S3(Service):
     credentials = "Check AWS_PROFILE, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the machine's role."
 
-    def __init__(self) -> None:
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme)
         self._fs = s3fs.S3FileSystem(
             use_listings_cache=False, skip_instance_cache=True, config_kwargs={"max_pool_connections": 64}
         )
@@ -44,7 +45,7 @@ class S3:
             return Refusal(None, "that is not a valid bucket and key")
         if any(word in type(error).__name__ for word in ("Credential", "Profile", "Token")):
             return Refusal(401, type(error).__name__)
-        return Refusal.unanswered(error)
+        return super().explain(error)
 
     def head(self, url: str) -> Stat:
         found = self._fs.call_s3("head_object", **_address(url))

@@ -4,23 +4,117 @@ import fnmatch
 import functools
 import itertools
 import os
+import pkgutil
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
-from shardwright.errors import ShardwrightError, StorageError, UsageError
-from shardwright.storage.base import Matches, Stat, Store, Writer
-from shardwright.storage.remote.service import Refusal, Service
+from shardwright.errors import ShardwrightError, StorageError, UsageError, missing_extra
+from shardwright.storage.base import Matches, RangeReader, Stat, Store, Writer
 
 SINGLE_REQUEST_BYTES = 32 << 20
 _PARALLEL_DELETES = 16
 _PAGE = 1000
+_SERVICES = {
+    "s3": "s3:S3",
+    "gs": "gcs:Gcs",
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure:Azure"),
+    **dict.fromkeys(("http", "https"), "web:Web"),
+}
 _EXTRAS = {"s3": "s3", "gs": "gcs"}
 _WEB = ("http", "https")
 _SLASH = re.compile("/")
+
+
+class Refusal(Exception):
+    """Why a request failed: its HTTP status if it got one, and words that hold no secret."""
+
+    def __init__(self, status: int | None, detail: str = "") -> None:
+        self.status = status
+        self.detail = detail
+
+    def advice(self, credentials: str) -> str:
+        detail = f" ({self.detail})" if self.detail else ""
+        if self.status in (401, 403):
+            return f"access was denied{detail}. {credentials}"
+        if self.status == 404:
+            return "there is no such bucket. Check its name, or create it; Shardwright never does."
+        if self.status in (412, 416):
+            return "it changed while it was being read. Try again once nothing is writing it."
+        if self.status is None:
+            return f"{self.detail}."
+        return f"the server answered {self.status}{detail}."
+
+    @classmethod
+    def denied(cls, message: str) -> "Refusal":
+        """Keeps only the name of the missing permission from a server's message."""
+        permission = re.search(r"\b(s3:[A-Z]\w+|storage\.(objects|buckets)\.\w+)", message)
+        return cls(403, f"it needs {permission[0]}" if permission else "")
+
+
+class Service:
+    """The few requests that a remote store is built on. Unless a subclass says otherwise, it cannot write.
+
+    Each method retries transient failures, and takes names literally, never as patterns.
+    """
+
+    credentials: str  # A sentence on where they are looked for.
+
+    def __init__(self, scheme: str) -> None:
+        self.scheme = scheme
+
+    def explain(self, error: Exception) -> Refusal:
+        name = type(error).__name__
+        return Refusal(None, f"the request failed with {name}. Check the network and the endpoint")
+
+    def head(self, url: str) -> Stat:
+        raise NotImplementedError
+
+    def list(self, prefix: str, deep: bool, page: int) -> Iterator[Stat]:
+        """The objects that start with `prefix`. Unless `deep`, a folder is one entry, ending in a slash."""
+        return iter(())
+
+    def get(self, url: str) -> bytes:
+        raise NotImplementedError
+
+    def get_range(self, stat: Stat, start: int, end: int) -> bytes:
+        """Fails with status 412 if the object is no longer at that version."""
+        raise NotImplementedError
+
+    def put(self, url: str, data: bytes) -> None:
+        raise self._read_only()
+
+    def put_file(self, url: str, path: str) -> None:
+        """Upload in parts. The object appears with the last one."""
+        raise self._read_only()
+
+    def copy(self, source: str, target: str) -> None:
+        raise self._read_only()
+
+    def delete(self, url: str, version: str | None) -> None:
+        raise self._read_only()
+
+    def clear(self, prefix: str) -> None:
+        """Remove what a folder still holds once its objects are deleted."""
+
+    def _read_only(self) -> Exception:
+        return UsageError(
+            f"{self.scheme}:// can only be read: a commit needs a store that is known to replace a file "
+            "in one step. Write to a path, gs://, s3:// or az://, and copy the dataset from there."
+        )
+
+
+def bucket_and_key(url: str) -> tuple[str, str]:
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return bucket, key
+
+
+def range_header(start: int, end: int) -> str:
+    return f"bytes={start}-{end - 1}"
 
 
 def remote_store(url: str) -> Store:
@@ -32,7 +126,7 @@ def remote_store(url: str) -> Store:
             "Give a plain location; credentials come from the cloud's usual variables and files."
         )
     _service(url)
-    return _STORE
+    return RemoteStore()
 
 
 def _holds_a_secret(scheme: str, rest: str) -> bool:
@@ -53,28 +147,12 @@ def _service(url: str) -> Service:
 def connect(scheme: str, process: int) -> Service:
     """One client for each process, since its sockets and its thread do not survive a fork."""
     try:
-        if scheme == "s3":
-            from shardwright.storage.remote.s3 import S3
-
-            return S3()
-        if scheme == "gs":
-            from shardwright.storage.remote.gcs import Gcs
-
-            return Gcs()
+        kind = pkgutil.resolve_name(f"{__package__}.{_SERVICES.get(scheme, 'generic:FsspecService')}")
+        return cast(Service, kind(scheme))
     except ImportError as error:
-        extra = _EXTRAS[scheme]
-        raise UsageError(
-            f"{scheme}:// needs the {extra!r} extra, since {error.name} is not installed. "
-            f"In Shardwright's source folder, run: pip install '.[{extra}]'"
-        ) from None
-    if scheme in _WEB:
-        from shardwright.storage.remote.web import Web
-
-        return Web()
-    from shardwright.storage.remote.azure import Azure
-    from shardwright.storage.remote.generic import FsspecService
-
-    return Azure(scheme) if scheme in ("az", "abfs", "abfss") else FsspecService(scheme)
+        if scheme in _EXTRAS:
+            raise missing_extra(f"{scheme}://", _EXTRAS[scheme], error) from None
+        raise UsageError(f"{scheme}:// needs a package that is not installed: {error}") from None
 
 
 @contextmanager
@@ -106,9 +184,9 @@ def _is_unlisted(service: Service, url: str) -> bool:
     return False
 
 
-class RemoteRangeReader:
-    def __init__(self, stat: Stat) -> None:
-        self.stat = stat
+@dataclass
+class RemoteRangeReader(RangeReader):
+    stat: Stat
 
     def read(self, start: int, end: int) -> bytes:
         end = min(end, self.stat.size)
@@ -126,11 +204,8 @@ class RemoteRangeReader:
         view[: len(data)] = data
         return len(data)
 
-    def close(self) -> None:
-        pass
 
-
-class RemoteStore:
+class RemoteStore(Store):
     def stat(self, url: str) -> Stat | None:
         if not url.partition("://")[2].partition("/")[2] or url.endswith("/"):
             return None
@@ -237,49 +312,41 @@ class RemoteStore:
         with _asking("remove", folder) as service:
             service.clear(_inside(folder))
 
-    def remove_if_empty(self, folder: str) -> None:
-        """A folder is only the prefix of its files."""
-
-    def sync_folder(self, folder: str) -> None:
-        """An object is durable once its upload is acknowledged."""
-
     def _list(self, prefix: str, deep: bool) -> list[Stat]:
         with _asking("list", prefix) as service:
             return list(service.list(prefix, deep, page=_PAGE))
 
 
+@dataclass
 class _Spool:
     """Holds a small file in memory and a large one on the local disk."""
 
-    def __init__(self, path: str, url: str) -> None:
-        self._path = path
-        self._url = url
-        self._held = bytearray()
-        self._spilled = False
+    path: str
+    url: str
+    held: bytearray = field(default_factory=bytearray)
 
     def write(self, data: Any, /) -> None:
-        self._held += memoryview(data).cast("B") if len(data) else b""
-        if len(self._held) > SINGLE_REQUEST_BYTES:
+        self.held += memoryview(data).cast("B") if len(data) else b""
+        if len(self.held) > SINGLE_REQUEST_BYTES:
             self._spill()
 
     def send(self, service: Service) -> None:
-        if self._spilled:
+        if os.path.exists(self.path):
             self._spill()
-            service.put_file(self._url, self._path)
+            service.put_file(self.url, self.path)
         else:
-            service.put(self._url, bytes(self._held))
+            service.put(self.url, bytes(self.held))
 
     def _spill(self) -> None:
         try:
-            with open(self._path, "ab") as file:
-                file.write(self._held)
+            with open(self.path, "ab") as file:
+                file.write(self.held)
         except OSError as error:
             raise StorageError(
-                f"Cannot hold {self._url} in {tempfile.gettempdir()} for its upload: {error.strerror}. "
+                f"Cannot hold {self.url} in {tempfile.gettempdir()} for its upload: {error.strerror}. "
                 "Make room there, or set TMPDIR."
             ) from error
-        self._held.clear()
-        self._spilled = True
+        self.held.clear()
 
 
 def _inside(folder: str) -> str:
@@ -298,6 +365,3 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     if parts[0] == "**":
         return _matches(names, parts[1:]) or (visible and _matches(names[1:], parts))
     return visible and fnmatch.fnmatchcase(names[0], parts[0]) and _matches(names[1:], parts[1:])
-
-
-_STORE = RemoteStore()

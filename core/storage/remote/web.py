@@ -1,38 +1,32 @@
 """Files on a web server that serves byte ranges. They can be read, but not listed or written."""
 
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping
 
 import requests
 import urllib3
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal, range_header
+from shardwright.storage.remote.store import Refusal, Service, range_header
 
 _ATTEMPTS = 5
 _LONGEST_WAIT = 300  # In seconds.
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 
 
-class Web:
+class Web(Service):
     credentials = "A password for the host is taken from ~/.netrc."
 
-    def __init__(self) -> None:
+    def __init__(self, scheme: str) -> None:
+        super().__init__(scheme)
         self._session = requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
-
-    def explain(self, error: Exception) -> Refusal:
-        return Refusal.unanswered(error)
 
     def head(self, url: str) -> Stat:
         headers = self._request("HEAD", url)[0]
         if "Content-Length" not in headers:
             raise Refusal(None, "the server does not tell its size. Download it first")
         return Stat(url, int(headers["Content-Length"]), _version(headers))
-
-    def list(self, prefix: str, deep: bool, page: int) -> Iterator[Stat]:
-        return iter(())
 
     def get(self, url: str) -> bytes:
         return self._request("GET", url)[1]
@@ -43,10 +37,8 @@ class Web:
             raise Refusal(412)
         return data
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise Refusal(None, "a web address can only be read. Write to a path, gs://, s3:// or az://")
-
-    put = put_file = copy = delete = clear = _refuse
+    def _read_only(self) -> Exception:
+        return Refusal(None, "a web address can only be read. Write to a path, gs://, s3:// or az://")
 
     def _request(
         self, method: str, url: str, span: tuple[int, int] | None = None, attempt: int = 1

@@ -10,7 +10,7 @@ from shardwright import StorageError, UsageError, storage
 from shardwright.export.parquet import export_parquet
 from shardwright.pipelines import convert
 from shardwright.storage import lock
-from shardwright.storage.owner import disown, is_surely_dead
+from shardwright.storage.lock import disown, is_surely_dead
 from tests.support.jobs import files_in
 from tests.support.promise import before_each, cut_short
 from tests.support.servers import QuietHandler, serving

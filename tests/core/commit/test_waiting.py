@@ -14,7 +14,7 @@ from shardwright.commit.publish import commit, finish_waiting_commit
 from shardwright.commit.target import Target
 from shardwright.pipelines import convert
 from shardwright.storage import lock
-from shardwright.storage.owner import disown, new_owner
+from shardwright.storage.lock import disown, new_owner
 from tests.support.jobs import files_in, numbered, write_csv
 from tests.support.promise import before_each, leave_waiting, stage
 
