@@ -5,7 +5,7 @@ import sys
 import time
 
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.running import run_job
+from shardwright.pipelines.running import Conversion
 from shardwright.runtime.progress import SURVEYING, WRITING
 
 source, output, workers = sys.argv[1:]
@@ -20,7 +20,7 @@ def note(phase: str, done: int, total: int) -> None:
     spans[phase] = spans.get(phase, (now,))[0], now
 
 
-run_job(job, on_progress=note)
+Conversion(job, note).run()
 ended = time.perf_counter()
 between = time.process_time() - spans[SURVEYING][0] - sum(last - first for first, last in spans.values())
 phases = {"encoding": began[WRITING] - began[SURVEYING], "writing": ended - began[WRITING]}

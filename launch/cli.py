@@ -1,9 +1,9 @@
 """The `shardwright` command."""
 
 import gc
+import importlib
 import logging
 import os
-import pkgutil
 import signal
 import sys
 import traceback
@@ -38,9 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = pkgutil.resolve_name(
-            f"shardwright.launch.commands.{COMMANDS[cmd_name]}:{cmd_name}"
-        )
+        module = importlib.import_module(f"shardwright.launch.commands.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         if _VERBOSE not in command.params:
             command.params.append(_VERBOSE)
         return command
@@ -73,6 +72,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     logger, handler = logging.getLogger("shardwright"), _PrintNotices()
     logger.addHandler(handler)
+    outlive_reader(sys.__stderr__)
     try:
         status = cli.main(list(arguments), "shardwright", standalone_mode=False)
     except click.ClickException as error:
@@ -94,7 +94,6 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # Importing Beam makes a great many objects and no garbage.
     gc.set_threshold(500_000, 20, 20)
-    outlive_reader(sys.__stderr__)
     logging.getLogger().addHandler(logging.NullHandler())  # Beam and its job servers log there too.
     beam_start.may_skip_connectors = True
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that only spin.

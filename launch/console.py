@@ -56,33 +56,31 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
+def print_line(text: str) -> None:
+    click.echo(printable(text))
+
+
 def print_notice(text: str) -> None:
-    outlive_reader(sys.__stderr__)
     click.echo(f"{click.style('notice:', fg='yellow')} {printable(text)}", err=True)
 
 
 def print_error(text: str) -> None:
-    outlive_reader(sys.__stderr__)
     click.echo(f"{click.style('error:', fg='red')} {printable(text)}", err=True)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Iterable[int] = ()) -> None:
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[int] = ()) -> None:
     """Plain columns that stay whole in a pipe. Those at the `numeric` indices align right."""
     lines = [[printable(cell).replace("\n", "\\n") for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    right = set(numeric)
     for line in lines:
-        cells = (
-            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line)
-        )
+        cells = ((cell.rjust if i in numeric else cell.ljust)(widths[i]) for i, cell in enumerate(line))
         click.echo(("  " + "  ".join(cells)).rstrip())
 
 
 @contextmanager
 def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal, and a plain line now and then in a log."""
-    for stream in (sys.__stdout__, sys.__stderr__):  # A closed pipe must not end the job.
-        outlive_reader(stream)
+    outlive_reader(sys.__stdout__)  # A map that prints to a closed pipe must not end the job.
     if not sys.stderr.isatty():
         yield _Lines()
         return
@@ -92,9 +90,7 @@ def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
     columns = (*Progress.get_default_columns()[:3], TimeElapsedColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Starting", total=None)
-        yield lambda phase, done, total: bar.update(
-            task, description=phase, completed=done, total=total + 1e-6
-        )
+        yield lambda name, done, total: bar.update(task, description=name, completed=done, total=total + 1e-6)
 
 
 class _Lines:
@@ -118,4 +114,4 @@ def print_steps(steps: Sequence[Mapping[str, Any]]) -> None:
     print_table(("step", "rows in", "rows out"), rows, numeric=(1, 2))
     for step in steps:
         for remark in step["remarks"]:
-            click.echo(printable(f"  {step['name']}: {remark}"))
+            print_line(f"  {step['name']}: {remark}")

@@ -1,8 +1,9 @@
 """Flags made from the option declarations, with Beam's own let through beside them."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from itertools import islice
+from typing import Any
 
 import click
 
@@ -10,8 +11,6 @@ from shardwright.base.options import FLAG, Option
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.beam_start import import_beam
-
-Callback = TypeVar("Callback", bound=Callable[..., Any])
 
 # These come first in the help, and the others follow in their groups.
 EVERYDAY = (
@@ -43,33 +42,22 @@ _CLOSE = 0.8  # Among Beam's hundreds of flags, something is always a little ali
 _SHORT = {"output": ["-o"]}
 
 
-def flags_for(options: Iterable[Option]) -> Callable[[Callback], Callback]:
+inputs_argument = click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+
+
+def _as_flag(option: Option) -> click.Option:
     """A flag that is not given arrives as None, so that it overrides nothing in a job file."""
-
-    def decorate(callback: Callback) -> Callback:
-        for option in reversed([each for each in options if each.name not in ("inputs", "beam")]):
-            callback = _as_flag(option)(callback)
-        return callback
-
-    return decorate
-
-
-def _as_flag(option: Option) -> Callable[[Callback], Callback]:
     if option.kind is FLAG:
         is_switch = option.default is False and option.name != "overwrite"  # A job file often sets that one.
         names = option.flag if is_switch else f"{option.flag}/--no-{option.flag[2:]}"
-        return click.option(names, option.name, is_flag=True, default=None, help=option.help)
-    default = (
-        "" if option.default in (None, (), "") else f"  [default: {ascii(option.default).strip(chr(39))}]"
-    )
-    return click.option(
-        option.flag,
-        *_SHORT.get(option.name, ()),
-        option.name,
+        return click.Option([names, option.name], is_flag=True, default=None, help=option.help)
+    default = ascii(option.default).strip("'")
+    return click.Option(
+        [option.flag, *_SHORT.get(option.name, ()), option.name],
         metavar=option.metavar,
         multiple=True,
         callback=None if option.kind.repeats else _only_once,
-        help=option.help + default,
+        help=f"{option.help}  [default: {default}]" if option.has_default else option.help,
     )
 
 
@@ -93,10 +81,13 @@ def in_groups(options: Iterable[Option]) -> dict[str, list[Option]]:
 
 
 class WithJobFlags(click.Command):
+    def __init__(self, options: Iterable[Option], **described: Any) -> None:
+        super().__init__(**described)
+        self.params[:0] = [_as_flag(each) for each in options if each.name not in ("inputs", "beam")]
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        records = {
-            param.name: record for param in self.get_params(ctx) if (record := param.get_help_record(ctx))
-        }
+        described = ((param.name, param.get_help_record(ctx)) for param in self.get_params(ctx))
+        records = {name: record for name, record in described if record}
         groups = {
             title: [records.pop(option.name) for option in options if option.name in records]
             for title, options in in_groups(Job.declared()).items()
@@ -111,9 +102,8 @@ class WithBeamFlags(WithJobFlags):
     """Passes `beam`: the flags that Beam knows, and all that follows a lone `--`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ours = {
-            name: param for param in self.get_params(ctx) for name in (*param.opts, *param.secondary_opts)
-        }
+        flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        ours = {name: flag for flag in flags for name in (*flag.opts, *flag.secondary_opts)}
         kept: list[str] = []
         beam: list[str] = []
         rest = iter(args)
@@ -121,12 +111,8 @@ class WithBeamFlags(WithJobFlags):
             name, equals, _ = argument.partition("=")
             if argument == "--":
                 beam += rest
-            elif name in ours and name.startswith("-"):
-                takes_value = not equals and not getattr(ours[name], "is_flag", False)
-                kept += [
-                    argument,
-                    *([value] if takes_value and (value := next(rest, None)) is not None else []),
-                ]
+            elif name in ours:
+                kept += [argument] if equals or ours[name].is_flag else [argument, *islice(rest, 1)]
             elif name.startswith("--"):
                 beam.append(_beam_flag(argument, rest, [each for each in ours if each.startswith("--")]))
             else:
@@ -136,7 +122,7 @@ class WithBeamFlags(WithJobFlags):
         return remaining
 
 
-def _beam_flag(argument: str, rest: Iterable[str], ours: list[str]) -> str:
+def _beam_flag(argument: str, rest: Iterator[str], ours: list[str]) -> str:
     name, equals, _ = argument.partition("=")
     if name.replace("_", "-") in ours:  # Beam's --dry_run, for one, must not pass for ours.
         raise UsageError(f"Unknown flag {name}. Did you mean {name.replace('_', '-')}?")
@@ -145,15 +131,13 @@ def _beam_flag(argument: str, rest: Iterable[str], ours: list[str]) -> str:
 
     known = FlagParser().flags
     if name not in known:
-        close = (
-            found for flags in (ours, known) for found in difflib.get_close_matches(name, flags, 1, _CLOSE)
-        )
-        hint = next((f"Did you mean {flag!r}?" for flag in close), "See --help.")
+        close = [each for flags in (ours, known) for each in get_close_matches(name, flags, 1, _CLOSE)]
+        hint = f"Did you mean {close[0]!r}?" if close else "See --help."
         raise UsageError(
             f"Unknown flag {name}. {hint} Options that only a job server knows go after a lone --."
         )
     if equals or known[name].nargs == 0:
         return argument
-    if (value := next(iter(rest), None)) is None:
+    if (value := next(rest, None)) is None:
         raise UsageError(f"{name} needs a value.")
     return f"{name}={value}"

@@ -8,7 +8,6 @@ from typing import Any
 
 from shardwright.base.notices import Notices
 from shardwright.base.options import with_option_docs
-from shardwright.commit.destination import differences
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import UsageError
@@ -17,10 +16,9 @@ from shardwright.pipelines.lifecycle import Run
 from shardwright.pipelines.summary import Summary
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import SURVEYING
-from shardwright.runtime.runtime import Runtime
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
-from shardwright.sources.listing.files import Input, parse_inputs
-from shardwright.sources.listing.versions import describe_inputs, refuse_changes
+from shardwright.sources.listing.files import parse_inputs
+from shardwright.sources.listing.versions import refuse_changes
 from shardwright.sources.table_options import Location
 from shardwright.table.files import InputFile
 from shardwright.writing.adoptable import check_adoptable, list_adoptable
@@ -50,74 +48,61 @@ class AdoptionRun(Run[Adoption]):
             recipe["schema"] = schema_to_dict(schema)
         declared = schema.features if schema else ()
         self.target = Adoption(self.folder, owner, name=job.name, declared=declared, recipe=recipe)
-        self._inputs, self._files = parse_inputs(job.inputs), FileList(())
+        self.recipe, self._inputs = recipe, parse_inputs(job.inputs)
         return [each.location for each in self._inputs]
 
-    def list_inputs(self) -> FileList:
-        self._files = FileList(list_adoptable(self._inputs, self.folder, self.notices))
-        is_shared = any(file.url.startswith(f"{self.folder}/") for file in self._files.all)
+    def list_inputs(self) -> None:
+        self.files = FileList(list_adoptable(self._inputs, self.folder, self.notices))
+        is_shared = any(file.url.startswith(f"{self.folder}/") for file in self.files.all)
         self.target = dataclasses.replace(self.target, shares_folder=is_shared)
-        return self._files
 
     def differences(self, state: FolderState) -> list[str]:
         if state.manifest and not state.manifest.is_adopted:
             return ["it was converted, not adopted"]
-        return differences(state, self.target.recipe, describe_inputs(self._files.all))
-
-    def build(self, pipeline: Any) -> None:
-        _Graph(self.target, self._inputs, self.runtime, self._files).build(pipeline)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Graph:
-    """What the workers are sent."""
-
-    target: Adoption
-    inputs: list[Input]
-    runtime: Runtime
-    files: FileList
+        return super().differences(state)
 
     def build(self, pipeline: Any) -> None:
         import apache_beam as beam
-        from apache_beam.pvalue import AsList
 
         from shardwright.transforms.stages.plumbing import MergeAll, in_step
         from shardwright.transforms.stages.sharing import Spread
 
-        runtime, scanner = self.runtime, dataclasses.replace(self, files=FileList(()))
+        # Workers are sent the functions below with all that they refer to, which must not be this run.
+        target, inputs, files, runtime = self.target, self._inputs, self.files, self.runtime
+
+        def numbered(_: Any) -> Iterator[tuple[InputFile, int]]:
+            runtime.progress.expect(SURVEYING, files.bytes)
+            counters: dict[str | None, Iterator[int]] = defaultdict(itertools.count)
+            return ((file, next(counters[file.split])) for file in files.all)
+
+        def after_piece(size: int) -> None:
+            runtime.progress.check()
+            runtime.progress.advance(SURVEYING, size)
+
+        def scan(pair: tuple[InputFile, int]) -> tuple[ScannedFile, KeySurvey]:
+            return target.scan(*pair, after_piece)
+
+        def describe(keys: KeySurvey, shards: list[ScannedFile]) -> StagedDataset:
+            return target.describe(keys, files.all, shards)
+
+        def publish(staged: StagedDataset) -> None:
+            refuse_changes(files.all, list_adoptable(inputs, target.folder, Notices()))
+            runtime.progress.commit(lambda: commit(target, staged))
+
         scanned = (
             pipeline
             | beam.Impulse()
-            | "List files" >> beam.FlatMap(self.numbered)
-            | "Spread files" >> Spread(lambda numbered: numbered[0].index)
-            | "Scan files" >> beam.Map(in_step(runtime, scanner.scan))
+            | "List files" >> beam.FlatMap(numbered)
+            | "Spread files" >> Spread(lambda pair: pair[0].index)
+            | "Scan files" >> beam.Map(in_step(runtime, scan))
         )
-        shards = scanned | "Take shards" >> beam.Map(lambda found: found[0])
+        shards = beam.pvalue.AsList(scanned | "Take shards" >> beam.Map(lambda found: found[0]))
         _ = (
             scanned
             | "Take keys" >> beam.Map(lambda found: found[1])
             | "Merge keys" >> MergeAll(KeySurvey)
-            | "Stage metadata" >> beam.Map(in_step(runtime, self.describe), AsList(shards))
+            | "Stage metadata" >> beam.Map(in_step(runtime, describe), shards)
             # So that a commit that is retried publishes the same attempt.
             | "Checkpoint" >> Spread(lambda _: 0)
-            | "Commit" >> beam.Map(in_step(runtime, self.commit))
+            | "Commit" >> beam.Map(in_step(runtime, publish))
         )
-
-    def numbered(self, _: Any) -> Iterator[tuple[InputFile, int]]:
-        self.runtime.progress.expect(SURVEYING, self.files.bytes)
-        counters: dict[str | None, Iterator[int]] = defaultdict(itertools.count)
-        return ((file, next(counters[file.split])) for file in self.files.all)
-
-    def scan(self, numbered: tuple[InputFile, int]) -> tuple[ScannedFile, KeySurvey]:
-        def after_piece(size: int) -> None:
-            self.runtime.progress.check()
-            self.runtime.progress.advance(SURVEYING, size)
-
-        return self.target.scan(*numbered, after_piece)
-
-    def describe(self, keys: KeySurvey, scanned: list[ScannedFile]) -> StagedDataset:
-        return self.target.describe(keys, self.files.all, scanned)
-
-    def commit(self, staged: StagedDataset) -> None:
-        refuse_changes(self.files.all, list_adoptable(self.inputs, self.target.folder, Notices()))
-        self.runtime.progress.commit(lambda: commit(self.target, staged))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwright.base.options import FLAG, TEXT, Kind, integer, option
+from shardwright.base.options import FLAG, TEXT, Kind, Options, integer, option
 from shardwright.errors import UsageError
 from shardwright.sources.table_options import INPUTS, TableOptions
 from shardwright.steps.options import StepOptions
@@ -19,96 +19,75 @@ def _beam_arguments(value: Any) -> tuple[str, ...]:
         return tuple(map(str, value))
     if not isinstance(value, Mapping):
         raise ValueError("expected a mapping of Beam's options, or a list of its flags")
-    flags = (
+    return tuple(
         {"true": f"--{name}", "false": f"--no_{name}"}.get(str(each).lower(), f"--{name}={each}")
         for name, setting in value.items()
         for each in (setting if isinstance(setting, list) else [setting])
         if str(each).lower() != "false" or f"--no_{name}" in OFF_SWITCHES
     )
-    return tuple(flags)
 
 
 _SPANS = Kind("str", "TEXT", str, {"type": ["string", "integer"]})
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Ends:
+class _Ends(Options):
+    affects_content = False
+
     inputs: tuple[str, ...] = option(
         INPUTS,
         (),
         "Files, folders, globs, URLs or databases. For data that is already split, each is SPLIT=INPUT.",
-        content=False,
     )
-    output: str = option(TEXT, "", "The folder or URL to write the dataset to.", "DIR", content=False)
+    output: str = option(TEXT, "", "The folder or URL to write the dataset to.", "DIR")
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Dates:
+class _Dates(Options):
     group = "Dated jobs"
+    affects_content = False
 
     date: str | None = option(
-        _SPANS,
-        None,
-        "Fills {YYYY}, {MM} and {DD}: a day, a range FIRST..LAST, or latest.",
-        "YYYY-MM-DD",
-        content=False,
+        _SPANS, None, "Fills {YYYY}, {MM} and {DD}: a day, a range FIRST..LAST, or latest.", "YYYY-MM-DD"
     )
-    span: str | None = option(
-        _SPANS, None, "Fills {SPAN}: a number, a range FIRST..LAST, or latest.", "N", content=False
-    )
+    span: str | None = option(_SPANS, None, "Fills {SPAN}: a number, a range FIRST..LAST, or latest.", "N")
     last: int | None = option(
         integer(1, 100_000),
         None,
         "Make one dataset of this many days or spans of the input, up to the one given.",
         "N",
-        content=False,
     )
     marker: str | None = option(
-        TEXT,
-        None,
-        "A file, such as _SUCCESS, that must be in an input's folder before it is read.",
-        "NAME",
-        content=False,
+        TEXT, None, "A file, such as _SUCCESS, that must be in an input's folder before it is read.", "NAME"
     )
-    allow_new_columns: bool = option(
-        FLAG, False, "Let a dated job add new columns to its pinned schema.", content=False
-    )
+    allow_new_columns: bool = option(FLAG, False, "Let a dated job add new columns to its pinned schema.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(_Dates, TableOptions, StepOptions, WriteOptions, _Ends):
-    force: bool = option(FLAG, False, "Build the dataset again even if it is up to date.", content=False)
+    affects_content = False
+
+    force: bool = option(FLAG, False, "Build the dataset again even if it is up to date.")
     workers: int | None = option(
         integer(1),
         None,
         "How many workers to use. Locally, one for each core, or just one for many tiny files.",
-        content=False,
     )
     scratch: str | None = option(
-        TEXT,
-        None,
-        "Where a local run keeps its shuffle. By default, on the output's disk.",
-        "DIR",
-        content=False,
+        TEXT, None, "Where a local run keeps its shuffle. By default, on the output's disk.", "DIR"
     )
-    dry_run: bool = option(
-        FLAG, False, "Check the job and show its plan, but write and submit nothing.", content=False
-    )
+    dry_run: bool = option(FLAG, False, "Check the job and show its plan, but write and submit nothing.")
     runner: str | None = option(
         TEXT,
         None,
         "DirectRunner (local, the default), FlinkRunner, SparkRunner, PortableRunner or DataflowRunner.",
         "NAME",
-        content=False,
     )
-    wait: bool = option(
-        FLAG, True, "Wait for a remote job to end, or return once it is submitted.", content=False
-    )
+    wait: bool = option(FLAG, True, "Wait for a remote job to end, or return once it is submitted.")
     beam: tuple[str, ...] = option(
         Kind("dict or list", "FLAG", _beam_arguments, {"type": ["object", "array"]}),
         (),
         "Beam's own options. On the command line they are flags like any other, or follow a lone --.",
-        content=False,
     )
 
     def __post_init__(self) -> None:

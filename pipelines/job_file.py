@@ -33,12 +33,9 @@ def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:
             options[name] = [step.located(folder) for step in value]
         elif name in ("file_root", "depends_on"):
             options[name] = [locate(each, folder) for each in value]
-        elif (
-            name in ("output", "schema", "scratch", "fitted")
-            and isinstance(value, str)
-            and not is_inline(value)
-        ):
-            options[name] = locate(value, folder)
+        elif name in ("output", "schema", "scratch", "fitted"):
+            is_location = isinstance(value, str) and not is_inline(value)
+            options[name] = locate(value, folder) if is_location else value
         elif name in ("map", "map_batches"):
             module, _, function = value.rpartition(":")
             beside = locate(module if module.endswith(".py") else f"{module}.py", folder)

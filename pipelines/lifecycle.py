@@ -4,13 +4,14 @@ import dataclasses
 import os
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from shardwright import storage
 from shardwright.base.notices import Notices, log_notice
 from shardwright.base.units import counted
-from shardwright.commit.destination import not_published, refuse_to_overwrite
+from shardwright.commit.destination import differences, not_published, refuse_to_overwrite
 from shardwright.commit.folder import FolderState
 from shardwright.commit.leftovers import clear_leftovers, remove_staging, staging_in_use
 from shardwright.commit.publish import check_no_rival, finish_waiting_commit
@@ -19,14 +20,19 @@ from shardwright.commit.target import Target
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import DataError, DatasetError, ShardwrightError, StorageError, UsageError, suggest
 from shardwright.pipelines.job import Job
+from shardwright.pipelines.runners import Submission
 from shardwright.pipelines.runners.beam_start import import_beam
 from shardwright.pipelines.runners.local import LocalRunner
-from shardwright.pipelines.runners.protocol import Detached, Runner, Submission
-from shardwright.pipelines.summary import Summary, with_manifest
+from shardwright.pipelines.summary import Summary, summary_of
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
+from shardwright.sources.listing.versions import describe_inputs
 from shardwright.storage.lock import disown, new_owner
+from shardwright.table.files import InputFile
+
+if TYPE_CHECKING:
+    from shardwright.pipelines.runners.remote import RemoteRunner
 
 T = TypeVar("T", bound=Target)
 
@@ -38,44 +44,42 @@ class Run(ABC, Generic[T]):
     """One run of a job whose locations hold no placeholders. A subclass says what it reads and builds."""
 
     target: T
+    recipe: Mapping[str, Any]  # All that decides the dataset, but for its inputs.
+    runner: "LocalRunner | RemoteRunner"
     reads_database = False
 
-    def __init__(self, job: Job, runner: Runner | None = None, on_progress: OnProgress | None = None) -> None:
+    def __init__(self, job: Job, on_progress: OnProgress | None = None) -> None:
         if not job.output:
             raise UsageError("No output was given. Name a folder with --output.")
         self.job, self.folder = job, storage.normalize(job.output)
         self.notices, self.runtime = Notices(), Runtime()
-        if runner is None and job.is_local:
+        self.files = FileList(())
+        self.other_files: Sequence[InputFile] = ()  # Of the tables that steps name.
+        if job.is_local:
             self.runtime = Runtime.local(SupervisedProgress(on_progress), job.scratch)
-            runner = LocalRunner(self.runtime)
-        self._runner = runner
+            self.runner = LocalRunner(job, self.runtime)
 
     @abstractmethod
     def prepare(self, owner: str) -> list[str]:
-        """Sets the `target` from the job alone. Gives the locations that workers will read."""
+        """Sets the `target` and the `recipe` from the job alone. Gives the locations that workers read."""
 
     @abstractmethod
-    def list_inputs(self) -> FileList: ...
-
-    @abstractmethod
-    def differences(self, state: FolderState) -> list[str]:
-        """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
+    def list_inputs(self) -> None:
+        """Sets the `files` and the `other_files`."""
 
     @abstractmethod
     def build(self, pipeline: Any) -> None: ...
 
-    def other_input_bytes(self) -> int:
-        return 0
+    def differences(self, state: FolderState) -> list[str]:
+        """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
+        return differences(state, self.recipe, describe_inputs([*self.files.all, *self.other_files]))
 
-    def reasons_to_replace(self, state: FolderState) -> list[str]:
+    def reasons_to_replace(self, state: FolderState, manifest: Manifest) -> list[str]:
         return self.differences(state)
 
-    def doubts(self, manifest: Manifest) -> list[str]:
-        """Notices of why a dataset with no differences must be built again all the same."""
-        return []
-
-    def check_kept(self, manifest: Manifest) -> None:
-        """May refuse a dataset that would pass for up to date."""
+    def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
+        """Whether a dataset with no differences is up to date. `is_new` if this run finished its commit."""
+        return True
 
     def before_building(self, state: FolderState) -> None:
         """May refuse the job, once it is known to have work to do."""
@@ -100,36 +104,33 @@ class Run(ABC, Generic[T]):
     def _check_and_run(self, owner: str) -> Summary:
         finished = self._prepares_from_output() and self._finish_commit()
         locations = self.prepare(owner)
-        runner = self._runner or remote_runner(self.job)
-        runner.check(self.job, [*locations, self.folder])
+        if not self.job.is_local:
+            self.runner = remote_runner(self.job)
+        self.runner.check([*locations, self.folder])
         if self.job.dry_run and (self.reads_database or not self.job.is_local):
             what = "from a database" if self.job.is_local else "for a remote runner"
             self.notices.add(f"A dry run {what} makes no connection, so no file was looked at.")
-            return self._dry_run(runner)
+            return self._dry_run()
         finished = finished or self._finish_commit()
-        files, state = self.list_inputs(), self._read_folder()
-        may_resume = self.runtime.is_local and not self.job.force
-        self._checkpoints = CheckpointFolder(
-            self.target, self.job.scratch, self.identity() if may_resume else None
-        )
+        self.list_inputs()
+        state = self._read_folder()
+        identity = self.identity() if self.runtime.is_local and not self.job.force else None
+        self._checkpoints = CheckpointFolder(self.target, self.job.scratch, identity)
         with closing(self._checkpoints):
             if not self.job.dry_run:
                 clear_leftovers(self.folder, self.target.shares_folder, self._checkpoints.look())
             if (summary := self._keep(state, finished)) and self._checkpoints.is_held:
                 self._tidy()
-            if isinstance(runner, Detached):
-                self.runtime = runner.runtime(self.target.staging, files.bytes + self.other_input_bytes())
-            summary = summary or self._make(state, runner)
-        size = {"input_files": len(files.all), "input_bytes": files.bytes}
+            summary = summary or self._make(state)
+        size = {"input_files": self.files.count, "input_bytes": self.files.bytes}
         return dataclasses.replace(summary, details=size | summary.details)
 
     def _prepares_from_output(self) -> bool:
         """Other jobs are checked first, so that a wrong one is refused before any connection is made."""
         given = (self.job.fitted, self.job.schema)
         urls = (storage.normalize(each) for each in given if isinstance(each, str | os.PathLike))
-        return any(
-            f"{storage.resolved(url)}/".startswith(f"{storage.resolved(self.folder)}/") for url in urls
-        )
+        folders = (f"{storage.resolved(url)}/" for url in urls)
+        return any(each.startswith(f"{storage.resolved(self.folder)}/") for each in folders)
 
     def _finish_commit(self) -> bool:
         """Any job's commit is finished, even if the input has gone: until then the folder has no dataset."""
@@ -137,32 +138,29 @@ class Run(ABC, Generic[T]):
 
     def _keep(self, state: FolderState, finished_commit: bool) -> Summary | None:
         """None where the dataset has to be made."""
-        if not (state.manifest and state.has_dataset()):
+        if not ((manifest := state.manifest) and state.has_dataset()):
             return None
-        reasons = self.reasons_to_replace(state)
+        reasons = self.reasons_to_replace(state, manifest)
         if reasons and not self.job.overwrite:
             raise refuse_to_overwrite(self.folder, reasons)
-        if reasons or self.job.force:
+        if reasons or self.job.force or not self.may_keep(manifest, is_new=finished_commit):
             return None
-        if not finished_commit and (doubts := self.doubts(state.manifest)):
-            for doubt in doubts:
-                self.notices.add(doubt)
-            return None
-        self.check_kept(state.manifest)
-        summary = Summary("up to date", self.folder)
         if finished_commit:
-            summary = Summary("written", self.folder, notices=[*state.manifest.notices, _ONLY_FINISHED])
-        return with_manifest(summary, state.manifest)
+            return summary_of(manifest, "written", self.folder, notices=[*manifest.notices, _ONLY_FINISHED])
+        return summary_of(manifest, "up to date", self.folder)
 
-    def _make(self, state: FolderState, runner: Runner) -> Summary:
+    def _make(self, state: FolderState) -> Summary:
+        if not isinstance(self.runner, LocalRunner):
+            input_bytes = self.files.bytes + sum(file.size for file in self.other_files)
+            self.runtime = self.runner.runtime(self.target.staging, input_bytes)
         self.before_building(state)
         self.target = dataclasses.replace(self.target, replaces=state.digest)
         if self.job.dry_run:
-            summary = self._dry_run(runner)
+            summary = self._dry_run()
             if state.waiting_commit():
                 summary.notices.append("A run would first finish the commit that an earlier run left.")
             return summary
-        submission = self._submit(runner)
+        submission = self._submit()
         if not submission.finished:
             return Summary("submitted", self.folder, details=dict(submission.details))
         self._tidy()
@@ -177,22 +175,22 @@ class Run(ABC, Generic[T]):
         with suppress(StorageError):
             clear_leftovers(self.folder, self.target.shares_folder)
 
-    def _dry_run(self, runner: Runner) -> Summary:
-        details = self.plan() | runner.run(self.job, self.build).details
+    def _dry_run(self) -> Summary:
+        details = {**self.plan(), **self.runner.run(self.build).details}
         if self.target.replaces:
             details["replaces"] = "the dataset that is there"
         return Summary("planned", self.folder, details=details)
 
-    def _submit(self, runner: Runner) -> Submission:
+    def _submit(self) -> Submission:
         store = storage.store_for(self.folder)
         existed = store.is_folder(self.folder)
         try:
             with staging_in_use(self.target):
                 if self.runtime.scratch and self._checkpoints.take():
                     self.runtime.scratch.resumable = self._checkpoints.path, self._checkpoints.key
-                return runner.run(self.job, self.build)
+                return self.runner.run(self.build)
         except BaseException as error:
-            if not (isinstance(runner, Detached) and runner.may_be_running):
+            if isinstance(self.runner, LocalRunner) or not self.runner.may_be_running:
                 # A job that is refused would be refused again, so nobody will resume it.
                 if isinstance(error, DataError | UsageError | DatasetError) or not self._checkpoints.has_work:
                     self._checkpoints.clear()
@@ -205,9 +203,8 @@ class Run(ABC, Generic[T]):
                     store.remove_if_empty(self.folder)
             if isinstance(error, FileNotFoundError):
                 check_no_rival(self.target)
-                raise StorageError(
-                    f"{error.filename or error} went missing during the run. Run again."
-                ) from error
+                missing = error.filename or error
+                raise StorageError(f"{missing} went missing during the run. Run again.") from error
             raise
 
     def _tell_of_waiting_commit(self) -> None:
@@ -227,15 +224,15 @@ class Run(ABC, Generic[T]):
         progress = self.runtime.progress
         if isinstance(progress, SupervisedProgress) and not progress.published:
             notices = ["Another run published the same dataset first."]
-            return with_manifest(Summary("up to date", self.folder, notices=notices), state.manifest)
-        summary = Summary("written", self.folder, notices=state.manifest.notices, details=submission.details)
-        return with_manifest(summary, state.manifest)
+            return summary_of(state.manifest, "up to date", self.folder, notices=notices)
+        notices, details = state.manifest.notices, dict(submission.details)
+        return summary_of(state.manifest, "written", self.folder, notices=notices, details=details)
 
     def _read_folder(self) -> FolderState:
         return FolderState.read(self.folder, self.target.shares_folder)
 
 
-def remote_runner(job: Job) -> Runner:
+def remote_runner(job: Job) -> "RemoteRunner":
     """The runner that a job names, where it works on other machines."""
     import_beam(for_local_run=False)
     from apache_beam.runners.portability.flink_runner import FlinkRunner
@@ -251,12 +248,11 @@ def remote_runner(job: Job) -> Runner:
 
     name = str(job.runner)
     if name.lower().removesuffix("runner") == "dataflow":
-        return Dataflow()
+        return Dataflow(job)
     try:
         beam_runner = create_runner(name)
     except (ValueError, ImportError, AttributeError):
-        raise UsageError(
-            f"--runner: found {name!r}. {suggest(name, _USUAL_RUNNERS, 'usual runners')}"
-        ) from None
+        hint = suggest(name, _USUAL_RUNNERS, "usual runners")
+        raise UsageError(f"--runner: found {name!r}. {hint}") from None
     kinds = {FlinkRunner: Flink, SparkRunner: Spark, PortableRunner: Portable, object: RemoteRunner}
-    return next(ours for theirs, ours in kinds.items() if isinstance(beam_runner, theirs))(beam_runner)
+    return next(ours for theirs, ours in kinds.items() if isinstance(beam_runner, theirs))(job, beam_runner)

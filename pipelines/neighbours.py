@@ -21,7 +21,7 @@ from shardwright.steps.nodes import JobStep
 from shardwright.steps.patterns import is_glob, overlap
 from shardwright.steps.registry import parse_steps
 from shardwright.steps.rowwise.sample import Sample
-from shardwright.storage.dated import Pattern, is_dated, span_label
+from shardwright.storage.dated import Found, Pattern, is_dated, span_label
 
 
 def locations_in(steps: Sequence[JobStep]) -> list[str]:
@@ -125,19 +125,29 @@ def _days_for(step: Joining, pattern: Pattern, spans: range) -> tuple[range, boo
     return range(spans.start, spans.stop + days), True
 
 
-def _located(pattern: Pattern, days: range, marker: str | None) -> dict[int, str]:
-    """The newest version of each day, from the table's first on."""
+def newest_versions(pattern: Pattern, days: range) -> dict[int, Found]:
+    """For each of these days that is there."""
     found = pattern.find(days)
     newest = {each.span: each for each in found}
     for each in found:
         if each.version == newest[each.span].version and each != newest[each.span]:
             label = span_label(each.span, pattern.by_date)
             raise DataError(f"Both {each.location} and {newest[each.span].location} fit {label}.")
+    return newest
+
+
+def place_of(pattern: Pattern, day: int) -> str:
+    """For a message about a day whose version is not known."""
+    return pattern.text if pattern.has_version else pattern.fill(day)
+
+
+def _located(pattern: Pattern, days: range, marker: str | None) -> dict[int, str]:
+    """Every day must be there, from the table's first on."""
+    newest = newest_versions(pattern, days)
     first = days.start if days.start in newest else next((each.span for each in pattern.find()), days[-1])
     for day in range(max(days.start, first), days.stop):
         if day not in newest:
-            place = pattern.text if pattern.has_version else pattern.fill(day)
-            label = span_label(day, pattern.by_date)
+            label, place = span_label(day, pattern.by_date), place_of(pattern, day)
             raise InputNotReadyError(f"A step needs its table for {label}, which is not there yet: {place}")
         if marker and (missing := missing_marker(newest[day].location, marker)):
             raise InputNotReadyError(f"A step's table is not complete yet: {missing} is not there.")
@@ -152,12 +162,8 @@ def _feeding(steps: Sequence[JobStep]) -> list[JobStep]:
             f"runs. List sample after {steps[-1].name}, or give it a `key` and no `splits`."
         )
     for at, fit in enumerate(steps):
-        used = [
-            name
-            for later in steps[at + 1 :]
-            if not later.effects.is_encoding
-            for name in later.effects.inputs
-        ]
+        later = (step.effects for step in steps[at + 1 :] if not step.effects.is_encoding)
+        used = [name for effects in later for name in effects.inputs]
         if fit.effects.is_encoding and (column := overlap(fit.effects.changes, used)):
             raise steps[-1].refusal(
                 f"it reads the neighbouring days, but {fit.name} encodes {column!r} for this day alone. "

@@ -1,17 +1,15 @@
 """Dated jobs: choosing the days or spans, and running each as a plain job."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import islice
-from typing import Any
 
 from shardwright import storage
-from shardwright.errors import DataError, InputNotReadyError, RacedError, ShardwrightError, UsageError
+from shardwright.errors import InputNotReadyError, RacedError, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.neighbours import locations_in, queries_in, with_days
-from shardwright.pipelines.runners.protocol import Runner
-from shardwright.pipelines.running import Day, run_job
+from shardwright.pipelines.neighbours import locations_in, newest_versions, place_of, queries_in, with_days
+from shardwright.pipelines.running import Conversion, Day
 from shardwright.pipelines.summary import Summary, failure
 from shardwright.plan.input_spec import InputSpec
 from shardwright.runtime.progress import OnProgress
@@ -22,12 +20,14 @@ from shardwright.storage.dated import LATEST, Pattern, is_dated, parse_spans, re
 # A day can lose one race for each pin: the fit, the growth of its vocabularies, the rules and the schema.
 _MOST_RACES = 4
 
+ShowProgress = Callable[[], AbstractContextManager[OnProgress | None]]  # It is entered for each run.
+
 
 class Schedule:
     """The runs of a job: one, unless it is dated and given a range."""
 
-    def __init__(self, job: Job, runner: Runner | None = None, on_progress: OnProgress | None = None) -> None:
-        self._job, self._runner, self._on_progress = job, runner, on_progress
+    def __init__(self, job: Job, show_progress: ShowProgress = nullcontext) -> None:
+        self._job, self._show_progress = job, show_progress
         self._inputs = parse_inputs(job.inputs)
         self._output = Pattern(storage.normalize(job.output)) if is_dated(job.output) else None
         self._dated = [Pattern(each.location) for each in self._inputs if is_dated(each.location)]
@@ -36,14 +36,13 @@ class Schedule:
                 raise UsageError(f"{flag} is empty. If a variable gives it, check that the variable is set.")
         self._choice = job.date or job.span
         self._tables = locations_in(job.steps)
-        self._queries = [*job.dated, *queries_in(job.steps)]
         for location in (*job.inputs, *self._tables, job.output, job.table or ""):
             refuse_misspelt(location)
         self._check_placeholders()
 
     def run_one(self) -> Summary:
         if self._choice is None:
-            return self._run(self._job, self._inputs, None)
+            return self._run(self._job, None)
         (span,) = self._spans()
         return self._run_span(span)
 
@@ -54,28 +53,15 @@ class Schedule:
             try:
                 yield self._run_span(span)
             except ShardwrightError as error:
-                yield self._failure(span, error)
+                output = place_of(self._output, span) if self._output else self._job.output
+                yield failure(error, output, self._label(span))
 
-    def resolved_inputs(self) -> list[Input]:
-        return self._inputs if self._choice is None else self._inputs_of(self._spans()[-1])[0]
-
-    def resolved_options(self) -> Job:
-        filled = self._job.for_span(self._inputs[0].location, self._spans()[-1]) if self._choice else {}
-        return dataclasses.replace(self._job, **filled)
-
-    def resolved_steps(self) -> tuple[Any, ...]:
-        return self._job.steps if self._choice is None else self._steps_of(self._spans()[-1])
-
-    def _steps_of(self, span: int) -> tuple[Any, ...]:
-        first = dataclasses.replace(self._job, steps=(), select=(), fitted=None).all_steps()
-        return tuple(with_days(self._job, [*first, *self._job.steps], self._window(span))[len(first) :])
+    def last_job(self) -> Job:
+        return self._job if self._choice is None else self._job_for(self._spans()[-1])
 
     def _check_placeholders(self) -> None:
-        patterns = [
-            *self._dated,
-            *map(Pattern, filter(is_dated, [*self._tables, *self._queries])),
-            *filter(None, [self._output]),
-        ]
+        others = filter(is_dated, [*self._tables, *self._job.dated, *queries_in(self._job.steps)])
+        patterns = [*self._dated, *map(Pattern, others), *filter(None, [self._output])]
         if len({pattern.by_date for pattern in patterns}) > 1:
             raise UsageError("Use {SPAN} or {YYYY}, {MM} and {DD} throughout a job, not both.")
         if self._job.last and self._job.dated:
@@ -112,16 +98,22 @@ class Schedule:
             raise InputNotReadyError(f"Nothing matches {self._dated[0].text} yet.")
         return [max(spans)]
 
-    def _window(self, span: int) -> range:
-        return range(span + 1 - (self._job.last or 1), span + 1)
-
-    def _inputs_of(self, span: int) -> tuple[list[Input], int]:
-        """Those of its whole window, oldest first, with the version of the last day."""
-        if self._window(span).start < 0 and self._job.span:
-            raise UsageError(f"--last {self._job.last} reaches back before span 0.")
-        days = [self._inputs_on(day) for day in self._window(span)]
-        inputs = [each for found, _ in days[:-1] for each in found if each not in self._inputs]
-        return inputs + days[-1][0], days[-1][1]
+    def _job_for(self, span: int) -> Job:
+        """With its placeholders filled. Its inputs are those of its whole window, oldest first."""
+        job, window = self._job, range(span + 1 - (self._job.last or 1), span + 1)
+        if window.start < 0 and job.span:
+            raise UsageError(f"--last {job.last} reaches back before span 0.")
+        *earlier, (last, version) = map(self._inputs_on, window)
+        inputs = [each for found, _ in earlier for each in found if each not in self._inputs] + last
+        # Options such as --where stand for steps, which the rows of neighbouring days go through too.
+        first = dataclasses.replace(job, steps=(), select=(), fitted=None).all_steps()
+        return dataclasses.replace(
+            job,
+            inputs=tuple(map(str, inputs)),
+            output=self._output.fill(span, version) if self._output else job.output,
+            steps=tuple(with_days(job, [*first, *job.steps], window)[len(first) :]),
+            **job.for_span(inputs[0].location, span),
+        )
 
     def _inputs_on(self, span: int) -> tuple[list[Input], int]:
         """With the greatest version, on which all inputs must agree."""
@@ -134,56 +126,35 @@ class Schedule:
             if is_server(each.location):
                 inputs.append(Input(pattern.fill(span), each.split))
                 continue
-            if not (found := pattern.find(span)):
-                place = pattern.text if pattern.has_version else pattern.fill(span)
+            if not (newest := newest_versions(pattern, range(span, span + 1)).get(span)):
+                place = place_of(pattern, span)
                 raise InputNotReadyError(f"The input for {self._label(span)} is not there yet: {place}")
-            newest = [one for one in found if one.version == found[-1].version]
-            if len(newest) > 1:
-                raise DataError(
-                    f"Both {newest[0].location} and {newest[1].location} fit {self._label(span)}."
-                )
-            inputs.append(Input(newest[0].location, each.split))
+            inputs.append(Input(newest.location, each.split))
             if pattern.has_version:
-                versions[newest[0].version] = newest[0].location
+                versions[newest.version] = newest.location
         if len(versions) > 1:
             raise InputNotReadyError(f"The inputs' newest versions differ: {' and '.join(versions.values())}")
         return inputs, max(versions, default=0)
 
     def _run_span(self, span: int) -> Summary:
-        inputs, version = self._inputs_of(span)
-        output = self._output.fill(span, version) if self._output else self._job.output
-        job = dataclasses.replace(
-            self._job,
-            inputs=tuple(map(str, inputs)),
-            output=output,
-            steps=self._steps_of(span),
-            **self._job.for_span(inputs[0].location, span),
-        )
-        day = Day(self._output, span) if self._output else None
+        job, day = self._job_for(span), Day(self._output, span) if self._output else None
         try:
-            return dataclasses.replace(self._run(job, inputs, day), span=self._label(span))
+            return dataclasses.replace(self._run(job, day), span=self._label(span))
         except NoInputError as error:
-            if error.location in (
-                *self._tables,
-                *(each.location for each in self._inputs),
-            ):  # It is not a dated one.
+            as_written = (*self._tables, *(each.location for each in self._inputs))
+            if error.location in as_written:  # It is not dated, so waiting would not help.
                 raise
             raise InputNotReadyError(f"The input for {self._label(span)} is not there yet. {error}") from None
 
-    def _run(self, job: Job, inputs: Sequence[Input], day: Day | None) -> Summary:
-        for each in inputs:
+    def _run(self, job: Job, day: Day | None) -> Summary:
+        for each in parse_inputs(job.inputs):
             if job.marker and (marker := missing_marker(each.location, job.marker)):
                 raise InputNotReadyError(f"The input is not complete yet: {marker} is not there.")
-        for _ in range(_MOST_RACES):
-            with suppress(RacedError):
-                return run_job(job, self._runner, self._on_progress, day)
-        return run_job(job, self._runner, self._on_progress, day)
-
-    def _failure(self, span: int, error: ShardwrightError) -> Summary:
-        output = (
-            self._job.output if self._output is None or self._output.has_version else self._output.fill(span)
-        )
-        return failure(error, output, self._label(span))
+        with self._show_progress() as on_progress:
+            for _ in range(_MOST_RACES):
+                with suppress(RacedError):
+                    return Conversion(job, on_progress, day).run()
+            return Conversion(job, on_progress, day).run()
 
     def _label(self, span: int) -> str:
         return span_label(span, by_date=self._job.date is not None)

@@ -48,20 +48,18 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it."""
-        return dataclasses.asdict(dataclasses.replace(self, error=None)) | {
-            "error": self.error and str(self.error)
-        }
+        fields = dataclasses.asdict(dataclasses.replace(self, error=None))
+        return fields | {"error": self.error and str(self.error)}
 
 
 def failure(error: ShardwrightError, output: str, span: str | None) -> Summary:
-    return Summary(
-        "not ready" if isinstance(error, InputNotReadyError) else "failed", output, span, error=error
-    )
+    status: Status = "not ready" if isinstance(error, InputNotReadyError) else "failed"
+    return Summary(status, output, span, error=error)
 
 
-def with_manifest(summary: Summary, manifest: Manifest) -> Summary:
+def summary_of(manifest: Manifest, status: Status, output: str, **more: Any) -> Summary:
     splits = {
         s.name: {"records": s.records, "shards": len(s.shards), "bytes": s.bytes} for s in manifest.splits
     }
-    rows = {name: getattr(manifest.rows, name) for name in manifest.rows.__struct_fields__}
-    return dataclasses.replace(summary, rows=rows, splits=splits, steps=msgspec.to_builtins(manifest.steps))
+    rows, steps = msgspec.structs.asdict(manifest.rows), msgspec.to_builtins(manifest.steps)
+    return Summary(status, output, rows=rows, splits=splits, steps=steps, **more)

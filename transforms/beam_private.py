@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import grpc
+from apache_beam import Pipeline
 from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 from apache_beam.runners.worker import opcounters, sdk_worker, statesampler
 from apache_beam.transforms import core
@@ -39,6 +40,13 @@ class FlagParser(_BeamArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"Beam's {message}.")
+
+
+def new_pipeline(runner: Any, options: PipelineOptions) -> Pipeline:
+    """Beam gives each a temporary folder, which only `run` removes. Only Java's transforms would use it."""
+    pipeline = Pipeline(runner, options)
+    os.rmdir(pipeline.local_tempdir)
+    return pipeline
 
 
 def has_dataflow_client() -> bool:

@@ -6,10 +6,10 @@ import inspect
 import math
 import os
 import re
-import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from textwrap import fill, indent
 from typing import Any, ClassVar, Self, TypeVar
 
 from shardwright.base.passwords import without_logins
@@ -44,6 +44,10 @@ class Option:
         name = self.name.removesuffix("s") if self.kind.repeats else self.name
         return "--" + name.replace("_", "-")
 
+    @property
+    def has_default(self) -> bool:
+        return self.default not in (None, (), "")
+
     def parse(self, value: Any) -> Any:
         try:
             return self.kind.parse(value)
@@ -63,21 +67,20 @@ def option(kind: Kind, default: Any, help: str, metavar: str | None = None, *, c
 class Options:
     """The base of every group of options."""
 
+    # A class sets these for the options that it declares itself.
     group: ClassVar[str] = "Running"
+    affects_content: ClassVar[bool] = True
 
     @classmethod
     @functools.cache
     def declared(cls) -> Sequence[Option]:
-        owners = {name: base for base in cls.__mro__ for name in inspect.get_annotations(base)}
-        return [
-            Option(
-                f.name,
-                default=f.default,
-                group=vars(owners[f.name]).get("group", Options.group),
-                **f.metadata,
-            )
-            for f in dataclasses.fields(cls)
-        ]
+        owners = {name: vars(base) for base in cls.__mro__ for name in inspect.get_annotations(base)}
+        declared = []
+        for field in dataclasses.fields(cls):
+            owner, said = {**vars(Options), **owners[field.name]}, dict(field.metadata)
+            said["affects_content"] &= owner["affects_content"]
+            declared.append(Option(field.name, default=field.default, group=owner["group"], **said))
+        return declared
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
@@ -202,11 +205,9 @@ def with_option_docs(options: Iterable[Option]) -> Callable[[Documented], Docume
     """Puts a NumPy-style entry for each option where a docstring says `{options}`."""
     entries = []
     for each in options:
-        default = "optional" if each.default in (None, (), "") else f"default {each.default!r}"
+        default = f"default {each.default!r}" if each.has_default else "optional"
         help = re.sub(r"--(\w[\w-]*)", lambda flag: f"`{flag[1].replace('-', '_')}`", each.help)
-        entries.append(
-            f"{each.name} : {each.kind.name}, {default}\n{textwrap.indent(textwrap.fill(help, 96), '    ')}"
-        )
+        entries += [f"{each.name} : {each.kind.name}, {default}", indent(fill(help, 96), "    ")]
 
     def document(target: Documented) -> Documented:
         target.__doc__ = inspect.cleandoc(target.__doc__ or "").replace("{options}", "\n".join(entries))

@@ -61,38 +61,31 @@ def _name(value: Any) -> str:
 @dataclass(frozen=True, kw_only=True)
 class _Bounds(Options):
     group = "Bad rows and bounds"
+    affects_content = False
 
     max_rejects: int | str = option(
         Kind("int or str", "N|P%", _budget, {"type": ["string", "integer"]}),
         0,
         "How many bad rows may be set aside in rejects.jsonl, as a count or a share of the rows read.",
-        content=False,
     )
-    min_rows: int | None = option(
-        integer(0), None, "Fail, and commit nothing, with fewer rows than this.", content=False
-    )
-    max_rows: int | None = option(
-        integer(0), None, "Fail, and commit nothing, with more rows than this.", content=False
-    )
+    min_rows: int | None = option(integer(0), None, "Fail, and commit nothing, with fewer rows than this.")
+    max_rows: int | None = option(integer(0), None, "Fail, and commit nothing, with more rows than this.")
     max_missing: Mapping[str, float] | None = option(
         Kind("str or dict", "FEATURE=P%,...", _shares, TEXT_OR_MAPPING),
         None,
         "Fail, and commit nothing, where a feature is missing from a greater share of the rows.",
-        content=False,
     )
     max_unknown: Mapping[str, float] | None = option(
         Kind("str, float or dict", "[COL=]P%,...", _bounds, _BOUNDS),
         None,
         "Fail, and commit nothing, where a vocabulary lacks a greater share of a column's values. "
         "By default, 30 points over the share in the fit's own data.",
-        content=False,
     )
     max_drift: Mapping[str, float] | None = option(
         Kind("str, float or dict", "[COL=]D,...", _bounds, _BOUNDS),
         None,
         "Fail, and commit nothing, where a column's total variation distance from the last good day is "
         "greater. It lies between 0 and 1.",
-        content=False,
     )
 
 

@@ -7,7 +7,7 @@ import click
 
 from shardwright.base.units import counted, format_bytes
 from shardwright.errors import UsageError
-from shardwright.launch.console import json_flag, print_json, print_steps, print_table, printable
+from shardwright.launch.console import json_flag, print_json, print_line, print_steps, print_table, printable
 from shardwright.launch.dataset_flags import splits_flag, takes_dataset
 from shardwright.report.wording import format_share, format_value, visible
 
@@ -55,28 +55,17 @@ def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json:
 
 def _print_splits(summary: dict[str, Any]) -> None:
     total = summary["records"]
-    click.secho(
-        printable(f"{summary['name']}: {counted(total, 'record')}, {format_bytes(summary['bytes'])}"),
-        bold=True,
-    )
+    title = f"{summary['name']}: {counted(total, 'record')}, {format_bytes(summary['bytes'])}"
+    click.secho(printable(title), bold=True)
     for origin in summary["folders"]:
-        click.echo(printable(f"  {origin['folder']}  ({_made(origin)})"))
+        print_line(f"  {origin['folder']}  ({_made(origin)})")
         print_steps(origin.get("steps", ()))
+    rows = []
+    for name, split in summary["splits"].items():
+        records, shards, size = split["records"], len(split["shard_lengths"]), format_bytes(split["bytes"])
+        rows.append((name, f"{records:,}", format_share(records, total), f"{shards:,}", size))
     click.echo()
-    print_table(
-        ("split", "records", "share", "shards", "size"),
-        (
-            (
-                name,
-                f"{split['records']:,}",
-                format_share(split["records"], total),
-                f"{len(split['shard_lengths']):,}",
-                format_bytes(split["bytes"]),
-            )
-            for name, split in summary["splits"].items()
-        ),
-        numeric=(1, 2, 3, 4),
-    )
+    print_table(("split", "records", "share", "shards", "size"), rows, numeric=(1, 2, 3, 4))
 
 
 def _print_features(summary: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import islice
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import click
@@ -14,12 +15,11 @@ import click
 from shardwright import storage
 from shardwright.base.units import counted, format_bytes
 from shardwright.errors import DatasetError, UsageError
-from shardwright.launch.console import json_flag, print_json, print_notice, print_table, printable
+from shardwright.launch.console import json_flag, print_json, print_line, print_notice, print_table
 from shardwright.launch.dataset_flags import split_flag, splits_flag, takes_dataset, takes_folders
 
 if TYPE_CHECKING:
     from shardwright.dataset.folder import Folder
-    from shardwright.reading.checks.disjoint import Overlap
     from shardwright.reading.dataset import Dataset
     from shardwright.reading.window import Window
 
@@ -101,20 +101,13 @@ def diff(first: str, second: str, split: str, as_json: bool) -> None:
     counts = ([name, *("-" if n is None else f"{n:,}" for n in both)] for name, both in found.records.items())
     print_table(("split", "A", "B"), counts, numeric=(1, 2))
     click.echo()
-    lines = (
-        [
-            each.name,
-            "-" if each.drift is None else f"{each.drift:.3f}",
-            _from_to(each.types),
-            _from_to([f"{share:.1%}" for share in each.missing])
-            if each.missing and any(each.missing)
-            else "",
-            _from_to(each.encodings) + " (differs)" * (each.same_encoding is False)
-            if any(each.encodings)
-            else "",
-        ]
-        for each in found.columns
-    )
+    lines = []
+    for each in found.columns:
+        drift = "-" if each.drift is None else f"{each.drift:.3f}"
+        gaps = each.missing or ()
+        missing = _from_to([f"{share:.1%}" for share in gaps]) if any(gaps) else ""
+        encoding = _from_to(each.encodings) + " (differs)" * (each.same_encoding is False)
+        lines.append([each.name, drift, _from_to(each.types), missing, encoding * any(each.encodings)])
     print_table(("column", "drift", "type", "missing", "encoding"), lines, numeric=(1,))
 
 
@@ -136,9 +129,7 @@ def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
       shardwright instructions out --split 'train[:90%]+test'
     """
     keys = ("filename", "skip", "take", "examples_in_shard")
-    parts = [
-        (p.filename, p.skip, p.take, p.examples_in_shard) for p in dataset.splits[split].file_instructions
-    ]
+    parts = list(map(attrgetter(*keys), dataset.splits[split].file_instructions))
     if as_json:
         print_json([dict(zip(keys, part, strict=True)) for part in parts])
     else:
@@ -177,26 +168,30 @@ def verify(
         faults += verify_folder(folder)
     records = sum(folder.records for folder in folders)
     shards = sum(split.num_shards for folder in folders for split in folder.splits)
-    overlaps = [] if faults else [_overlap(folders, window, key) for key in disjoint]
+    overlaps = []
+    for key in () if faults else disjoint:
+        from shardwright.reading.checks.disjoint import overlap_of
+        from shardwright.reading.dataset import Dataset
+
+        overlaps.append(overlap_of(Dataset(folders, window, check_crcs=True), key.split(",")))
+        if hidden := overlaps[-1].unknown:
+            values = counted(hidden, "value")
+            print_notice(f"{key}: the id for unknown hides {values}, which cannot be compared.")
     leaks = [each for each in overlaps if each.values]
     if as_json:
-        found = {
-            "ok": not (faults or leaks),
-            "records": records,
-            "shards": shards,
-            "faults": list(map(asdict, faults)),
-        }
-        print_json(found | ({"disjoint": list(map(asdict, overlaps))} if disjoint else {}))
+        found = {"ok": not (faults or leaks), "records": records, "shards": shards}
+        compared = {"disjoint": list(map(asdict, overlaps))} if disjoint else {}
+        print_json({**found, "faults": list(map(asdict, faults)), **compared})
     elif not (faults or leaks):
         apart = f" No value of {' or '.join(disjoint)} lies in two splits." if disjoint else ""
-        click.echo(printable(f"OK: {counted(records, 'record')} in {counted(shards, 'shard')}.{apart}"))
+        print_line(f"OK: {counted(records, 'record')} in {counted(shards, 'shard')}.{apart}")
     for leak in () if as_json else leaks:
         for each in leak.examples:
             value = json.dumps(each["value"], ensure_ascii=False)[1:-1][:200]
-            click.echo(printable(f"{','.join(leak.columns)}: {value} is in {' and '.join(each['splits'])}"))
+            print_line(f"{','.join(leak.columns)}: {value} is in {' and '.join(each['splits'])}")
     for fault in () if as_json else faults:
         record = "" if fault.record is None else f"record {fault.record}: "
-        click.echo(printable(f"{fault.file}: {fault.check}: {record}{fault.problem}"))
+        print_line(f"{fault.file}: {fault.check}: {record}{fault.problem}")
     if faults:
         files = counted(len({fault.file for fault in faults}), "file")
         raise DatasetError(f"Found {counted(len(faults), 'fault')} in {files}. {REMEDY}")
@@ -206,18 +201,6 @@ def verify(
             f"Found {counted(leaks[0].values, 'value')} of {key} in two splits. "
             f"To keep each in one, convert with --split-key {key}."
         )
-
-
-def _overlap(folders: list["Folder"], window: "Window | None", key: str) -> "Overlap":
-    from shardwright.reading.checks.disjoint import overlap_of
-    from shardwright.reading.dataset import Dataset
-
-    found = overlap_of(Dataset(folders, window, check_crcs=True), key.split(","))
-    if found.unknown:
-        print_notice(
-            f"{key}: the id for unknown hides {counted(found.unknown, 'value')}, which cannot be compared."
-        )
-    return found
 
 
 @click.command()
@@ -251,7 +234,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
     if as_json:
         print_json({"output": url, "bytes": len(page)})
     else:
-        click.echo(printable(f"Wrote {url} ({format_bytes(len(page))})."))
+        print_line(f"Wrote {url} ({format_bytes(len(page))}).")
 
 
 @click.command()
@@ -289,4 +272,4 @@ def export(dataset: "Dataset", split: str, to: str, output: str, columns: str | 
     else:
         parts = ", ".join(f"{counted(count, 'record')} as {name}" for name, count in done.records.items())
         parts = parts if to == "array_record" else counted(sum(done.records.values()), "row")
-        click.echo(printable(f"Wrote {parts} to {url} ({format_bytes(done.bytes)})."))
+        print_line(f"Wrote {parts} to {url} ({format_bytes(done.bytes)}).")

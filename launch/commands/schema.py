@@ -7,22 +7,16 @@ from typing import Any
 import click
 
 from shardwright.launch.console import json_flag, print_json, print_notice, printable, showing_progress
-from shardwright.launch.flags import WithJobFlags, flags_for, given
+from shardwright.launch.flags import WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import Job
 from shardwright.sources.table_options import TableOptions
 from shardwright.steps.options import StepOptions
 
-_FLAGS = {
-    "date",
-    "span",
-    "workers",
-    *(o.name for o in (*TableOptions.declared(), *StepOptions.declared())),
-}
+_FLAGS = {"date", "span", "workers", *(o.name for o in (*TableOptions.declared(), *StepOptions.declared()))}
 
 
-@click.command(cls=WithJobFlags)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@flags_for([option for option in Job.declared() if option.name in _FLAGS])
+@click.command(cls=WithJobFlags, options=[option for option in Job.declared() if option.name in _FLAGS])
+@inputs_argument
 @json_flag
 def schema(as_json: bool, **flags: Any) -> None:
     """Print the inferred schema, as --schema takes it.
@@ -34,13 +28,14 @@ def schema(as_json: bool, **flags: Any) -> None:
       shardwright schema trips.csv > schema.yaml
     """
     from shardwright.pipelines.inspection import inspect
+    from shardwright.pipelines.schedule import Schedule
     from shardwright.report.wording import describe_step
     from shardwright.schema.files.schema_file import schema_to_dict, schema_to_yaml
     from shardwright.steps.nodes import recipe_of
 
     job = Job.of(given(flags))
     with showing_progress() as on_progress:
-        scan = inspect(job, on_progress)
+        scan = inspect(Schedule(job).last_job(), on_progress)
     for notice in scan.notices.lines():
         print_notice(notice)
     guesses = _describe(scan.origin.guesses if scan.origin else {})
@@ -64,9 +59,8 @@ def _describe(guesses: Mapping[tuple[str, str], tuple[str, int]]) -> list[str]:
             continue
         place = "" if count == files else f" for {url}{f' and {count - 1:,} more' if count > 1 else ''}"
         flag = name.replace("_", "-")
-        spelled = {"true": f"--{flag}", "false": f"--no-{flag}"}.get(
-            value.lower(), f"--{flag} {shlex.quote(value)}"
-        )
+        switches = {"true": f"--{flag}", "false": f"--no-{flag}"}
+        spelled = switches.get(value.lower(), f"--{flag} {shlex.quote(value)}")
         flags_by_place.setdefault(place, []).append(spelled)
     lines = (f"Detected{place}: {' '.join(flags)}" for place, flags in sorted(flags_by_place.items()))
     return [printable(line).replace("\n", "\\n") for line in lines]

@@ -1,33 +1,31 @@
 """The commands that make a dataset: convert, run and adopt."""
 
+import json
+import os
+import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardwright.base.units import counted, format_bytes
-from shardwright.errors import ShardwrightError
-from shardwright.launch.console import (
-    json_flag,
-    print_json,
-    print_notice,
-    print_table,
-    printable,
-    showing_progress,
-)
-from shardwright.launch.flags import WithBeamFlags, flags_for, given
+from shardwright.dataset.layout import REJECTS
+from shardwright.errors import InputNotReadyError, ShardwrightError
+from shardwright.launch import console
+from shardwright.launch.console import json_flag, print_json, print_line, print_notice
+from shardwright.launch.flags import WithBeamFlags, given, inputs_argument
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
-
-# A flag for one of a pair replaces the other in the file.
-_ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
 
 if TYPE_CHECKING:
     from shardwright.pipelines.summary import Summary
 
+# A flag for one of a pair replaces the other in the file.
+_ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
 
-@click.command(cls=WithBeamFlags)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@flags_for(Job.declared())
+
+@click.command(cls=WithBeamFlags, options=Job.declared())
+@inputs_argument
 @json_flag
 def convert(as_json: bool, **flags: Any) -> int:
     """Convert tables into a dataset of sharded TFRecords.
@@ -43,9 +41,8 @@ def convert(as_json: bool, **flags: Any) -> int:
     return _run_job(given(flags), as_json)
 
 
-@click.command(cls=WithBeamFlags)
+@click.command(cls=WithBeamFlags, options=Job.declared())
 @click.argument("job_file", metavar="JOB.yaml")
-@flags_for(Job.declared())
 @json_flag
 def run(job_file: str, as_json: bool, **flags: Any) -> int:
     """Run the job in a file.
@@ -65,19 +62,10 @@ def run(job_file: str, as_json: bool, **flags: Any) -> int:
     return _run_job(kept | flagged | {"beam": (*written.get("beam", ()), *flags["beam"])}, as_json)
 
 
-def _run_job(options: dict[str, Any], as_json: bool) -> int:
-    if not (options.get("map") or options.get("map_batches")):
-        import_arrow_without_pandas()
-    from shardwright.launch.jobs import run_and_report
-
-    return run_and_report(options, as_json)
-
-
-@click.command(cls=WithBeamFlags)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@flags_for(ADOPT_OPTIONS)
+@click.command(cls=WithBeamFlags, options=ADOPT_OPTIONS)
+@inputs_argument
 @json_flag
-def adopt(as_json: bool, **flags: Any) -> None:
+def adopt(as_json: bool, **flags: Any) -> int:
     """Make a dataset of TFRecord files where they lie.
 
     Every record is checked, and the counts, indexes, checksums and schema are written to the output. The
@@ -88,42 +76,91 @@ def adopt(as_json: bool, **flags: Any) -> None:
       shardwright adopt records --output records
       shardwright adopt 'train=old/train-*' 'test=old/validation-*' --output adopted
     """
-    from shardwright.pipelines.adoption import AdoptionRun
+    return _run_job(given(flags), as_json, adopts=True)
+
+
+def _run_job(options: dict[str, Any], as_json: bool, adopts: bool = False) -> int:
+    """Returns the exit status."""
+    console.outlive_reader(sys.__stdout__)
+    if not (options.get("map") or options.get("map_batches")):
+        import_arrow_without_pandas()
     from shardwright.pipelines.summary import failure
 
+    summaries = []
     try:
-        with showing_progress() as on_progress:
-            summary = AdoptionRun(Job.of(given(flags)), on_progress=on_progress).run()
+        for summary in _runs_of(job := Job.of(options), adopts):
+            summaries.append(summary)
+            _report(summary, as_json, adopts)
     except ShardwrightError as error:
         if as_json:
-            print_json(failure(error, flags["output"] or "", None).to_dict())
+            span = options.get("date") or options.get("span")
+            print_json(failure(error, options.get("output", ""), span).to_dict())
         raise
-    for notice in summary.notices:
-        print_notice(notice)
     if as_json:
-        print_json(summary.to_dict())
-    else:
-        _report(summary)
+        print_json([each.to_dict() for each in summaries] if job.is_backfill else summaries[0].to_dict())
+    statuses = {summary.status for summary in summaries}
+    return 1 if "failed" in statuses else InputNotReadyError.exit_status if "not ready" in statuses else 0
 
 
-def _report(summary: "Summary") -> None:
-    records = counted(summary.rows.get("written", 0), "record")
-    files = (
-        counted(summary.details["input_files"], "file") if "input_files" in summary.details else "the files"
-    )
-    headlines = {
-        "written": f"Adopted {records} in {files} as {summary.output} in {summary.seconds:.1f} s",
-        "up to date": f"{summary.output} is up to date, with {records}",
-        "planned": f"Dry run: would adopt {files} as {summary.output}",
-        "submitted": f"Submitted: adopting {files} as {summary.output}",
-    }
-    click.echo(printable(headlines[summary.status]))
+def _runs_of(job: Job, adopts: bool) -> Iterable["Summary"]:
+    if adopts:
+        from shardwright.pipelines.adoption import AdoptionRun
+
+        with console.showing_progress() as on_progress:
+            return [AdoptionRun(job, on_progress).run()]
+    from shardwright.pipelines.schedule import Schedule
+
+    schedule = Schedule(job, console.showing_progress)
+    return schedule.run_each() if job.is_backfill else [schedule.run_one()]
+
+
+def _report(summary: "Summary", as_json: bool, adopts: bool) -> None:
+    prefix = f"{summary.span}: " if summary.span else ""
+    output = summary.output.removeprefix(os.getcwd() + "/")
+    for notice in summary.notices:
+        print_notice(prefix + notice)
+    if (rejected := summary.rows.get("rejected")) and summary.status == "written":
+        print_notice(f"{prefix}Set {counted(rejected, 'bad row')} aside in {output}/{REJECTS}.")
+    if summary.error:
+        console.print_error(f"{prefix}{summary.error}")
+    if as_json:
+        return
+    print_line(prefix + _headline(summary, output, adopts))
     if summary.status == "written":
         rows = [
             (name, f"{split['records']:,}", f"{split['shards']:,}", format_bytes(split["bytes"]))
             for name, split in summary.splits.items()
         ]
-        print_table(("split", "records", "files", "size"), rows, numeric=(1, 2, 3))
+        console.print_steps(summary.steps)
+        console.print_table(("split", "records", "files" if adopts else "shards", "size"), rows, (1, 2, 3))
     for name, value in summary.details.items():
-        if not name.startswith("input_"):
-            click.echo(printable(f"  {name.replace('_', ' ')}: {value}"))
+        if name == "plan":
+            print_line("\n    ".join(["  plan:", *value]))
+        elif not name.startswith("input_"):
+            text = value if isinstance(value, str) else json.dumps(value)
+            print_line(f"  {name.replace('_', ' ')}: {text}")
+
+
+def _headline(summary: "Summary", output: str, adopts: bool) -> str:
+    status, rows, files = summary.status, summary.rows, summary.details.get("input_files")
+    written = counted(rows.get("written", 0), "record" if adopts else "row")
+    if summary.error:
+        return status
+    if status == "up to date":
+        return f"{output} is up to date, with {written}"
+    if files is None:
+        return f"Dry run: would submit a job that writes {output}"
+    if status != "written":
+        verb, inputs = "adopt" if adopts else "convert", counted(files, "file")
+        start = f"Dry run: would {verb}" if status == "planned" else f"Submitted: {verb}ing"
+        return f"{start} {inputs} ({format_bytes(summary.details['input_bytes'])}) to {output}"
+    if adopts:
+        return f"Adopted {written} in {counted(files, 'file')} as {output} in {summary.seconds:.1f} s"
+    words = {name: name for name in ("rejected", "dropped", "added")}
+    if any(step["name"] in ("group", "pack") for step in summary.steps):
+        words["dropped"] = "merged or dropped"
+    others = [f"{rows[name]:,} {word}" for name, word in words.items() if rows[name]]
+    account = f" ({rows['read']:,} read, {', '.join(others)})" if others else ""
+    account += f" from {files:,} files" if files > 1 else ""
+    speed = f"{summary.seconds:.1f} s, {rows['read'] / summary.seconds:,.0f} rows a second"
+    return f"Wrote {written}{account} to {output} in {speed}"

@@ -19,9 +19,8 @@ from shardwright.pipelines.schedule import Schedule
 
 
 def job_of(arguments: Sequence[str]) -> Job:
-    ours = {"job": "job", "runner": "runner"} | {
-        name: option.name for name, option in template_options().items()
-    }
+    ours = {name: option.name for name, option in template_options().items()}
+    ours |= {"job": "job", "runner": "runner"}
     parameters: dict[str, object] = {}
     launchers, empty = [], set()
     for argument in arguments:
@@ -48,7 +47,7 @@ def main(arguments: Sequence[str]) -> int:
         summary = schedule.run_one()
         # The launch fails unless there is a job, so it gets an empty one.
         if summary.status in ("up to date", "written"):
-            remote_runner(job).run(job, lambda pipeline: pipeline | "Up to date" >> beam.Impulse())
+            remote_runner(job).run(lambda pipeline: pipeline | "Up to date" >> beam.Impulse())
     except ShardwrightError as error:
         print_error(str(error))
         return error.exit_status

@@ -1,20 +1,17 @@
 """Google Cloud Dataflow."""
 
-import argparse
 import re
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from apache_beam.options.pipeline_options import GoogleCloudOptions
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import polling
 from shardwright.pipelines.runners.remote import RemoteRunner
-from shardwright.storage import is_local, join
+from shardwright.storage import join
 from shardwright.transforms.beam_private import dataflow_errors, has_dataflow_client
 
 _NEEDED = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/FOLDER"}
@@ -23,17 +20,18 @@ _POLLS_FOR_A_REASON = 10  # It may be logged half a minute after the job has fai
 
 
 class Dataflow(RemoteRunner):
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
         if not has_dataflow_client():
             raise UsageError(
                 "DataflowRunner needs the 'dataflow' extra. In Shardwright's source folder, run: "
                 "pip install '.[dataflow]'"
             )
-        super().__init__(DataflowRunner())
+        super().__init__(job, DataflowRunner())
 
-    def check_options(self, job: Job, given: argparse.Namespace, locations: Sequence[str]) -> None:
+    def check_options(self, local_path: str | None) -> None:
+        given = self.given
         if not given.template_location:  # A Flex Template's launcher may pass flags newer than this Beam.
-            super().check_options(job, given, locations)
+            super().check_options(local_path)
         # Left to itself, Beam would run gcloud for the region and create a bucket for temporary files.
         if missing := [f"--{name} {value}" for name, value in _NEEDED.items() if not getattr(given, name)]:
             raise UsageError(f"DataflowRunner needs {', '.join(missing)}.")
@@ -41,38 +39,36 @@ class Dataflow(RemoteRunner):
             url = getattr(given, name)
             if url and not re.fullmatch(r"gs://[a-z0-9][-_a-z0-9.]+[a-z0-9]/.*", url):
                 raise UsageError(f"--{name}: found {url!r}, but expected gs://BUCKET/FOLDER.")
-        if path := next(filter(is_local, locations), None):
+        if local_path:
             raise UsageError(
-                f"{path} is a local path, but Dataflow's workers run on other machines. Use a gs:// URL."
+                f"{local_path} is a local path, but Dataflow's workers run elsewhere. Use a gs:// URL."
             )
-        if not (job.dry_run or given.no_auth):
+        if not (self.job.dry_run or given.no_auth):
             _check_credentials()
 
-    def defaults(self, job: Job, given: argparse.Namespace) -> list[str]:
-        workers = [f"--num_workers={job.workers}", f"--max_num_workers={job.workers}"] if job.workers else []
-        return [f"--staging_location={join(given.temp_location, 'staging')}", *workers]
+    def defaults(self) -> list[str]:
+        count = self.job.workers
+        workers = [f"--num_workers={count}", f"--max_num_workers={count}"] if count else []
+        return [f"--staging_location={join(self.given.temp_location, 'staging')}", *workers]
 
-    def worker_machine(self, given: argparse.Namespace) -> str | None:
-        if given.sdk_container_image:
+    def worker_machine(self) -> str | None:
+        if self.given.sdk_container_image:
             return None
-        return "aarch64" if (given.machine_type or "").startswith(_ARM_MACHINES) else "x86_64"
+        return "aarch64" if (self.given.machine_type or "").startswith(_ARM_MACHINES) else "x86_64"
 
     def translate(self, pipeline: Any) -> None:
         pipeline.run()  # Under Beam's --dry_run, this stops short of staging.
 
-    def describe(self, options: Any) -> dict[str, str]:
-        cloud = options.view_as(GoogleCloudOptions)
+    def describe(self) -> dict[str, str]:
         if not self.result.has_job:
-            return {"template": cloud.template_location}
-        job_id = self.result.job_id()
-        page = (
-            f"https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{job_id}?project={cloud.project}"
-        )
+            return {"template": self.given.template_location}
+        job_id, region, project = self.result.job_id(), self.given.region, self.given.project
+        page = f"https://console.cloud.google.com/dataflow/jobs/{region}/{job_id}?project={project}"
         return {"job_id": job_id, "console_url": page}
 
-    def wait(self, options: Any) -> tuple[str, Exception | None]:
+    def wait(self) -> tuple[str, Exception | None]:
         """Beam's own wait ends at the first 429, though the job goes on."""
-        state = polling.poll_until_ended(lambda: self.state(options))
+        state = polling.poll_until_ended(self.state)
         for _ in range(_POLLS_FOR_A_REASON if state == "FAILED" else 0):
             with suppress(Exception):
                 if errors := dataflow_errors(self.beam_runner, self.result.job_id()):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
+from shardwright.pipelines.runners import Build, Submission
 from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam
-from shardwright.pipelines.runners.protocol import Build, Submission
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import SupervisedProgress
 
@@ -26,21 +26,23 @@ _LOCAL_FLAGS = ("--direct_num_workers", "--direct_runner_bundle_repeat", "--prof
 class LocalRunner:
     """Threads beat processes here, since the kernel and Arrow release the GIL. Only a map gets processes."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, job: Job, runtime: Runtime) -> None:
         assert isinstance(runtime.progress, SupervisedProgress)
-        self._runtime, self._progress = runtime, runtime.progress
+        self.job, self._runtime, self._progress = job, runtime, runtime.progress
 
-    def check(self, job: Job, locations: Sequence[str]) -> None:
-        for flag in job.beam:
+    def check(self, locations: Sequence[str]) -> None:
+        for flag in self.job.beam:
             if flag.startswith("--") and not flag.startswith(_LOCAL_FLAGS):
                 raise UsageError(
                     f"{flag.partition('=')[0]} has no effect on a local run. "
                     "Leave it out, or choose a runner with --runner. Local threads are set by --workers."
                 )
 
-    def run(self, job: Job, build: Build) -> Submission:
+    def run(self, build: Build) -> Submission:
+        job = self.job
         import_beam(for_local_run=True)
         from shardwright.transforms.beam_private import (
+            new_pipeline,
             remembering_signatures,
             sampling_often,
             with_views_remembered,
@@ -48,13 +50,12 @@ class LocalRunner:
 
         with quiet_beam(), remembering_signatures(), sampling_often():
             # Not DirectRunner, which would download Prism and ignore the number of workers.
-            from apache_beam import Pipeline
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
             self._runtime.executor.workers = workers = job.workers or default_workers()
             flags = [f"--direct_num_workers={workers}", "--no_pipeline_type_check", *job.beam]
-            pipeline = Pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
+            pipeline = new_pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
             build(pipeline)
             if not job.dry_run:
                 self._run(pipeline)

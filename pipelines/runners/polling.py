@@ -22,11 +22,7 @@ _LONGEST_PAUSE_SECONDS = 60.0
 T = TypeVar("T")
 
 
-class StalledError(Exception):
-    """The runner calls the job running, but its workers do nothing."""
-
-
-def unless_stalled(wait: Callable[[], T], has_stalled: Callable[[], bool]) -> T:
+def unless_stalled(wait: Callable[[], T], has_stalled: Callable[[], bool]) -> T | None:
     """It waits in a thread, since a runner that has run out of memory may never answer again."""
     outcome: futures.Future[T] = futures.Future()
 
@@ -39,7 +35,7 @@ def unless_stalled(wait: Callable[[], T], has_stalled: Callable[[], bool]) -> T:
     threading.Thread(target=keep_waiting, daemon=True).start()
     while not futures.wait([outcome], SECONDS_BETWEEN_LOOKS).done:
         if has_stalled():
-            raise StalledError
+            return None
     return outcome.result()
 
 

@@ -1,9 +1,7 @@
 """Runners that are reached through a Beam job server. One that is already up may be Flink's or Spark's."""
 
-import argparse
 import platform
 import shutil
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,11 +13,9 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 
 from shardwright.base.notices import log_notice
 from shardwright.errors import ShardwrightError, StorageError, UsageError
-from shardwright.pipelines.job import Job
+from shardwright.pipelines.runners import Build, Submission
 from shardwright.pipelines.runners.failures import lost_a_worker
-from shardwright.pipelines.runners.protocol import Build, Submission
-from shardwright.pipelines.runners.remote import RemoteRunner, parse_beam_flags, refuse_unknown
-from shardwright.storage import is_local
+from shardwright.pipelines.runners.remote import RemoteRunner, refuse_unknown
 from shardwright.transforms.beam_private import (
     connect_with,
     portable_job_id,
@@ -43,43 +39,40 @@ class Portable(RemoteRunner):
     uber_jar_option = ""  # The one that sends the job to the cluster in a jar, with no Java job server.
     _keeps_spark_workers = False  # In the attempt under way.
 
-    def master(self, given: argparse.Namespace) -> str | None:
+    def master(self) -> str | None:
         """The cluster's address, or None where it runs inside the job server."""
         return None
 
-    def runs_in_own_server(self, options: Any) -> bool:
+    def runs_in_own_server(self) -> bool:
         """Whether the job ends with a server that this command has started."""
-        return False
+        return self.starts_java()
 
     def new_job_server(self, options: Any) -> Any:
         return self.beam_runner.default_job_server(options)
 
-    def starts_java(self, given: argparse.Namespace) -> bool:
-        return bool(self.uber_jar_option) and not (given.job_endpoint or vars(given)[self.uber_jar_option])
+    def starts_java(self) -> bool:
+        return bool(self.uber_jar_option) and not self._server_stays_up()
 
-    def check_options(self, job: Job, given: argparse.Namespace, locations: Sequence[str]) -> None:
+    def check_options(self, local_path: str | None) -> None:
+        job, given, environment, elsewhere = self.job, self.given, self._environment(), self._is_elsewhere()
         if type(self.beam_runner) is PortableRunner and not given.job_endpoint:
             raise UsageError(
                 "PortableRunner needs --job_endpoint HOST:PORT, the address of a Beam job server."
             )
-        environment = self._environment(given)
-        shared = SHARED_DISK in (given.experiments or ())
-        elsewhere = self._is_elsewhere(given)
-        path = next(filter(is_local, locations), None)
-        if path and not shared and (environment == "DOCKER" or (elsewhere and environment != "LOOPBACK")):
+        is_apart = environment == "DOCKER" or (elsewhere and environment != "LOOPBACK")
+        if local_path and is_apart and SHARED_DISK not in (given.experiments or ()):
             where = "in containers" if environment == "DOCKER" else "on other machines"
             raise UsageError(
-                f"{path} is a local path, but the workers run {where}. Use a gs:// or s3:// URL, or, if "
-                f"every worker mounts that path, add --experiments={SHARED_DISK}."
+                f"{local_path} is a local path, but the workers run {where}. Use a gs:// or s3:// URL, or, "
+                f"if every worker mounts that path, add --experiments={SHARED_DISK}."
             )
-        stays_up = given.job_endpoint or vars(given).get(self.uber_jar_option)
-        if not job.wait and (environment == "LOOPBACK" or not stays_up):
+        if not job.wait and (environment == "LOOPBACK" or not self._server_stays_up()):
             raise UsageError(
                 "--no-wait would end the job, since its workers or its job server run inside this command. "
                 "Wait, or give the --job_endpoint of a job server that stays up, with workers of its own."
             )
-        if self.starts_java(given):
-            if elsewhere and self.worker_machine(given) and not given.artifacts_dir:
+        if self.starts_java():
+            if elsewhere and self.worker_machine() and not given.artifacts_dir:
                 raise UsageError(
                     "The cluster's machines fetch Shardwright from the job server's folder, on this "
                     f"machine. Add --{self.uber_jar_option}, or an --artifacts_dir that they can read too."
@@ -90,54 +83,53 @@ class Portable(RemoteRunner):
                     "was not found. Install Java, or give the --job_endpoint of a running job server."
                 )
 
-    def defaults(self, job: Job, given: argparse.Namespace) -> list[str]:
+    def defaults(self) -> list[str]:
         return [
             # Flink retries nothing unless asked. Job servers without these options drop them.
             f"--number_of_execution_retries={RETRIES}",
             f"--execution_retry_delay={_RETRY_DELAY_MS}",
             # Otherwise workers are started, and the package installed, anew for each stage. Threads of this
             # process start at no cost, and one that outlived its job would print tracebacks.
-            f"--environment_cache_millis={0 if self._environment(given) == 'LOOPBACK' else _KEEP_WORKERS_MS}",
+            f"--environment_cache_millis={0 if self._environment() == 'LOOPBACK' else _KEEP_WORKERS_MS}",
             # Staging that list would need a shared folder even where the image has everything.
             "--experiments=disable_logging_submission_environment",
             f"--job_server_jvm_property={EXIT_WHEN_FULL}",
-            *([f"--parallelism={job.workers}"] if job.workers else []),
+            *([f"--parallelism={self.job.workers}"] if self.job.workers else []),
         ]
 
-    def worker_machine(self, given: argparse.Namespace) -> str | None:
-        environment = self._environment(given)
+    def worker_machine(self) -> str | None:
+        given, environment = self.given, self._environment()
         image = given.environment_config or any(
             option.startswith("docker_container_image=") for option in given.environment_options or ()
         )
         if environment == "LOOPBACK" or (environment == "DOCKER" and image):
             return None
         # Nothing tells what a cluster elsewhere is made of, so it gets the sources to compile.
-        return "unknown" if self._is_elsewhere(given) else platform.machine()
+        return "unknown" if self._is_elsewhere() else platform.machine()
 
-    def run(self, job: Job, build: Build) -> Submission:
-        sets_retries = "number_of_execution_retries" in parse_beam_flags(job.beam)[1]
-        for attempt in range(0 if sets_retries else RETRIES):
+    def run(self, build: Build) -> Submission:
+        for attempt in range(0 if "number_of_execution_retries" in self.other_flags else RETRIES):
             try:
-                return self.attempt(job, build, is_first=attempt == 0)
+                return self.attempt(build, is_first=attempt == 0)
             except ShardwrightError as error:
                 may_pass = type(error) in (ShardwrightError, StorageError)
                 if self.may_be_running or not may_pass or not self._had_no_fair_retry(error):
                     raise
                 log_notice(f"{error} The job is submitted again.")
-        return self.attempt(job, build, is_first=False)
+        return self.attempt(build, is_first=False)
 
-    def attempt(self, job: Job, build: Build, is_first: bool) -> Submission:
-        self.result, self.may_be_running, self._keeps_spark_workers = None, False, False
+    def attempt(self, build: Build, is_first: bool) -> Submission:
+        self._keeps_spark_workers = False
 
         def connect(options: Any) -> Any:
-            handle = self._connect(options, parse_beam_flags(job.beam)[1], stack)
+            handle = self._connect(options, stack)
             if self.is_spark(handle):
-                self._suit_spark(job, options.view_as(PortableOptions), is_first)
+                self._suit_spark(options.view_as(PortableOptions), is_first)
             return handle
 
         with quiet_loopback_workers(), ExitStack() as stack:
             connect_with(self.beam_runner, connect)
-            return super().run(job, build)
+            return super().run(build)
 
     def is_spark(self, handle: Any) -> bool:
         described = handle.job_service.DescribePipelineOptions(
@@ -145,26 +137,26 @@ class Portable(RemoteRunner):
         )
         return any(option.name == "spark_master" for option in described.options)
 
-    def describe(self, options: Any) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         return {"job_id": portable_job_id(self.result)}
 
-    def state(self, options: Any) -> str:
+    def state(self) -> str:
         try:
-            return super().state(options)
+            return super().state()
         except grpc.RpcError:
-            if self.runs_in_own_server(options):
+            if self.runs_in_own_server():
                 return "FAILED"
             raise
 
-    def wait(self, options: Any) -> tuple[str, Exception | None]:
-        state, failure = super().wait(options)
-        if state == "FAILED" and not failure and self.runs_in_own_server(options):
+    def wait(self) -> tuple[str, Exception | None]:
+        state, failure = super().wait()
+        if state == "FAILED" and not failure and self.runs_in_own_server():
             failure = RuntimeError(
                 "its job server died, perhaps for lack of memory. --job_server_jvm_property=-Xmx4g gives 4 GB"
             )
         return state, failure
 
-    def _connect(self, options: Any, server_flags: Sequence[str], stack: ExitStack) -> Any:
+    def _connect(self, options: Any, stack: ExitStack) -> Any:
         portable = options.view_as(PortableOptions)
         if portable.job_endpoint:
             try:
@@ -178,12 +170,13 @@ class Portable(RemoteRunner):
             server = self.new_job_server(options)
             stack.callback(server.stop)
             handle = self.beam_runner.create_job_service_handle(server.start(), options)
-        if server_flags:
-            refuse_unknown(server_flags, [key.split(":")[2] for key in handle.get_pipeline_options()])
+        if self.other_flags:
+            refuse_unknown(self.other_flags, [key.split(":")[2] for key in handle.get_pipeline_options()])
         return handle
 
-    def _suit_spark(self, job: Job, portable: Any, is_first: bool) -> None:
-        if job.workers and not self.starts_java(parse_beam_flags(job.beam)[0]):
+    def _suit_spark(self, portable: Any, is_first: bool) -> None:
+        job = self.job
+        if job.workers and not self.starts_java():
             raise UsageError(
                 "--workers cannot reach a Spark driver that this command does not start. Leave it out, and "
                 "set spark.cores.max and spark.default.parallelism where the driver starts."
@@ -201,16 +194,19 @@ class Portable(RemoteRunner):
         said = " ".join(portable_messages(self.result) if self.result else ())
         return "Recovery is suppressed by" in said and f"backoffTimeMS={_RETRY_DELAY_MS}" not in said
 
-    def _is_elsewhere(self, given: argparse.Namespace) -> bool:
-        address = given.job_endpoint or self.master(given)
+    def _server_stays_up(self) -> bool:
+        return bool(self.given.job_endpoint or vars(self.given).get(self.uber_jar_option))
+
+    def _is_elsewhere(self) -> bool:
+        address = self.given.job_endpoint or self.master()
         if address in (None, "embed"):
             return False
         return urlsplit(as_url(address)).hostname not in ("localhost", "127.0.0.1", "::1")
 
-    def _environment(self, given: argparse.Namespace) -> str:
+    def _environment(self) -> str:
         """As Beam chooses it."""
-        is_embedded = self.uber_jar_option and self.master(given) is None
-        return str(given.environment_type or ("LOOPBACK" if is_embedded else "DOCKER")).upper()
+        is_embedded = self.uber_jar_option and self.master() is None
+        return str(self.given.environment_type or ("LOOPBACK" if is_embedded else "DOCKER")).upper()
 
 
 def as_url(address: str) -> str:

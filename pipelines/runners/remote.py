@@ -8,27 +8,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import apache_beam as beam
 import grpc
 from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, SetupOptions
 
 from shardwright.base.notices import log_notice
 from shardwright.errors import ShardwrightError, UsageError, suggest
 from shardwright.pipelines.job import Job
+from shardwright.pipelines.runners import Build, Submission
 from shardwright.pipelines.runners.beam_start import quiet_beam
 from shardwright.pipelines.runners.failures import explain_failure
 from shardwright.pipelines.runners.package import build_package
-from shardwright.pipelines.runners.polling import (
-    StalledError,
-    cancel_and_wait,
-    poll_until_ended,
-    unless_stalled,
-)
-from shardwright.pipelines.runners.protocol import Build, Submission
+from shardwright.pipelines.runners.polling import cancel_and_wait, poll_until_ended, unless_stalled
 from shardwright.runtime.heartbeat import Heartbeat
 from shardwright.runtime.runtime import Runtime
-from shardwright.storage import basename
-from shardwright.transforms.beam_private import FlagParser
+from shardwright.storage import basename, is_local
+from shardwright.transforms.beam_private import FlagParser, new_pipeline
 
 _STALL_MINUTES = 60
 
@@ -51,31 +45,36 @@ class RemoteRunner:
 
     stages_rows = False
 
-    def __init__(self, beam_runner: Any) -> None:
-        self.beam_runner = beam_runner
+    def __init__(self, job: Job, beam_runner: Any) -> None:
+        self.job, self.beam_runner = job, beam_runner
+        self.given, self.other_flags = parse_beam_flags(job.beam)
+        self.options: Any = None  # Of the newest pipeline: the given ones, over our defaults.
         self.result: Any = None
-        self.may_be_running = False
+        self.may_be_running = False  # From the submission until the job is seen in a terminal state.
         self.input_bytes = 0
         self._locations: Sequence[str] = ()
         self._heartbeat: Heartbeat | None = None
 
     def runtime(self, staging: str, input_bytes: int) -> Runtime:
+        """What the workers are given."""
         self._heartbeat, self.input_bytes = Heartbeat(staging), input_bytes
         return Runtime(self._heartbeat, stages_rows=self.stages_rows)
 
-    def check(self, job: Job, locations: Sequence[str]) -> None:
+    def check(self, locations: Sequence[str]) -> None:
+        """Workers must be able to reach the `locations`."""
         self._locations = locations
-        self.check_options(job, parse_beam_flags(job.beam)[0], locations)
+        self.check_options(next(filter(is_local, locations), None))
         with quiet_beam():
-            _stall_minutes(self._pipeline(job, dry_run=True).options)
+            self._new_pipeline(dry_run=True)
+            self._stall_minutes()
 
-    def run(self, job: Job, build: Build) -> Submission:
-        self.may_be_running = False
+    def run(self, build: Build) -> Submission:
+        self.result, self.may_be_running = None, False
         with quiet_beam(), tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-            pipeline = self._pipeline(job, job.dry_run)
+            pipeline = self._new_pipeline(self.job.dry_run)
             build(pipeline)
-            details = self._stage(job, pipeline.options, Path(folder))
-            if job.dry_run:
+            details = self._stage_package(Path(folder))
+            if self.job.dry_run:
                 self.translate(pipeline)
                 return Submission(False, details)
             try:
@@ -83,20 +82,20 @@ class RemoteRunner:
             except Exception as error:
                 raise explain_failure(error, "The job could not be submitted") from error
             self.may_be_running = True
-            details |= self.describe(pipeline.options)
-            waits = job.wait and "template" not in details
-            if waits:
-                self._wait(details, pipeline.options)
+            details |= self.describe()
+            if waits := self.job.wait and "template" not in details:
+                self._follow(f"job {details.get('job_id', '')}".strip(), details.get("console_url", ""))
             return Submission(waits, details)
 
-    def check_options(self, job: Job, given: argparse.Namespace, locations: Sequence[str]) -> None:
-        refuse_unknown(parse_beam_flags(job.beam)[1], list(vars(given)))
+    def check_options(self, local_path: str | None) -> None:
+        """`local_path` is the first of the workers' locations that lies on this machine."""
+        refuse_unknown(self.other_flags, list(vars(self.given)))
 
-    def defaults(self, job: Job, given: argparse.Namespace) -> list[str]:
+    def defaults(self) -> list[str]:
         """Flags that the user's own override."""
         return []
 
-    def worker_machine(self, given: argparse.Namespace) -> str | None:
+    def worker_machine(self) -> str | None:
         """The processor to stage a package for, or None where the workers need none."""
         return None
 
@@ -104,89 +103,80 @@ class RemoteRunner:
         """Build the graph that would be submitted."""
         pipeline.to_runner_api()
 
-    def describe(self, options: Any) -> dict[str, str]:
+    def describe(self) -> dict[str, str]:
         return {}
 
-    def cancel(self, options: Any) -> None:
+    def cancel(self) -> None:
         self.result.cancel()
 
-    def state(self, options: Any) -> str:
+    def state(self) -> str:
         """Asks once."""
         return str(self.result.state)
 
-    def wait(self, options: Any) -> tuple[str, Exception | None]:
+    def wait(self) -> tuple[str, Exception | None]:
         """The job's terminal state, and why it failed where that is known."""
         try:
             return self.result.wait_until_finish(), None
         except Exception as error:  # Beam raises alike for a job that failed and for one that it lost.
-            state = poll_until_ended(lambda: self.state(options))
-            return state, None if isinstance(error, grpc.RpcError) else error
+            return poll_until_ended(self.state), None if isinstance(error, grpc.RpcError) else error
 
-    def _pipeline(self, job: Job, dry_run: bool) -> Any:
-        given = parse_beam_flags(job.beam)[0]
-        flags = [
-            f"--job_name={_job_name(job)}",
-            "--no_save_main_session",
-            *self.defaults(job, given),
-            *job.beam,
-        ]
+    def _new_pipeline(self, dry_run: bool) -> Any:
+        defaults = [f"--job_name={_job_name(self.job)}", "--no_save_main_session", *self.defaults()]
+        flags = [*defaults, *self.job.beam]
         # Beam's own dry run is what keeps it from calling the cloud as it checks options.
         options = PipelineOptions([*flags, "--dry_run=True"] if dry_run else flags)
         try:
-            return beam.Pipeline(self.beam_runner, options)
+            pipeline = new_pipeline(self.beam_runner, options)
         except ValueError as error:
             problems = str(error).removeprefix("Pipeline has validations errors:").split()
             raise UsageError(f"Beam refuses these options: {' '.join(problems)}") from None
+        self.options = pipeline.options  # A copy, and the one that counts.
+        return pipeline
 
-    def _stage(self, job: Job, options: Any, folder: Path) -> dict[str, str]:
-        given = parse_beam_flags(job.beam)[0]
-        machine = self.worker_machine(given)
-        theirs = given.extra_packages or []
+    def _stage_package(self, folder: Path) -> dict[str, str]:
+        machine, theirs = self.worker_machine(), self.given.extra_packages or []
         if machine is None or any(re.match(r"shardwright-\d", Path(path).name) for path in theirs):
             return {}
         package = build_package(folder, self._locations, machine)
-        options.view_as(SetupOptions).extra_packages = [str(package), *theirs]
+        self.options.view_as(SetupOptions).extra_packages = [str(package), *theirs]
         return {"package": package.name}
 
-    def _wait(self, details: dict[str, str], options: Any) -> None:
-        name = f"job {details.get('job_id', '')}".strip()
-        heartbeat, minutes = self._heartbeat, _stall_minutes(options)
+    def _follow(self, name: str, console_url: str) -> None:
+        """Returns once the job is done, and raises if it ends in any other way."""
+        beat, minutes = self._heartbeat, self._stall_minutes()
         try:
-            log_notice(f"Waiting for {name}. {details.get('console_url', '')}".strip())
-            state, failure = unless_stalled(
-                lambda: self.wait(options),
-                lambda: heartbeat is not None and heartbeat.seconds_of_silence() > 60 * minutes,
-            )
-        except StalledError:
-            self._stop(name, options)
+            log_notice(f"Waiting for {name}. {console_url}".strip())
+            end = unless_stalled(self.wait, lambda: bool(beat and beat.seconds_of_silence() > 60 * minutes))
+        except Exception:  # We have lost sight of the job, which is no reason to end it.
+            raise
+        except BaseException:  # Ctrl-C or SIGTERM. The job must not go on after we have said it stopped.
+            self._stop(name)
+            raise
+        if end is None:
+            self._stop(name)
             raise ShardwrightError(
                 f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. A JVM "
                 "of the runner may be out of memory: look for OutOfMemoryError in its log. If one batch of "
                 "rows can take so long, raise --experiments=stall_minutes=N."
-            ) from None
-        except Exception:  # We have lost sight of the job, which is no reason to end it.
-            raise
-        except BaseException:  # Ctrl-C or SIGTERM. The job must not go on after we have said it stopped.
-            self._stop(name, options)
-            raise
+            )
         self.may_be_running = False
+        state, failure = end
         if state == "DONE":
             return
         if failure:
             raise explain_failure(failure, f"The {name} failed") from failure
         raise ShardwrightError(f"The {name} ended as {state}. See the runner's log.")
 
-    def _stop(self, name: str, options: Any) -> None:
-        if doubt := cancel_and_wait(lambda: self.cancel(options), lambda: self.state(options)):
+    def _stop(self, name: str) -> None:
+        if doubt := cancel_and_wait(self.cancel, self.state):
             log_notice(f"The {name} {doubt}. What it staged is left for a later run to clear.")
         self.may_be_running = doubt is not None
 
-
-def _stall_minutes(options: Any) -> float:
-    given = str(options.view_as(DebugOptions).lookup_experiment("stall_minutes", _STALL_MINUTES))
-    if not re.fullmatch(r"\d+(\.\d+)?", given) or not float(given):
-        raise UsageError(f"--experiments=stall_minutes: found {given!r}, but expected a number above 0.")
-    return float(given)
+    def _stall_minutes(self) -> float:
+        given = str(self.options.view_as(DebugOptions).lookup_experiment("stall_minutes", _STALL_MINUTES))
+        if not re.fullmatch(r"\d+(\.\d+)?", given) or not float(given):
+            raise UsageError(f"--experiments=stall_minutes: found {given!r}, but expected a number above 0.")
+        return float(given)
 
 
 def _job_name(job: Job) -> str:

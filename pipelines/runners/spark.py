@@ -1,17 +1,13 @@
 """SparkRunner. Spark's driver runs inside the job server, and takes its settings from that JVM."""
 
-import argparse
 import math
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from apache_beam.options.pipeline_options import PortableOptions, SparkRunnerOptions
 from apache_beam.runners.portability.job_server import StopOnExitJobServer
 from apache_beam.runners.portability.spark_runner import LOCAL_MASTER_PATTERN, SparkJarJobServer
 
 from shardwright.errors import UsageError
-from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.portable import EXIT_WHEN_FULL, RETRIES, Portable
 from shardwright.runtime.machine import default_workers
 
@@ -21,34 +17,32 @@ PARTITION_BYTES = 128 << 20  # Of input. It is what a retry repeats, and bounds 
 class Spark(Portable):
     uber_jar_option = "spark_submit_uber_jar"
 
-    def master(self, given: argparse.Namespace) -> str | None:
+    def master(self) -> str | None:
+        given = self.given
         master: str = (given.spark_submit_uber_jar and given.spark_rest_url) or given.spark_master_url
         return None if re.match(LOCAL_MASTER_PATTERN, master) else master
 
-    def runs_in_own_server(self, options: Any) -> bool:
-        is_sent = options.view_as(SparkRunnerOptions).spark_submit_uber_jar
-        return not (is_sent or options.view_as(PortableOptions).job_endpoint)
-
     def new_job_server(self, options: Any) -> Any:
         """Beam would hand out again the one that an earlier job has stopped."""
-        if self.runs_in_own_server(options):
+        if self.runs_in_own_server():
             return StopOnExitJobServer(SparkJarJobServer(options))
         return super().new_job_server(options)
 
     def is_spark(self, handle: Any) -> bool:
         return True
 
-    def check_options(self, job: Job, given: argparse.Namespace, locations: Sequence[str]) -> None:
-        super().check_options(job, given, locations)
-        if job.workers and not self.master(given) and any("--spark_master_url" in flag for flag in job.beam):
+    def check_options(self, local_path: str | None) -> None:
+        super().check_options(local_path)
+        names_master = any("--spark_master_url" in flag for flag in self.job.beam)
+        if self.job.workers and names_master and not self.master():
             raise UsageError("--workers and a local --spark_master_url both count the threads. Give one.")
 
-    def defaults(self, job: Job, given: argparse.Namespace) -> list[str]:
-        threads = job.workers or default_workers()
+    def defaults(self) -> list[str]:
+        workers, threads = self.job.workers, self.job.workers or default_workers()
         settings: dict[str, object] = {"spark.executor.defaultJavaOptions": EXIT_WHEN_FULL}
-        if job.workers:
-            settings["spark.cores.max"] = job.workers
-        if (partitions := math.ceil(self.input_bytes / PARTITION_BYTES)) > 1 or job.workers:
+        if workers:
+            settings["spark.cores.max"] = workers
+        if (partitions := math.ceil(self.input_bytes / PARTITION_BYTES)) > 1 or workers:
             # In whole rounds of the workers, so that none is idle in the last.
             settings["spark.default.parallelism"] = max(math.ceil(partitions / threads), 1) * threads
         java = [
@@ -57,7 +51,7 @@ class Spark(Portable):
             *(f"-D{name}={value}" for name, value in settings.items()),
         ]
         return [
-            *super().defaults(job, given),
+            *super().defaults(),
             f"--spark_master_url=local[{threads},{1 + RETRIES}]",
             *(f"--job_server_jvm_property={flag}" for flag in java),
         ]

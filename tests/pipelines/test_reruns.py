@@ -137,7 +137,7 @@ def test_the_same_job_finishes_a_commit_without_converting(table, out, monkeypat
     waiting = files_in(out)
     assert "would first finish the commit" in convert(table, out, shards=3, dry_run=True).notices[0]
     assert files_in(out) == waiting
-    monkeypatch.setattr(running._Conversion, "build", None)
+    monkeypatch.setattr(running.Conversion, "build", None)
     summary = convert(table, out, shards=3, overwrite=True)
     assert (summary.status, summary.splits["train"]["shards"], len(rows_in(out))) == ("written", 3, 50)
     assert not (out / ".shardwright").exists()

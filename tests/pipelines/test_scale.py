@@ -7,9 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners.local import LocalRunner
-from shardwright.pipelines.running import run_job
-from shardwright.runtime.progress import SupervisedProgress
+from shardwright.pipelines.running import Conversion
 from shardwright.runtime.runtime import Runtime
 from shardwright.shuffle import merge, sorter
 from shardwright.shuffle.blocks import CarriedBlock
@@ -56,8 +54,9 @@ def observe(tmp_path, monkeypatch, rows_per_file, **options):
         for operation in ("open_write", "copy"):
             spy(LocalStore, operation, lambda args, _: args[-1])
         job = Job.of({"inputs": tmp_path / "in", "output": tmp_path / "out", "workers": 1, **options})
-        # Given a runner, the job sets itself up as for a cluster.
-        summary = run_job(job, LocalRunner(Runtime.local(SupervisedProgress())))
+        run = Conversion(job)
+        run.runtime = Runtime()  # It still runs here, but is built as for a cluster.
+        summary = run.run()
     return summary, seen
 
 

@@ -64,6 +64,6 @@ def run_plan(read, steps=(), **options):
         count(log, bad_rows)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(RejectLog, "_count", noting):
-        LocalRunner(runtime).run(Job(workers=1), build)
+        LocalRunner(Job(workers=1), runtime).run(build)
     outcome.account.notices.merge(outcome.scan.notices)
     return outcome

@@ -45,8 +45,8 @@ def test_workers_convert_on_s3_and_a_pipeline_reads_it_back(cluster, s3_bucket, 
 
     job = Job.of({"runner": "PortableRunner", "workers": SLOTS, "beam": flags})
     runner = remote_runner(job)
-    runner.check(job, [s3_bucket])
-    assert runner.run(job, build).finished
+    runner.check([s3_bucket])
+    assert runner.run(build).finished
     expected = pyarrow.csv.read_csv(TRIPS)["trip_id"].to_pylist()
     assert sorted((tmp_path / "ids").read_text().split()) == sorted(map(str, expected))
 

@@ -23,9 +23,7 @@ def test_a_job_may_outlast_the_job_servers_timeout():
         {"runner": "PortableRunner", "beam": [*flags, "--environment_type=beam:env:embedded_python:v1"]}
     )
     try:
-        done = remote_runner(job).run(
-            job, lambda pipeline: pipeline | beam.Create([7]) | beam.Map(time.sleep)
-        )
+        done = remote_runner(job).run(lambda pipeline: pipeline | beam.Create([7]) | beam.Map(time.sleep))
     finally:
         server.stop()
     assert done.finished
@@ -59,4 +57,4 @@ def test_a_job_server_that_does_not_answer_is_named():
         {"runner": "PortableRunner", "beam": [f"--job_endpoint={address}", "--job_server_timeout=1"]}
     )
     with pytest.raises(ShardwrightError, match=f"No job server answered at {address}"):
-        remote_runner(job).run(job, lambda pipeline: pipeline | beam.Impulse())
+        remote_runner(job).run(lambda pipeline: pipeline | beam.Impulse())

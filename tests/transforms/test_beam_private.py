@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from apache_beam.transforms import core
 from apache_beam.utils.counters import CounterFactory
 
 from shardwright import UsageError
+from shardwright.pipelines import convert
 from shardwright.transforms import beam_private
 from tests.support.dataflow import JOB_ID, mock_dataflow
 from tests.support.jobs import TRIPS
@@ -29,6 +31,14 @@ def test_the_parser_knows_beams_flags_and_raises_our_error():
     assert (known.num_workers, others) == (3, ["--num_work=4"])
     with pytest.raises(UsageError, match="invalid int value"):
         parser.parse_known_args(["--num_workers=many"])
+
+
+@pytest.mark.parametrize("options", [{}, {"dry_run": True}, {"dry_run": True, "runner": "FlinkRunner"}])
+def test_a_job_leaves_nothing_in_the_temporary_folder(tmp_path, monkeypatch, options):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    convert(TRIPS, tmp_path / "out", **options)
+    assert list(temporary.iterdir()) == []
 
 
 def test_the_dataflow_client_is_found_or_missed(monkeypatch):

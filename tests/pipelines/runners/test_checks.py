@@ -27,9 +27,9 @@ def offline(monkeypatch):
 def run(runner, flags, location="gs://my-bucket/out", input_bytes=0, **options):
     job = Job.of({"runner": runner, "beam": flags.split(), "output": location, "dry_run": True} | options)
     remote, built = remote_runner(job), []
-    remote.check(job, [location])
+    remote.check([location])
     remote.runtime(f"{location}/staging", input_bytes)
-    submission = remote.run(job, lambda pipeline: built.append(pipeline) or pipeline | beam.Impulse())
+    submission = remote.run(lambda pipeline: built.append(pipeline) or pipeline | beam.Impulse())
     return submission, built[0].options.get_all_options()
 
 

@@ -8,6 +8,7 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.flink_runner import FlinkRunner
 
+from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import polling
 from shardwright.pipelines.runners.flink import Flink
 from tests.support.servers import QuietHandler, serving
@@ -18,13 +19,17 @@ def quick(monkeypatch):
     monkeypatch.setattr(polling, "SECONDS_BETWEEN_POLLS", 0.001)
 
 
-def runner_told(error):
+def flink(result, *flags):
+    runner = Flink(Job(beam=flags), FlinkRunner())
+    runner.options, runner.result = PipelineOptions(list(flags)), result
+    return runner
+
+
+def told(error):
     def fail():
         raise error
 
-    runner = Flink(FlinkRunner())
-    runner.result = SimpleNamespace(wait_until_finish=fail, state="FAILED")
-    return runner
+    return SimpleNamespace(wait_until_finish=fail, state="FAILED")
 
 
 @pytest.mark.parametrize("error", [grpc.RpcError(), RuntimeError("Pipeline j failed in state FAILED: 429")])
@@ -41,8 +46,8 @@ def test_flink_is_asked_until_it_says_that_the_job_has_ended(error, last, state)
             return self.send(200, json.dumps({"jobs": [ours, other]}).encode())
 
     with serving(FlinkApi) as port:
-        options = PipelineOptions([f"--flink_master=127.0.0.1:{port}", "--job_name=ours"])
-        assert runner_told(error).wait(options)[0] == state
+        runner = flink(told(error), f"--flink_master=127.0.0.1:{port}", "--job_name=ours")
+        assert runner.wait()[0] == state
     assert answers == []
 
 
@@ -52,8 +57,6 @@ def test_an_embedded_job_has_ended_with_its_server():
         def state(self):
             raise grpc.RpcError
 
-    runner = Flink(FlinkRunner())
-    runner.result = Gone()
-    assert runner.state(PipelineOptions([])) == "FAILED"
+    assert flink(Gone()).state() == "FAILED"
     with pytest.raises(grpc.RpcError):
-        runner.state(PipelineOptions(["--job_endpoint=localhost:8099"]))
+        flink(Gone(), "--job_endpoint=localhost:8099").state()
