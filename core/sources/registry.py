@@ -33,7 +33,7 @@ FORMATS = {
     "arrow": Format("arrow:ArrowSource", ("arrow", "arrows", "feather", "ipc"), rb"(ARROW1|FEA1)\0|\xff{4}"),
     "orc": Format("orc:OrcSource", ("orc",), rb"(?s)ORC.{0,64}[\x00\x08\x10\x12]"),
     "avro": Format("avro.source:AvroSource", ("avro",), rb"Obj\x01[\x01-\x1f]"),
-    "text": Format("text.lines:LinesSource"),
+    "text": Format("text.chunks:LinesSource"),
     "images": Format("images:ImagesSource"),
     "rtp": Format("rtp:RtpSource"),
     "rtp-kv": Format("rtp:RtpKeyValueSource"),

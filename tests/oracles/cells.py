@@ -22,6 +22,7 @@ from shardwright.schema.cells.table import (
     _unescaped,
 )
 from shardwright.table.cell_style import CellStyle
+from tests.oracles.numbers import read_number, to_int64
 
 
 def replace_kernel(patch) -> None:
@@ -61,8 +62,8 @@ def _converted(table: CellTable, column: int, kind: int, style: CellStyle) -> Co
     for row, padded in enumerate(_cells(table, column)):
         value = None
         if cell := padded.strip(numbers.PADDING):
-            flags, exact = numbers.read_number(cell, style)
-            value = numbers.to_int64(exact) if kind == AS_INT64 else _to_float64(flags, exact)
+            flags, exact = read_number(cell, style)
+            value = to_int64(exact) if kind == AS_INT64 else _to_float64(flags, exact)
             if value is None and style.markers and flags & (numbers.MARKER | numbers.NOT_A_NUMBER):
                 had_markers = True
             elif value is None:
@@ -76,7 +77,7 @@ def _add(packed: bytearray, offset: int, cells: list[bytes], style: CellStyle) -
     for cell in cells:
         if texts > FEW_TEXTS:
             break
-        flags, _ = numbers.read_number(cell, style)
+        flags, _ = read_number(cell, style)
         if flags & (numbers.TEXT | numbers.CODE):
             example = min(example, cell) if texts else cell
             texts += 1

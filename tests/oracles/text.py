@@ -36,7 +36,8 @@ def scan_records(data, codes, comment, headings, fewest, width, final, stop, *ou
 
 def split_spans(data, spans, delimiter, width, faults, edges) -> None:
     for row, (start, end) in enumerate(spans.tolist()):
-        record = Record(start, end, end, 1, bytes(data[start:end]).split(bytes([delimiter])))
+        text = bytes(data[start:end])
+        record = Record(Grammar(chr(delimiter)), text, start, end, 1, text.split(bytes([delimiter])))
         faults[row] = _place_cells(record, width, width, edges[row * (width + 1) :])
 
 
@@ -113,7 +114,7 @@ def _scan(data: bytes, grammar: Grammar, final: bool, stop: int, out: tuple[Edge
         could_be_row = grammar.width == 1 or len(record.cells) > 1
         if record.end > record.start and data[record.start : record.end] in grammar.headings:
             repeats += 1
-        elif grammar.is_comment(data, record.start):
+        elif record.is_comment:
             pass
         elif blank.fullmatch(data, record.start, record.end) and not (could_be_row and grammar.keep_blank):
             blanks += could_be_row

@@ -9,7 +9,7 @@ from PIL import Image
 
 import shardwright
 from shardwright import DataError
-from shardwright.sources.formats.jsonl import array
+from shardwright.sources.formats.jsonl import source as jsonl
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +37,9 @@ def test_prose_is_no_table(text):
 
 @pytest.mark.parametrize("block_bytes", [1, 2, 7, 1 << 20])
 def test_an_arrays_items_are_found_wherever_its_blocks_end(monkeypatch, block_bytes):
-    monkeypatch.setattr(array, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(jsonl, "_REWRITE_BYTES", block_bytes)
     items = [{"a": 'x\\"],{', "b": [{"c": "\\"}, {}]}, {"a": "\\\\\n"}, {}]
-    text = b"".join(array.items_as_lines(io.BytesIO(json.dumps(items, indent=1).encode() + b"\n"), "a"))
+    text = b"".join(jsonl.items_as_lines(io.BytesIO(json.dumps(items, indent=1).encode() + b"\n"), "a"))
     assert [json.loads(line) for line in text.splitlines() if line.strip()] == items
 
 

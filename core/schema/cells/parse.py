@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt, suggest
 from shardwright.schema.cells import lists as cells_lists
-from shardwright.schema.cells.numbers import FINITE, MARKERS, PADDING, read_number
+from shardwright.schema.cells.numbers import MARKERS, PADDING, match_number, number_in
 from shardwright.schema.cells.profile import CellProfile
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
@@ -64,21 +64,18 @@ def _number_fault(cell: bytes, type: str, style: CellStyle) -> Fault:
     reason = "expected a whole number" if type == "int64" else "expected a number"
     fix = "Correct the cell, list it in --missing, or declare the column as string."
     stripped = cell.strip(PADDING)
-    flags, value = read_number(stripped, style)
-    if flags & FINITE and value != value.to_integral_value() and type == "int64":
-        fix = "Correct the cell, or declare the column as float32 or float64."
-    elif flags & FINITE:
-        reason, fix = f"the number is too large for {type}", "Declare the column as string to keep it."
-    else:
-        attempts = [(style.decimal, ""), *((decimal, "") for decimal in ",.")]
-        attempts += [
-            (decimal, mark) for decimal in (style.decimal, *",.") for mark in ",. '" if mark != decimal
+    if (value := number_in(stripped, style.decimal, style.thousands)) is None:
+        decimals = (style.decimal, *",.")
+        styles = [(decimal, "") for decimal in decimals] + [
+            (d, t) for d in decimals for t in ",. '" if t != d
         ]
-        for decimal, mark in attempts:
-            if read_number(stripped, CellStyle(decimal, mark))[0] & FINITE:
-                thousands = f' --thousands "{mark}"' if mark else ""
-                fix = f'If this is a number, pass --decimal "{decimal}"{thousands}.'
-                break
+        if fitting := next((each for each in styles if match_number(stripped, *each)), None):
+            thousands = f' --thousands "{fitting[1]}"' if fitting[1] else ""
+            fix = f'If this is a number, pass --decimal "{fitting[0]}"{thousands}.'
+    elif value != value.to_integral_value() and type == "int64":
+        fix = "Correct the cell, or declare the column as float32 or float64."
+    else:
+        reason, fix = f"the number is too large for {type}", "Declare the column as string to keep it."
     return Fault(reason, found=excerpt(cell.decode(errors="replace")), fix=fix)
 
 

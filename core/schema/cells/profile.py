@@ -62,6 +62,10 @@ class CellProfile(NamedTuple):
         """Whether 3,1 stands among whole numbers, with no 1.234,5 to show that it is a decimal."""
         return self.flags & (DECIMAL_COMMAS | INTEGER | BOTH_MARKS) == DECIMAL_COMMAS | INTEGER
 
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.may_be_lists or bool(self.flags & DOUBTFUL_MARKS)
+
     def infer(self, column: str, notices: Notices) -> str | None:
         """The column's feature type, or None when every cell is missing."""
         if not self.is_numeric:

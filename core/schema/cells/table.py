@@ -17,6 +17,7 @@ import pyarrow as pa
 from shardwright import _kernel
 from shardwright.schema.cells import numbers
 from shardwright.schema.cells.profile import EXAMPLE_BYTES, CellProfile
+from shardwright.table.arrays import Mask
 from shardwright.table.cell_style import CellStyle
 
 AS_TEXT, AS_INT64, AS_FLOAT64 = range(3)
@@ -143,3 +144,12 @@ def _unescaped(text: bytes, quote: bytes, escape: str) -> bytes:
     if not escape:
         return text.replace(quote * 2, quote)
     return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
+
+
+def not_utf8(cells: pa.Array) -> Mask:
+    """Where an array of bytes holds no valid text."""
+    try:
+        cells.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return np.array([bool(cell) and not _kernel.is_utf8(cell) for cell in cells.to_pylist()])
+    return np.zeros(len(cells), bool)

@@ -2,10 +2,11 @@
 
 import bz2
 import io
+import itertools
 import lzma
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
@@ -28,11 +29,19 @@ _MAGIC = {
     "xz": rb"\xfd7zXZ\x00",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
+    "zlib": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB),
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+}
 _DAMAGE: Any = (OSError, EOFError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _HEAD_BYTES = 1 << 16
 _LARGE_BYTES = 2 << 20
-
 _PIECE_BYTES = 4 << 20
+
+Pieces = Generator[bytes, None, None]
 
 
 def detect_compression(head: bytes) -> str | None:
@@ -53,8 +62,13 @@ def open_decompressed(file: InputFile, *, to_the_end: bool = False) -> BinaryIO:
         raise
     if not compression:
         return stream
-    plain = io.BufferedReader(_Members(stream, compression, file.url))
-    return io.BufferedReader(_ReadAhead(plain)) if to_the_end and file.size > _LARGE_BYTES else plain
+    plain = rewritten(stream, _members(stream, compression, file.url))
+    return rewritten(plain, _read_ahead(plain)) if to_the_end and file.size > _LARGE_BYTES else plain
+
+
+def rewritten(source: BinaryIO, pieces: Pieces) -> BinaryIO:
+    """A stream of the pieces that are made of `source`. Closing it closes both."""
+    return io.BufferedReader(_PieceReader(source, pieces))
 
 
 class FileRange(io.RawIOBase):
@@ -98,84 +112,59 @@ def changed_error(file: InputFile) -> DataError:
     return DataError(f"{file.url} changed while it was being read. Run the job again once it is complete.")
 
 
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
-    "zlib": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB),
-    "bzip2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
-    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
-}
-
-
-class _Members(io.RawIOBase):
-    """The libraries' own readers end in silence at a damaged later bzip2 or xz member."""
-
-    def __init__(self, stream: BinaryIO, compression: str, url: str) -> None:
+class _PieceReader(io.RawIOBase):
+    def __init__(self, source: BinaryIO, pieces: Pieces) -> None:
         super().__init__()
-        self._stream, self._compression, self._url = stream, compression, url
-        self._member = _DECOMPRESSORS[compression]()
-        self._step = _HEAD_BYTES
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            data = b""
-            if self._member.eof:
-                data = self._member.unused_data.lstrip(b"\0")  # Zeros may pad a member.
-                while not data:
-                    if not (more := self._more()):
-                        return 0
-                    data = more.lstrip(b"\0")
-                self._member = _DECOMPRESSORS[self._compression]()
-            elif self._member.needs_input and not (data := self._more()):
-                raise self._error("ends too early, so the file was cut short")
-            try:
-                piece = self._member.decompress(data, min(len(buffer), 1 << 18))
-            except _DAMAGE as error:
-                raise self._error(f"is damaged ({error})") from None
-            if piece:
-                buffer[: len(piece)] = piece
-                return len(piece)
-
-    def close(self) -> None:
-        self._stream.close()
-        super().close()
-
-    def _more(self) -> bytes:
-        data = self._stream.read(self._step)
-        if not is_local(self._url):  # Each read is a request.
-            self._step = min(self._step * 4, 4 << 20)
-        return data
-
-    def _error(self, problem: str) -> DataError:
-        return DataError(f"{self._url}: the {self._compression} data {problem}. Copy or export it again.")
-
-
-class _ReadAhead(io.RawIOBase):
-    """The next piece is decompressed while this one is parsed. Its error is raised once it is reached."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        super().__init__()
-        self._stream = stream
-        self._thread = ThreadPoolExecutor(1)
+        self._source, self._pieces = source, pieces
         self._ready = memoryview(b"")
-        self._next = self._thread.submit(stream.read, _PIECE_BYTES)
+        self._error: Exception | None = None  # A generator that has failed would seem to have ended.
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not self._ready:
-            self._ready = memoryview(self._next.result())
-            if self._ready:
-                self._next = self._thread.submit(self._stream.read, _PIECE_BYTES)
+        if self._error:
+            raise self._error
+        try:
+            self._ready = self._ready or memoryview(next(filter(None, self._pieces), b""))
+        except Exception as error:
+            self._error = error
+            raise
         count = min(len(buffer), len(self._ready))
         buffer[:count], self._ready = self._ready[:count], self._ready[count:]
         return count
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._stream.close()
+        self._pieces.close()
+        self._source.close()
         super().close()
+
+
+def _members(stream: BinaryIO, compression: str, url: str) -> Pieces:
+    """The libraries' own readers end in silence at a damaged later bzip2 or xz member."""
+    growth = 0 if is_local(url) else 2  # From an object store, each read is a request.
+    sizes = (_HEAD_BYTES << growth * min(turn, 3) for turn in itertools.count())
+    blocks, data = itertools.takewhile(bool, map(stream.read, sizes)), b""
+    where, fix = f"{url}: the {compression} data", "Copy or export it again."
+    while data or (data := next(blocks, b"")):
+        if not (data := data.lstrip(b"\0")):  # Zeros may pad a member.
+            continue
+        member = _DECOMPRESSORS[compression]()
+        while not member.eof:
+            if member.needs_input and not (data := data or next(blocks, b"")):
+                raise DataError(f"{where} ends too early, so the file was cut short. {fix}")
+            try:
+                piece, data = member.decompress(data, 1 << 18), b""
+            except _DAMAGE as error:
+                raise DataError(f"{where} is damaged ({error}). {fix}") from None
+            yield piece
+        data = member.unused_data
+
+
+def _read_ahead(stream: BinaryIO) -> Pieces:
+    """The next piece is decompressed while this one is parsed. Its error is raised once it is reached."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(stream.read, _PIECE_BYTES)
+        while piece := coming.result():
+            coming = thread.submit(stream.read, _PIECE_BYTES)
+            yield piece

@@ -17,17 +17,20 @@ from shardwright.base.notices import Notices
 from shardwright.base.units import counted
 from shardwright.errors import UsageError, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
-from shardwright.schema.cells.profile import ALL_TEXT
-from shardwright.schema.infer.profile import Profile
-from shardwright.sources.formats.text import chunks as text_chunks
-from shardwright.sources.formats.text.chunks import TextLayout, TextSurvey
-from shardwright.sources.formats.text.columns import Selection
+from shardwright.sources.formats.text.chunks import (
+    Selection,
+    TextLayout,
+    TextSource,
+    TextSurvey,
+    encoding_faults,
+    read_cell_batches,
+)
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
 from shardwright.sources.formats.text.stream import Head
-from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
+from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.sources.options import spell
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import present, to_mask, without
+from shardwright.table.arrays import present, to_mask
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.files import InputFile
 from shardwright.table.rows import Fault, Faults, Rows
@@ -37,38 +40,17 @@ _JOINER = ","  # Of the values of a repeated key, in a feature that is one strin
 
 
 @dataclass(frozen=True, kw_only=True)
-class RtpLayout(TextLayout):
-    fields: tuple[str, ...]
-    selected: tuple[int, ...] = ()  # The labels' columns, then the packed one.
+class _PackedLayout(TextLayout):
+    selected: tuple[int, ...]  # The labels' columns, then the packed one.
 
 
-class _LineSource(Source):
-    def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
-        return text_chunks.survey_text(chunk, reading)
-
-    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
-        file = surveys[0][0].file
-        chunks, whole = text_chunks.join_surveys(surveys, reading)
-        layout: RtpLayout = text_chunks.settled_layout(file, surveys[0][0].layout, whole)
-        # In EasyRec a field is a string unless it is declared otherwise.
-        columns = dict.fromkeys((*reading.options.labels, *layout.fields), ALL_TEXT)
-        guesses = {"encoding": layout.form.encoding}
-        if layout.selected:
-            guesses["selected_columns"] = ",".join(map(str, layout.selected))
-        return SurveyedFile(
-            text_chunks.with_layout(chunks, layout), Profile.of_columns(file, columns), guesses=guesses
-        )
-
-
-class RtpSource(_LineSource):
+class RtpSource(TextSource):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        options, fields = reading.options, _fields(file, reading)
+        options, columns = reading.options, (*reading.options.labels, *_fields(file, reading))
         head, grammar = Head(file, options.encoding), Grammar(options.column_separator)
         while True:
-            lines = (record.cells for record in records(head.data, grammar, head.final))
-            widths = [
-                len(cells) for cells in islice(filter(lambda cells: cells != [b""], lines), _LINES_FOR_WIDTH)
-            ]
+            lines = (record for record in records(head.data, grammar, head.final) if record.text)
+            widths = [len(line.cells) for line in islice(lines, _LINES_FOR_WIDTH)]
             if widths or not head.grow():
                 break
         least = max(*options.selected_columns, len(options.labels), 0) + 1
@@ -86,29 +68,30 @@ class RtpSource(_LineSource):
                 "Check --column-separator, --labels and --selected-columns."
             )
         grammar = grammar._replace(keep_blank=width > 1, fewest=width, width=width)
-        layout = RtpLayout(form=head.form, grammar=grammar, fields=fields, selected=selected)
-        return text_chunks.plan_chunks(file, "rtp", layout, reading)
+        layout = _PackedLayout(form=head.form, grammar=grammar, columns=columns, selected=selected)
+        return layout.chunks(file, "rtp", reading)
+
+    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
+        surveyed = super().combine(surveys, reading)
+        surveyed.guesses["selected_columns"] = ",".join(map(str, surveys[0][0].layout.selected))
+        return surveyed
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        layout: RtpLayout = chunk.layout
-        options = reading.options
+        layout, options = chunk.layout, reading.options
+        (*label_places, packed_place), names = layout.selected, layout.columns[len(options.labels) :]
         style = CellStyle(markers=False, separator=options.value_separator)
-        labels = Selection(dict(zip(layout.selected[:-1], options.labels, strict=True)), reading)
-        fields = Selection(dict(enumerate(layout.fields)), reading)
+        labels = Selection(dict(zip(label_places, options.labels, strict=True)), reading)
+        fields = Selection(dict(enumerate(names)), reading)
         wrong_width = f"expected {counted(layout.grammar.width, 'column')}, as in the file's first lines"
-        for rows, table, widths in text_chunks.read_cell_batches(chunk, reading, len(fields.places)):
-            counts, packed = split_column(
-                table, layout.selected[-1], options.feature_separator, len(layout.fields)
-            )
+        for rows, table, widths in read_cell_batches(chunk, reading, len(fields.names)):
+            counts, packed = split_column(table, packed_place, options.feature_separator, len(names))
             faults = fields.add_to(rows, packed, style, notices) | labels.add_to(rows, table, style, notices)
-            faults |= text_chunks.encoding_faults(rows.columns, layout)
+            faults |= encoding_faults(rows.columns, layout)
             faults = _apply_defaults(rows, reading) | faults
             for index in np.flatnonzero(counts).tolist():
-                fix = (
-                    "Check --labels and --feature-separator. The schema, or --fields, must list every field."
-                )
+                fix = "Check --labels and --feature-separator. List every field in the schema or in --fields."
                 faults[index] = Fault(
-                    f"expected {counted(len(layout.fields), 'field')}", None, f"{counts[index]:,}", fix
+                    f"expected {counted(len(names), 'field')}", None, f"{counts[index]:,}", fix
                 )
             for index in np.flatnonzero(widths).tolist():
                 fix = f"RTP has no quoting, so no value may hold {spell(options.column_separator)!r}."
@@ -116,42 +99,35 @@ class RtpSource(_LineSource):
             yield rows.reject(faults)
 
 
-class RtpKeyValueSource(_LineSource):
+class RtpKeyValueSource(TextSource):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        fields, head = _fields(file, reading), Head(file, reading.options.encoding)
-        layout = RtpLayout(form=head.form, grammar=Grammar("\n"), fields=fields)
-        return text_chunks.plan_chunks(file, "rtp-kv", layout, reading)
+        columns = (*reading.options.labels, *_fields(file, reading))
+        form = Head(file, reading.options.encoding).form
+        return TextLayout(form=form, grammar=Grammar("\n"), columns=columns).chunks(file, "rtp-kv", reading)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        layout: RtpLayout = chunk.layout
-        options = reading.options
-        style = CellStyle(markers=False, separator=options.value_separator)
-        names = [*options.labels, *layout.fields]
-        selection = Selection(dict(enumerate(names)), reading)
-        keys = [name.encode() for name in names]
+        between, after_key = reading.options.feature_separator, reading.options.value_separator
+        names, style = chunk.layout.columns, CellStyle(markers=False, separator=after_key)
+        selection, keys = Selection(dict(enumerate(names)), reading), [name.encode() for name in names]
         features = {f.source: f for f in reading.declared.features} if reading.declared else {}
-        for rows, lines, _ in text_chunks.read_cell_batches(chunk, reading, len(names)):
-            strays, table, seen = arrange_pairs(
-                lines, keys, options.feature_separator, options.value_separator
-            )
+        for rows, lines, _ in read_cell_batches(chunk, reading, len(names)):
+            strays, table, seen = arrange_pairs(lines, keys, between, after_key)
             faults = selection.add_to(rows, table, style, notices)
-            faults |= text_chunks.encoding_faults(rows.columns, layout)
+            faults |= encoding_faults(rows.columns, chunk.layout)
             if seen[-1]:
                 notices.add("Some rtp-kv keys are not in the schema, and were left out.")
             for name in compress(names, seen):
                 if (feature := features.get(name)) and rows.columns[name].type == pa.string():
-                    joiner = (feature.separator or options.value_separator) if feature.shape else _JOINER
-                    rows.columns[name] = pc.replace_substring(
-                        rows.columns[name], options.value_separator, joiner
-                    )
+                    joiner = (feature.separator or after_key) if feature.shape else _JOINER
+                    rows.columns[name] = pc.replace_substring(rows.columns[name], after_key, joiner)
             faults = _apply_defaults(rows, reading) | faults
             for index in np.flatnonzero(strays).tolist():
-                pair = re.split(b"[\r\n]", bytes(lines.data[strays[index] - 1 :][:200]))[0].decode(
-                    errors="replace"
-                )
-                reason = f"expected a key, {spell(options.value_separator)} and a value"
+                text = str(lines.data[strays[index] - 1 :][:200], errors="replace")
+                pair = re.split(f"[\r\n{re.escape(between)}]", text)[0]
                 fix = "Check --format, --feature-separator and --value-separator."
-                faults[index] = Fault(reason, None, excerpt(pair.split(options.feature_separator)[0]), fix)
+                faults[index] = Fault(
+                    f"expected a key, {spell(after_key)} and a value", None, excerpt(pair), fix
+                )
             yield rows.reject(faults)
 
 
@@ -192,16 +168,14 @@ def _apply_defaults(rows: Rows, reading: Reading) -> Faults:
         if (column := rows.columns.get(name)) is None or name in reading.options.labels:
             continue
         if feature.type == "bool" and not feature.shape:
-            unclear = without(
-                column, ~to_mask(pc.match_substring_regex(column, r"(?i)^\s*(t|true|1|1\.0|y|yes)\s*$"))
+            is_true = to_mask(pc.match_substring_regex(column, r"(?i)^\s*(t|true|1|1\.0|y|yes)\s*$"))
+            misread = is_true & ~to_mask(pc.is_in(column, pa.array(["true", "True"])))
+            reason, fix = (
+                "EasyRec would read this as false",
+                "Write true or True, or declare the field as int64.",
             )
-            for index in np.flatnonzero(
-                to_mask(pc.and_(pc.not_equal(unclear, "true"), pc.not_equal(unclear, "True")))
-            ):
-                fix = "Write true or True, or declare the field as int64."
-                faults[int(index)] = Fault(
-                    "EasyRec would read this as false", name, excerpt(column[index].as_py()), fix
-                )
+            for index in np.flatnonzero(misread).tolist():
+                faults[index] = Fault(reason, name, excerpt(column[index].as_py()), fix)
         if not column.null_count or feature.default is not None or feature.required:
             continue
         is_text = feature.shape == (VARIABLE,) or (not feature.shape and feature.type in ("string", "bytes"))
@@ -209,7 +183,6 @@ def _apply_defaults(rows: Rows, reading: Reading) -> Faults:
         if is_number and name in rows.cells:
             rows.columns[name] = column.fill_null("0")
         elif is_text or is_number:  # Under its nulls, a converted column has empty texts or zeros already.
-            rows.columns[name] = pa.Array.from_buffers(
-                column.type, len(column), [None, *column.buffers()[1:]]
-            )
+            buffers = [None, *column.buffers()[1:]]
+            rows.columns[name] = pa.Array.from_buffers(column.type, len(column), buffers)
     return faults

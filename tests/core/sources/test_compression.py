@@ -63,8 +63,9 @@ def test_a_second_thread_gives_the_same_bytes_and_errors_and_ends(name, tmp_path
     threads, path = set(threading.enumerate()), tmp_path / "file"
     path.write_bytes(COMPRESSORS[name](text))
     with open_decompressed(input_file(path), to_the_end=True) as stream:
+        assert stream.read(10) == text[:10]
         assert set(threading.enumerate()) - threads
-        assert (stream.read(10), stream.read(), stream.read()) == (text[:10], text[10:], b"")
+        assert (stream.read(), stream.read()) == (text[10:], b"")
     path.write_bytes(path.read_bytes()[:-5])
     with open_decompressed(input_file(path), to_the_end=True) as stream:
         for _ in range(2):

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import DataError
-from shardwright.sources.formats.jsonl import python as jsonl_python
+from shardwright.sources.formats.jsonl import parse as jsonl_parse
 from shardwright.sources.formats.jsonl import source as jsonl
+from shardwright.sources.formats.text import stream as text_stream
 from shardwright.table.nested import flatten_python
 from tests.oracles import declining
 from tests.support.examples import convert_files, write_text
@@ -126,7 +127,7 @@ def test_files_that_are_not_json_lines(tmp_path, content, message):
 
 
 def test_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "MAX_RECORD_BYTES", 5000)
+    monkeypatch.setattr(text_stream, "MAX_RECORD_BYTES", 5000)
     with pytest.raises(DataError, match="the line at byte 9 is longer than the limit"):
         convert_lines(tmp_path, '{"a": 1}', json.dumps({"a": "x" * 20_000}), chunk_bytes=100)
     for module in (jsonl, flatten_python):
@@ -139,8 +140,8 @@ def test_limits(tmp_path, monkeypatch):
 
 def test_sparse_lines_come_in_smaller_batches_and_one_alone_has_a_limit(tmp_path, monkeypatch):
     declining.replace_kernel(monkeypatch)
-    monkeypatch.setattr(jsonl_python, "BATCH_CELLS", 100)
-    monkeypatch.setattr(jsonl_python, "_ROW_CELLS", 400)
+    monkeypatch.setattr(jsonl_parse, "BATCH_CELLS", 100)
+    monkeypatch.setattr(jsonl_parse, "_ROW_CELLS", 400)
     objects = [{f"k{n}": n} for n in range(40)]
     result = convert_lines(tmp_path, *map(json.dumps, objects))
     assert result.records == [{f"k{n}": [n]} for n in range(40)] and len(result.batches) >= 4

@@ -2,20 +2,15 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 from shardwright.base.limits import MAX_COLUMNS
 from shardwright.errors import DataError
 from shardwright.schema.cells.table import DUMP
-from shardwright.sources.formats.csv.sample import FirstRecords, has_escaped, take_sample
-from shardwright.sources.formats.text.records import (
-    AT_BREAKS,
-    AT_EDGES,
-    NULLS,
-    STRAY,
-    Grammar,
-    weigh_backslashes,
-)
-from shardwright.sources.formats.text.stream import TOO_LONG, Head, problem_error
+from shardwright.sources.formats.csv.sample import Sample, has_escaped, take_sample
+from shardwright.sources.formats.text import records
+from shardwright.sources.formats.text.records import AT_BREAKS, AT_EDGES, NULLS, STRAY, weigh_backslashes
+from shardwright.sources.formats.text.stream import Head, problem_error
 from shardwright.sources.options import ReadOptions, spell
 
 DELIMITERS = ",\t;|"
@@ -27,39 +22,35 @@ _LINE = re.compile(rb"[^\r\n]*+(?:\r\n|\r(?!\Z)|\n)")
 _LEADING_BLANKS = re.compile(rb"(?:[ \t]*+(?:\r\n|\r(?!\Z)|\n))*+")
 
 
-def sniff(head: Head, options: ReadOptions) -> FirstRecords:
+def sniff(head: Head, options: ReadOptions) -> Sample:
     """The best reading of a file's start. What the options say is not guessed."""
     while True:
         start, delimiter = _preamble(head, options)
         sample = _best_delimiter(head, start, delimiter, options)
         wanted = _FEWEST_RECORDS if len(head.data) < _LARGE_HEAD else 1
-        if len(sample.rows) >= wanted or sample.problem or not head.grow():
+        if sample.titles + len(sample.rows) >= wanted or sample.problem or not head.grow():
             break
-    if not sample.rows and not sample.problem and not head.final:
-        raise problem_error(head.file, len(_LINE.findall(head.data, 0, start)) + 1, TOO_LONG)
+    if not sample.rows and (sample.problem or not head.final):
+        raise problem_error(head.file, head.line_at(start), sample.problem or records.TOO_LONG)
     return sample
 
 
 def _preamble(head: Head, options: ReadOptions) -> tuple[int, str | None]:
     """Where the records start, and the delimiter if the options or a `sep=` line name it."""
-    declaration = _SEP_LINE.match(head.data)
-    start = 0
+    start, delimiter = 0, options.delimiter
     for _ in range(options.skip_rows or 0):
         while not (line := _LINE.match(head.data, start)) and head.grow():
             pass
         if not line:
-            raise DataError(
-                f"{head.file.url} ends within the {options.skip_rows:,} lines that --skip-rows skips."
-            )
+            raise DataError(f"{head.file.url} ends within the {options.skip_rows:,} lines of --skip-rows.")
         start = line.end()
-    start = max(start, declaration.end() if declaration else 0)
+    if declaration := _SEP_LINE.match(head.data):
+        start, delimiter = max(start, declaration.end()), delimiter or declaration[1].decode()
     blanks = _LEADING_BLANKS.match(head.data, start)
-    return blanks.end() if blanks else start, options.delimiter or (
-        declaration[1].decode() if declaration else None
-    )
+    return blanks.end() if blanks else start, delimiter
 
 
-def _best_delimiter(head: Head, start: int, given: str | None, options: ReadOptions) -> FirstRecords:
+def _best_delimiter(head: Head, start: int, given: str | None, options: ReadOptions) -> Sample:
     data = head.data[start:]
     # Files that are parted by control characters, such as Hive's, seldom have a header.
     for control in () if given else (b"\x01", b"\x1f"):
@@ -68,19 +59,15 @@ def _best_delimiter(head: Head, start: int, given: str | None, options: ReadOpti
                 f"{head.file.url} looks like a table whose cells are parted by 0x{control.hex()}. Pass "
                 f"--delimiter 0x{control.hex()}, and --columns a,b,c if it has no header."
             )
-    candidates = (
-        [given] if given else [each for each in DELIMITERS if each.encode() in data and each != options.quote]
-    )
+    candidates = given or [each for each in DELIMITERS if each.encode() in data and each != options.quote]
     first_line = data[: line.end()] if (line := _LINE.match(data)) else data
     if len(first_line) >= MAX_COLUMNS:
         unquoted = re.sub(rb'"[^"]*+(?:"|\Z)', b"", first_line[: 40 * MAX_COLUMNS])
         if any(unquoted.count(each.encode()) >= MAX_COLUMNS for each in candidates):
             raise too_wide_error(head)
-    samples: list[FirstRecords] = []
+    samples: list[Sample] = []
     for each in sorted(candidates, key=lambda other: other.encode() not in first_line) or ",":
-        if each.encode() in first_line or not any(
-            sample.fit == 1 and not sample.titles for sample in samples
-        ):
+        if each.encode() in first_line or all(sample.fit < 1 or sample.titles for sample in samples):
             samples.append(_best_quoting(data, start, head.final, each, options))
     if len(samples) == 1 and (given or samples[0].grammar.delimiter == ","):
         return samples[0]
@@ -98,95 +85,76 @@ def _best_delimiter(head: Head, start: int, given: str | None, options: ReadOpti
 
 
 def too_wide_error(head: Head) -> DataError:
-    return DataError(
-        f"{head.file.url} has more than the limit of {MAX_COLUMNS:,} columns. Check its line breaks."
-    )
+    return DataError(f"{head.file.url} is past the limit of {MAX_COLUMNS:,} columns. Check its line breaks.")
 
 
-def _rank(sample: FirstRecords, options: ReadOptions) -> tuple[bool, float, int, bool, bool]:
+def _rank(sample: Sample, options: ReadOptions) -> tuple[bool, float, int, bool, bool]:
     """Of delimiters that fit about as well, one that splits the first line beats one that skips it."""
-    fit = sample.fit
-    if not fit:
+    if not (fit := sample.fit):
         return False, -1, 0, False, False
-    width = len(sample.table[0].cells) + sample.has_row_names
-    named = width == len(options.columns)
-    return named, round(fit, 1), -sample.titles, not sample.has_row_names, width > 3
+    width = len(sample.rows[0].cells) + sample.has_row_names
+    return width == len(options.columns), round(fit, 1), -sample.titles, not sample.has_row_names, width > 3
 
 
-def _best_quoting(data: bytes, start: int, final: bool, delimiter: str, options: ReadOptions) -> FirstRecords:
-    def read(quote: str, escape: str, trim: bool) -> FirstRecords:
-        grammar = Grammar(delimiter, quote, escape, trim, comment=(options.comment or "").encode())
+def _best_quoting(data: bytes, start: int, final: bool, delimiter: str, options: ReadOptions) -> Sample:
+    def read(quote: str, escape: str, trim: bool) -> Sample:
+        grammar = records.Grammar(delimiter, quote, escape, trim, comment=(options.comment or "").encode())
         return take_sample(data, start, final, grammar, options)
 
     quote = options.quote if options.quote is not None else "" if delimiter == '"' else '"'
-    if options.quote is None and re.match(
-        rb"'[^'\r\n]*'(?:%s ?'[^'\r\n]*')+[\r\n]" % re.escape(delimiter).encode(), data
-    ):
+    in_apostrophes = rb"'[^'\r\n]*'(?:%s ?'[^'\r\n]*')+[\r\n]" % re.escape(delimiter).encode()
+    if options.quote is None and re.match(in_apostrophes, data):
         quote = "'"
     escape, trim = options.escape or "", bool(options.trim)
     sample = read(quote, escape, trim)
     if options.trim is None and _is_padded(sample):
         sample = read(quote, escape, trim := True)
     if options.escape is None and quote and has_escaped(quote.encode(), data):
-        escaped = read(quote, "\\", trim)
-        if _soundness(escaped) > _soundness(sample):
-            sample = escaped
+        sample = max(sample, read(quote, "\\", trim), key=_soundness)
     if options.quote is None and delimiter == "\t" and sample.flaws and not sample.problem:
         unquoted = read("", "", trim)  # Many TSV files know no quoting, so a cell may start with a quotation.
-        if unquoted.fit == 1 and not any(cell.startswith(b'"') for cell in unquoted.table[0].cells):
+        if unquoted.fit == 1 and not any(cell.startswith(b'"') for cell in unquoted.rows[0].cells):
             sample = unquoted
-    if options.escape in ("", DUMP) or delimiter == "\\":
-        sample.is_dump = options.escape == DUMP
-        return sample
+    if options.escape in ("", DUMP) or delimiter == "\\" or _doubles_quotes(sample):
+        return replace(sample, is_dump=options.escape == DUMP)
     sample.escape = sample.grammar.escape
-    if _doubles_quotes(sample):
-        sample.is_dump = False
-        return sample
     signs = weigh_backslashes(data if final else data[: data.rfind(b"\n") + 1], sample.grammar)
     if signs & STRAY or not signs & (NULLS | AT_EDGES | AT_BREAKS):
         return sample
-    dump = read(sample.grammar.quote, DUMP, trim)
-    dump.escape = sample.escape
+    dump = replace(read(sample.grammar.quote, DUMP, trim), escape=sample.escape)
     if _soundness(dump) < _soundness(sample):
-        sample.is_dump = False
-        return sample
+        return replace(sample, is_dump=False)
     # What escapes only quotes, as Spark does, would have doubled a backslash before a line break.
-    if _soundness(dump) > _soundness(sample) or (sample.escape and _escapes_quoted_break(sample)):
-        dump.is_dump = True
-    return dump if dump.is_dump or signs & NULLS else sample
+    breaks = (weigh_backslashes(row.text, row.grammar) & AT_BREAKS for row in sample.rows)
+    if _soundness(dump) > _soundness(sample) or (sample.escape and any(breaks)):
+        return replace(dump, is_dump=True)
+    return dump if signs & NULLS else sample
 
 
-def _soundness(sample: FirstRecords) -> tuple[int, int, float]:
-    widths = {len(row.cells) for row in sample.table[sample.has_row_names :]}
+def _soundness(sample: Sample) -> tuple[int, int, float]:
+    widths = {len(row.cells) for row in sample.rows[sample.has_row_names :]}
     return -sample.flaws, sample.fit == 1 and len(widths) == 1, sample.fit
 
 
-def _doubles_quotes(sample: FirstRecords) -> bool:
+def _doubles_quotes(sample: Sample) -> bool:
     """A writer that doubles quotes has no use for backslashes, though it may write NULL as they do."""
     quote = sample.grammar.quote.encode()
-    if sample.escape or not quote or not sample.rows or quote * 2 not in sample.data[: sample.rows[-1].end]:
-        return False
-    cells = (cell for row in sample.rows if not row.problem for cell in row.cells)
-    return any(cell.startswith(quote) and quote * 2 in cell[1:-1] for cell in cells)
+    cells = (cell for row in sample.rows if quote * 2 in row.text and not row.problem for cell in row.cells)
+    is_quoted = bool(quote) and not sample.grammar.escape
+    return is_quoted and any(cell.startswith(quote) and quote * 2 in cell[1:-1] for cell in cells)
 
 
-def _escapes_quoted_break(sample: FirstRecords) -> bool:
-    return any(weigh_backslashes(sample.text(row), sample.grammar) & AT_BREAKS for row in sample.rows)
-
-
-def _is_padded(sample: FirstRecords) -> bool:
+def _is_padded(sample: Sample) -> bool:
     """Whether nearly every delimiter has a space beside it."""
-    delimiter = sample.grammar.delimiter.encode()
-    if delimiter == b" " or (
-        delimiter + b" " not in sample.data[:4096] and b" " + delimiter not in sample.data[:4096]
-    ):
+    delimiter, start = sample.grammar.delimiter.encode(), sample.data[:4096]
+    if delimiter == b" " or (delimiter + b" " not in start and b" " + delimiter not in start):
         return False
-    rows = sample.table[1:11] or sample.table
+    rows = sample.rows[1:11] or sample.rows
     gaps = [pair for row in rows for pair in itertools.pairwise(row.cells) if pair[1]]
     padded = sum(before.endswith(b" ") or after.startswith(b" ") for before, after in gaps)
     if padded and padded >= 0.9 * len(gaps):
         return True
     # Aligned in columns, where the longest cell of each has no padding.
-    inner = [row.cells[:-1] for row in sample.table[:11]]
+    inner = [row.cells[:-1] for row in sample.rows[:11]]
     filled_out = any(cell != cell.strip(b" ") for cells in inner for cell in cells)
     return filled_out and len(inner) > 2 and len({tuple(map(len, cells)) for cells in inner}) == 1

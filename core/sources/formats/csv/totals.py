@@ -9,8 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.schema.cells.numbers import FINITE, read_number
-from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable, unwrap
+from shardwright.schema.cells.numbers import number_in
+from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
 from shardwright.sources.formats.text.records import Grammar, records
 from shardwright.sources.model import Chunk, Reading
@@ -39,35 +39,30 @@ class _Row(NamedTuple):
         return any(len(cell) < 30 and LABEL.search(cell) for cell in self.cells)
 
 
-def find_total(
-    chunks: Sequence[Chunk], first: bytes, tail: bytes, style: CellStyle, reading: Reading
-) -> Total | None:
-    """`first` is the first row, and `tail` the last bytes of the rows. Most files need no more reading."""
-    grammar = chunks[0].layout.grammar
-    style = CellStyle(
-        style.decimal, ", '" if style.decimal == "." else ". '"
-    )  # A sum may be the first in thousands.
+def find_total(chunks: Sequence[Chunk], tail: bytes, reading: Reading) -> Total | None:
+    """`tail` is the last bytes of the rows. Most files need no more reading."""
+    layout = chunks[0].layout
+    grammar, decimal = layout.grammar, layout.style.decimal
+    style = CellStyle(decimal, ", '" if decimal == "." else ". '")  # A sum may be the first in thousands.
     is_cut = len(tail) < chunks[-1].end - chunks[0].start
     lines = [line for line in tail.splitlines()[is_cut:] if line.strip(f'{grammar.delimiter}" \t'.encode())]
     last = [row for line in lines[-2 * _LAST_ROWS :] if (row := _row(line, grammar, style))]
-    suspects = [(row, last[:0], last[:0]) for row in [_row(first, grammar, style)] if row and row.is_labelled]
-    suspects += [
-        (last[at], last[:at], last[at + 1 :]) for at in range(len(last))[-_LAST_ROWS:] if last[at].is_labelled
+    suspects = [
+        ([row], 0) for row in [_row(layout.labelled_first, grammar, style)] if row and row.is_labelled
     ]
+    suspects += [(last, at) for at in range(len(last))[-_LAST_ROWS:] if last[at].is_labelled]
     if last and not last[-1].is_labelled and _may_be_sums(last[-1], last[:-1], chunks[0].file_rows):
-        suspects.append((last[-1], last[:-1], []))
-    return next(filter(None, (_checked(*each, chunks, style, reading) for each in suspects)), None)
+        suspects.append((last, len(last) - 1))
+    return next(filter(None, (_checked(near, at, chunks, style, reading) for near, at in suspects)), None)
 
 
 def _row(line: bytes, grammar: Grammar, style: CellStyle) -> _Row | None:
     record = next(records(line, grammar, True), None)
-    if not record or record.problem or grammar.is_comment(line, 0) or line in grammar.headings:
+    if not record or record.problem or record.is_comment or line in grammar.headings:
         return None
-    cells = [_SYMBOLS.sub(b"", unwrap(cell, *grammar[1:4])).strip() for cell in record.cells[: grammar.width]]
-    read = ((place, *read_number(cell, style)) for place, cell in enumerate(cells) if cell[-1:].isdigit())
-    return _Row(
-        line, cells, {place: float(value) for place, flags, value in read if flags & FINITE and value}
-    )
+    cells = [_SYMBOLS.sub(b"", cell).strip() for cell in record.values[: grammar.width]]
+    numbers = (cell[-1:].isdigit() and number_in(cell, style.decimal, style.thousands) for cell in cells)
+    return _Row(line, cells, {place: float(number) for place, number in enumerate(numbers) if number})
 
 
 def _may_be_sums(row: _Row, above: list[_Row], rows: int) -> bool:
@@ -91,14 +86,10 @@ def _numbers_in(table: CellTable, place: int, style: CellStyle, has_symbols: boo
 
 
 def _checked(
-    row: _Row,
-    above: list[_Row],
-    below: list[_Row],
-    chunks: Sequence[Chunk],
-    style: CellStyle,
-    reading: Reading,
+    near: list[_Row], index: int, chunks: Sequence[Chunk], style: CellStyle, reading: Reading
 ) -> Total | None:
     """A labelled row needs one sum, and any other needs each of its numbers to be one."""
+    above, row, below = near[:index], near[index], near[index + 1 :]
     before = above[-1].numbers if above else {}
     # The 3 after 1 and 2 is a row's number, unless it is all that follows the label.
     may_count = len(row.numbers) > 1 or 0 in row.numbers

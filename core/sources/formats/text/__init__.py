@@ -1,1 +1,1 @@
-"""What CSV and RTP share: encodings, records and chunks of delimited text."""
+"""What the formats of text share: encodings, blocks, records and chunks."""

@@ -1,45 +1,40 @@
-"""Cutting a text file into chunks that are exact, though cells may hold line breaks.
+"""Delimited text in chunks that are exact, though cells may hold line breaks.
 
 A chunk owns the records that start inside its range. Where its first record starts is a guess, which
 is checked against where the previous chunk ended. A wrong guess costs a second survey, never a row.
 """
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
+from shardwright.base.notices import Notices
 from shardwright.errors import excerpt
-from shardwright.schema.cells.profile import CellProfile
-from shardwright.schema.cells.table import CellTable, Edges, Tallies
+from shardwright.schema.cells.parse import MARKER_NOTICE, NUMBER_KINDS, number_faults
+from shardwright.schema.cells.profile import ALL_TEXT, CellProfile
+from shardwright.schema.cells.table import AS_TEXT, CellTable, Edges, Tallies, not_utf8
+from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.compression import changed_error
-from shardwright.sources.formats.text import records as text_records
-from shardwright.sources.formats.text.encoding import UTF8
-from shardwright.sources.formats.text.quotes import first_swallowing
-from shardwright.sources.formats.text.records import (
-    END,
-    FAULT,
-    LINE,
-    NULLS,
-    START,
-    Grammar,
-    ScannedText,
-    weigh_backslashes,
-)
+from shardwright.sources.formats.text import records
+from shardwright.sources.formats.text.records import END, FAULT, LINE, NULLS, START, Grammar, find_cells
 from shardwright.sources.formats.text.stream import (
     HEAD_BYTES,
-    SWALLOWED,
-    TOO_LONG,
-    Blocks,
+    OVERHANG,
+    TO_THE_END,
+    UTF8,
+    Head,
+    LongRecordError,
     TextForm,
     problem_error,
+    read_blocks,
 )
-from shardwright.sources.model import Chunk, Reading
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import without
 from shardwright.table.cell_style import CellStyle
@@ -48,8 +43,6 @@ from shardwright.table.rows import Fault, Faults, Rows
 
 BATCH_BYTES = 4 << 20
 
-_TO_THE_END = 2**62
-_OVERHANG = 4 << 10  # Read past a chunk's end, for the record that straddles it.
 _BYTES_PER_COLUMN = 8 << 10  # Each column of a batch has a fixed cost, so wide batches are larger.
 _LINE_BREAK = re.compile(rb"\r\n?|\n")
 
@@ -60,15 +53,18 @@ class TextLayout:
     grammar: Grammar
     start: int = 0  # Of the first row.
     first_line: int = 1
+    columns: tuple[str, ...] = ()  # Where the format names them. They are text unless they are declared.
     tallied: Sequence[int] = ()  # The columns that the survey profiles, in both `styles`.
     styles: tuple[CellStyle, CellStyle] = (CellStyle(), CellStyle())
     tail_bytes: int = 0  # How much of the file's end the survey keeps.
     doubts_quotes: bool = False  # Whether the survey looks for rows between two stray quotes.
-    is_utf8: bool = True  # Known once the file is settled.
+    is_utf8: bool = True  # Known once the file is surveyed.
     nulls: bool = False  # Whether \N is missing, and backslashes are weighed.
 
-
-Layout = TypeVar("Layout", bound=TextLayout)
+    def chunks(self, file: InputFile, format: str, reading: Reading) -> list[Chunk]:
+        ranges = reading.byte_ranges(self.start, file.size - self.form.bom_bytes)
+        ranges = ranges if self.form.is_seekable else [(self.start, TO_THE_END)]
+        return [Chunk(file, format, start, end, self) for start, end in ranges]
 
 
 @dataclass
@@ -79,32 +75,46 @@ class TextSurvey:
     lines: int = 0
     blanks: int = 0
     repeats: int = 0
-    backslashes: int = 0
-    tail: bytes = b""
     problem: int = 0  # Not raised yet, since it may come of a wrong start.
+    backslashes: int = 0
     is_utf8: bool = True
+    tail: bytes = b""
     profiles: tuple[list[CellProfile], list[CellProfile]] = field(default_factory=lambda: ([], []))
 
-    def extend(self, more: "TextSurvey | ScannedText", signs: int, is_utf8: bool) -> None:
+    def extend(self, more: "TextSurvey", layout: TextLayout) -> None:
+        self.end, self.problem = more.end, more.problem
         self.rows, self.lines = self.rows + more.rows, self.lines + more.lines
         self.blanks, self.repeats = self.blanks + more.blanks, self.repeats + more.repeats
-        self.backslashes, self.is_utf8 = self.backslashes | signs, self.is_utf8 and is_utf8
-        self.problem = more.problem
+        self.backslashes |= more.backslashes
+        self.is_utf8 &= more.is_utf8
+        self.tail = (self.tail + more.tail)[-layout.tail_bytes :]
 
 
-class CellBatch(NamedTuple):
-    """Rows that have no columns yet, their cells, and each one's fault as the scanner gives it."""
+class TextSource(Source):
+    def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
+        return survey_text(chunk, reading)
 
-    rows: Rows
-    table: CellTable
-    faults: Edges
+    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
+        file, layout = surveys[0][0].file, surveys[0][0].layout
+        chunks, whole = join_surveys(surveys, reading)
+        refuse_problem(file, layout, whole)
+        profile = Profile.of_columns(file, dict.fromkeys(layout.columns, ALL_TEXT))
+        return SurveyedFile(
+            with_layout(chunks, layout, whole), profile, guesses={"encoding": layout.form.encoding}
+        )
 
 
-def plan_chunks(file: InputFile, format: str, layout: TextLayout, reading: Reading) -> list[Chunk]:
-    if not layout.form.is_seekable:
-        return [Chunk(file, format, layout.start, _TO_THE_END, layout)]
-    ranges = reading.byte_ranges(layout.start, file.size - layout.form.bom_bytes)
-    return [Chunk(file, format, start, end, layout) for start, end in ranges]
+class LinesSource(TextSource):
+    """Plain text, with a row for each line."""
+
+    def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
+        form, grammar = Head(file, reading.options.encoding).form, Grammar("\n", keep_blank=True)
+        return TextLayout(form=form, grammar=grammar, columns=("text",)).chunks(file, "text", reading)
+
+    def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
+        for rows, table, _ in read_cell_batches(chunk, reading, 1):
+            rows.columns["text"] = table.convert([0], [AS_TEXT], CellStyle())[0].values.fill_null("")
+            yield rows.reject(encoding_faults(rows.columns, chunk.layout))
 
 
 def survey_text(chunk: Chunk, reading: Reading, start: int | None = None) -> TextSurvey:
@@ -112,52 +122,45 @@ def survey_text(chunk: Chunk, reading: Reading, start: int | None = None) -> Tex
     if start is None:
         start = chunk.start if chunk.start == layout.start else _guess_start(chunk)
     survey, tallies = TextSurvey(start, start), Tallies(layout.tallied, layout.styles)
-    missing = _encoded(reading.options.missing)
+    grammar, missing = layout.grammar, _missing(reading)
     size = BATCH_BYTES if is_local(chunk.file.url) else 2 * BATCH_BYTES
-    with Blocks(layout.form.open(chunk.file, start), size) as blocks:
-        used = 0
-        while (
-            (left := chunk.end - survey.end) > 0 and not survey.problem and survey.rows != reading.most_rows
-        ):
-            if not blocks.advance(used, left + _OVERHANG):
-                survey.problem = TOO_LONG
-                break
-            if not blocks.data:
-                break
+    try:
+        for block in read_blocks(layout.form, chunk.file, start, chunk.end, size):
+            stop = block.stop
             if reading.most_rows is not None:
-                scan, places, _ = text_records.find_cells(blocks.data, layout.grammar, blocks.final, left)
+                scan, places, _ = find_cells(block.data, grammar, block.final, stop)
                 if (wanted := reading.most_rows - survey.rows) <= scan.rows:
-                    left = int(places[wanted - 1, START]) + 1
-            if not layout.tallied:
-                scan = text_records.count_rows(blocks.data, layout.grammar, blocks.final, left)
+                    stop = int(places[wanted - 1, START]) + 1 if wanted else 0
+            if not layout.tallied:  # Counting alone is faster.
+                scan = records.count_rows(block.data, grammar, block.final, stop)
             if layout.tallied or (layout.doubts_quotes and scan.lines > scan.rows):
-                scan, places, table = text_records.find_cells(
-                    blocks.data, layout.grammar, blocks.final, left, missing
-                )
-                if layout.doubts_quotes and scan.lines > scan.rows:
-                    line = first_swallowing(blocks.data, places, scan.lines, layout.grammar)
-                    scan = scan if line is None else scan._replace(lines=line, problem=SWALLOWED)
-            signs = weigh_backslashes(blocks.data[: scan.size], layout.grammar) if layout.nulls else 0
+                scan, places, table = find_cells(block.data, grammar, block.final, stop, missing)
+            if layout.doubts_quotes and scan.lines > scan.rows:
+                line = records.first_swallowing(block.data, places, scan.lines, grammar)
+                scan = scan if line is None else scan._replace(lines=line, problem=records.SWALLOWED)
+            text, block.used = block.data[: scan.size], scan.size
+            signs = records.weigh_backslashes(text, grammar) if layout.nulls else 0
             if layout.tallied:
                 tallies.add(dataclasses.replace(table, nulls=True) if signs & NULLS else table)
-            survey.extend(scan, signs, _kernel.is_utf8(blocks.data[: scan.size]))
-            survey.tail = _tail(survey.tail, blocks.data[: scan.size], layout)
-            survey.end, used = survey.end + scan.size, scan.size
+            counts = (scan.rows, scan.lines, scan.blanks, scan.repeats, scan.problem)
+            tail = bytes(text[-layout.tail_bytes :]) if layout.tail_bytes else b""
+            found = TextSurvey(
+                survey.end, survey.end + scan.size, *counts, signs, _kernel.is_utf8(text), tail
+            )
+            survey.extend(found, layout)
+            if survey.problem or survey.rows == reading.most_rows:
+                break
+    except LongRecordError:
+        survey.problem = records.TOO_LONG
     survey.profiles = tallies.profiles()
     return survey
 
 
-def _tail(before: bytes, data: bytes | memoryview, layout: TextLayout) -> bytes:
-    size = layout.tail_bytes
-    return (before + data[-size:])[-size:] if size else b""
-
-
 def _guess_start(chunk: Chunk) -> int:
     """The next line's start, unless the text after it makes more sense as the inside of a quoted cell."""
-    layout: TextLayout = chunk.layout
-    grammar = layout.grammar
-    with layout.form.open(chunk.file, chunk.start - 1) as stream:
-        data = stream.read(min(HEAD_BYTES, _OVERHANG + chunk.end - chunk.start))
+    grammar = chunk.layout.grammar
+    with chunk.layout.form.open(chunk.file, chunk.start - 1) as stream:
+        data = stream.read(min(HEAD_BYTES, OVERHANG + chunk.end - chunk.start))
         while not (found := _LINE_BREAK.search(data, 0, len(data) - 1)):
             if len(data) > chunk.end - chunk.start or not (more := stream.read(3 * len(data))):
                 return chunk.end
@@ -167,11 +170,11 @@ def _guess_start(chunk: Chunk) -> int:
             return start
         for size in (0, 1 << 20):
             data += stream.read(size)
-            scan, places, _ = text_records.find_cells(data, grammar, False, len(data))
+            scan, places, _ = find_cells(data, grammar, False, len(data))
             if scan.rows and not scan.problem and not places[:, FAULT].any():
                 break
-            inside, places, _ = text_records.find_cells(grammar.quote.encode() + data, grammar, False, 1)
-            if inside.size and not (places[:, FAULT] == text_records.MALFORMED).any():
+            inside, places, _ = find_cells(grammar.quote.encode() + data, grammar, False, 1)
+            if inside.size and not (places[:, FAULT] == records.MALFORMED).any():
                 return start + inside.size - 1
             if inside.size or inside.problem:
                 break
@@ -183,121 +186,107 @@ def join_surveys(
 ) -> tuple[list[Chunk], TextSurvey]:
     """The exact chunks, and the survey of the whole file as far as its first problem."""
     first = surveys[0][0]
-    file, layout = first.file, first.layout
+    layout = first.layout
     chunks, whole = [], TextSurvey(layout.start, layout.start)
     for chunk, survey in surveys:
         if whole.end >= chunk.end and chunk is not first:
             continue
-        if survey.start != whole.end or survey.rows > (reading.most_rows or _TO_THE_END) - whole.rows:
+        if survey.start != whole.end or survey.rows > (reading.most_rows or TO_THE_END) - whole.rows:
             most = reading.most_rows and max(reading.most_rows - whole.rows, 0)
             survey = survey_text(chunk, dataclasses.replace(reading, most_rows=most), whole.end)
-        line = layout.first_line + whole.lines
         if survey.rows:
-            chunks.append(
-                Chunk(file, chunk.format, survey.start, survey.end, None, whole.rows, survey.rows, 0, line)
-            )
-        whole.end, whole.tail = survey.end, _tail(whole.tail, survey.tail, layout)
-        whole.extend(survey, survey.backslashes, survey.is_utf8)
+            place = (survey.start, survey.end, None, whole.rows, survey.rows)
+            chunks.append(Chunk(first.file, chunk.format, *place, first_line=layout.first_line + whole.lines))
+        whole.extend(survey, layout)
         if whole.problem:
             break
-        if chunk is first:
-            whole.profiles = survey.profiles
-        else:
-            for merged, more in zip(whole.profiles, survey.profiles, strict=True):
-                merged[:] = map(CellProfile.merge, merged, more)
+        for merged, more in zip(whole.profiles, survey.profiles, strict=True):
+            merged[:] = map(CellProfile.merge, merged, more) if merged else more
     return chunks, whole
 
 
-def settled_layout(file: InputFile, layout: Layout, whole: TextSurvey) -> Layout:
-    """With what only the whole file can tell, unless the file has a problem."""
+def refuse_problem(file: InputFile, layout: TextLayout, whole: TextSurvey) -> None:
     if whole.problem:
         raise problem_error(file, layout.first_line + whole.lines, whole.problem)
-    return dataclasses.replace(layout, is_utf8=whole.is_utf8, nulls=bool(whole.backslashes & NULLS))
 
 
-def with_layout(chunks: list[Chunk], layout: TextLayout) -> list[Chunk]:
-    rows = sum(chunk.rows for chunk in chunks)
-    return [dataclasses.replace(chunk, layout=layout, file_rows=rows) for chunk in chunks]
+def with_layout(chunks: list[Chunk], layout: TextLayout, whole: TextSurvey) -> list[Chunk]:
+    """The chunks, with what only the whole file can tell."""
+    layout = dataclasses.replace(layout, is_utf8=whole.is_utf8, nulls=bool(whole.backslashes & NULLS))
+    return [dataclasses.replace(chunk, layout=layout, file_rows=whole.rows) for chunk in chunks]
 
 
-def read_cell_batches(chunk: Chunk, reading: Reading, columns: int) -> Iterator[CellBatch]:
-    """A settled chunk's rows as UTF-8, in batches of a size that suits this many columns."""
+def read_cell_batches(
+    chunk: Chunk, reading: Reading, columns: int
+) -> Iterator[tuple[Rows, CellTable, Edges]]:
+    """Rows with no columns yet, their cells, and the scanner's faults. Batches suit this many columns."""
     layout: TextLayout = chunk.layout
-    size, grammar, missing = chunk.end - chunk.start, layout.grammar, _encoded(reading.options.missing)
-    stream: Any = _Limited(layout.form.open(chunk.file, chunk.start), size)
-    row, line, used = chunk.first_row, chunk.first_line, 0
-    with Blocks(stream, min(max(BATCH_BYTES, columns * _BYTES_PER_COLUMN), 4 * BATCH_BYTES)) as blocks:
-        while blocks.advance(used, size + 1):
-            if not blocks.data:
-                break
-            scan, places, table = text_records.find_cells(
-                blocks.data, grammar, blocks.final, _TO_THE_END, missing, columns
-            )
-            if scan.problem or row + scan.rows > chunk.first_row + chunk.rows:
-                raise changed_error(chunk.file)
-            if scan.rows:
-                numbers, lines = (
-                    np.arange(row, row + scan.rows, dtype=np.int64),
-                    places[:, LINE] + np.int64(line),
-                )
-                rows = Rows(
-                    {}, numbers, chunk.file, lines.astype(np.int64), raw=_raw_text(blocks.data, places, row)
-                )
-                yield CellBatch(rows, dataclasses.replace(table, nulls=layout.nulls), places[:, FAULT])
-            row, line, used, size = row + scan.rows, line + scan.lines, scan.size, size - scan.size
-        else:
-            raise problem_error(chunk.file, line, TOO_LONG)
+    size = min(max(BATCH_BYTES, columns * _BYTES_PER_COLUMN), 4 * BATCH_BYTES)
+    row, line, missing = chunk.first_row, chunk.first_line, _missing(reading)
+    for block in read_blocks(layout.form, chunk.file, chunk.start, chunk.end, size):
+        scan, places, table = find_cells(
+            block.data, layout.grammar, block.final, block.stop, missing, columns
+        )
+        if scan.problem or row + scan.rows > chunk.first_row + chunk.rows:
+            raise changed_error(chunk.file)
+        if scan.rows:
+            numbers, lines = np.arange(row, row + scan.rows), places[:, LINE].astype(np.int64) + line
+            rows = Rows({}, numbers, chunk.file, lines, raw=functools.partial(_raw, block.data, places, row))
+            yield rows, dataclasses.replace(table, nulls=layout.nulls), places[:, FAULT]
+        row, line, block.used = row + scan.rows, line + scan.lines, scan.size
     if row != chunk.first_row + chunk.rows:
         raise changed_error(chunk.file)
+
+
+class Selection:
+    """The columns of a table of cells that a job needs, with numbers parsed straight from the text."""
+
+    def __init__(self, names: Mapping[int, str], reading: Reading) -> None:
+        """`names` are the table's columns by their places."""
+        types = dict.fromkeys(reading.also) | (reading.declared.scalar_types if reading.declared else {})
+        if folded := {source.casefold(): types[source] for source in types.keys() - {*names.values()}}:
+            dropped = reading.declared.drop if reading.declared else ()
+            respelled = (name for name in names.values() if name.casefold() in folded and name not in dropped)
+            types = {name: folded[name.casefold()] for name in respelled} | types
+        self.names = {place: name for place, name in names.items() if name in types or reading.infers}
+        self._types = [types.get(name) or "" for name in self.names.values()]
+        self._kinds = [NUMBER_KINDS.get(type, AS_TEXT) for type in self._types]
+
+    def add_to(self, rows: Rows, table: CellTable, style: CellStyle, notices: Notices) -> Faults:
+        """Give the rows these columns, and return what is wrong with their numbers."""
+        faults: Faults = {}
+        converted = table.convert(list(self.names), self._kinds, style)
+        for (place, name), type, column in zip(self.names.items(), self._types, converted, strict=True):
+            rows.columns[name] = column.values
+            if type not in NUMBER_KINDS and type != "string":  # It is left for its features to parse.
+                rows.cells[name] = style
+            if column.had_markers:
+                notices.add(MARKER_NOTICE)
+            if column.failed:
+                cells = table.convert([place], [AS_TEXT], style)[0].values
+                for index, fault in number_faults(cells, column.failed, type, style).items():
+                    faults.setdefault(index, dataclasses.replace(fault, column=name))
+        return faults
 
 
 def encoding_faults(columns: dict[str, pa.Array], layout: TextLayout) -> Faults:
     """Find the cells that are not text in the file's encoding, and put nulls in their place."""
     faults: Faults = {}
-    if layout.is_utf8:
-        return faults
     reason = f"the text is not valid {layout.form.encoding.upper()}"
     fix = "Name the file's encoding with --encoding, such as cp1252, cp1251 or shift_jis."
-    for name, column in columns.items():
-        if column.type == pa.string() and not _is_utf8(column):
-            bad = np.zeros(len(column), bool)
-            for index, cell in enumerate(column.view(pa.binary()).to_pylist()):
-                if cell and cell.decode(errors="ignore").encode() != cell:
-                    bad[index] = True
-                    faults.setdefault(index, Fault(reason, name, excerpt(cell), fix))
-            columns[name] = without(column, bad)
+    for name, column in () if layout.is_utf8 else columns.items():
+        if column.type == pa.string():
+            cells = column.view(pa.binary())
+            columns[name] = without(column, bad := not_utf8(cells))
+            for index in np.flatnonzero(bad).tolist():
+                faults.setdefault(index, Fault(reason, name, excerpt(cells[index].as_py()), fix))
     return faults
 
 
-def _is_utf8(column: pa.Array) -> bool:
-    try:
-        column.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
+def _raw(data: memoryview, places: Edges, first_row: int, row: int) -> str:
+    place = places[row - first_row]
+    return str(data[place[START] : place[END]], UTF8, "backslashreplace")
 
 
-def _raw_text(data: memoryview, places: Edges, first_row: int) -> Callable[[int], str]:
-    def raw(row: int) -> str:
-        place = places[row - first_row]
-        return str(data[place[START] : place[END]], UTF8, "backslashreplace")
-
-    return raw
-
-
-def _encoded(markers: Sequence[str]) -> tuple[bytes, ...]:
-    return tuple(sorted({marker.encode(errors="backslashreplace") for marker in markers} - {b""}))
-
-
-class _Limited:
-    """The next bytes of a stream, and no more."""
-
-    def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream: Any = stream
-        self._left = size
-        self.close = stream.close
-
-    def readinto(self, buffer: memoryview) -> int:
-        count: int = self._stream.readinto(buffer[: self._left]) if self._left else 0
-        self._left -= count
-        return count
+def _missing(reading: Reading) -> tuple[bytes, ...]:
+    return tuple(sorted({text.encode(errors="backslashreplace") for text in reading.options.missing} - {b""}))

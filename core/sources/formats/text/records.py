@@ -11,21 +11,28 @@ or a heading. In a dump, a backslash outside quotes also takes the meaning from 
 import functools
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.schema.cells.table import DUMP, CellTable, Edges, character_code, packed
+from shardwright.base.cached import lazy
+from shardwright.schema.cells.table import DUMP, NULL, CellTable, Edges, character_code, packed, unwrap
 
+# The problems after which no row can be trusted. The first two are the scanner's own.
 UNCLOSED, BROKEN = 1, 2  # The quote runs to the end of the file, or to a quote in the middle of a later line.
+TOO_LONG, SWALLOWED = 3, 4
 MALFORMED = 2**32 - 1
 START, END, LINE, FAULT = range(4)  # What is kept of a row. Its fault is 0, MALFORMED or its count of cells.
 
 _EDGE_SLACK = 128
 _MOST_ROWS, _MOST_CELLS = 1 << 17, 1 << 23
 _SEARCH_BYTES = 4096
+_NUMBER = re.compile(rb"[-+]?[\d.]+")
+_NUMBER_OR_GAP = re.compile(rb'(?i)"?([-+]?[\d.,]*|n/?a|nan|null|none)"?')
+_FITTING = 0.9  # A few of the rows may be ragged.
 
 # The signs that text is a database dump, as MySQL, PostgreSQL, ClickHouse and Hive write them.
 NULLS = 1  # A cell is \N.
@@ -47,9 +54,6 @@ class Grammar(NamedTuple):
     comment: bytes = b""  # What starts a record that is to be skipped.
     headings: tuple[bytes, ...] = ()  # Whole records to skip: the header, where it comes again.
 
-    def is_comment(self, data: bytes, start: int) -> bool:
-        return bool(self.comment) and data.startswith(self.comment, start)
-
 
 class ScannedText(NamedTuple):
     """The whole records at the start of some text."""
@@ -62,13 +66,38 @@ class ScannedText(NamedTuple):
     problem: int
 
 
-class Record(NamedTuple):
+@dataclass
+class Record:
+    grammar: Grammar
+    text: bytes
     start: int
-    end: int
-    following: int
+    following: int  # Where the next one starts.
     lines: int  # With a problem, those before the quote.
     cells: list[bytes]  # As they are written.
     problem: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def is_comment(self) -> bool:
+        return bool(self.grammar.comment) and self.text.startswith(self.grammar.comment)
+
+    @lazy
+    def values(self) -> list[bytes]:
+        """The cells without their quotes, escapes and spaces."""
+        if b"\\" not in self.text and self.grammar.quote.encode() not in self.text:
+            return list(map(bytes.strip, self.cells))
+        return [b"" if cell == NULL else unwrap(cell, *self.grammar[1:4]).strip() for cell in self.cells]
+
+    @lazy
+    def filled(self) -> int:
+        """The count of cells up to the last that is not empty."""
+        count = len(self.cells)
+        while count and self.cells[count - 1].strip() in (b"", b'""'):
+            count -= 1
+        return count
 
 
 def count_rows(data: Any, grammar: Grammar, final: bool, stop: int) -> ScannedText:
@@ -132,7 +161,7 @@ def records(data: bytes, grammar: Grammar, final: bool) -> Iterator[Record]:
         if (quote and quote in line) or (is_dump and b"\\" in line):
             record = _quoted_record(data, start, grammar)
         else:
-            record = Record(start, end, following, 1, line.split(delimiter))
+            record = Record(grammar, line, start, following, 1, line.split(delimiter))
         if record.problem == BROKEN or (record.problem == UNCLOSED and final):
             yield record
             return
@@ -176,7 +205,8 @@ def _quoted_record(data: bytes, start: int, grammar: Grammar) -> Record:
         if cell["inside"] is not None:
             breaks = count_lines(cell["inside"])
             if not cell["closed"] or (cell["rest"] and breaks):
-                return Record(start, len(data), len(data), lines, [], BROKEN if cell["closed"] else UNCLOSED)
+                problem = BROKEN if cell["closed"] else UNCLOSED
+                return Record(grammar, data[start:], start, len(data), lines, [], problem)
             lines += breaks
             problem = MALFORMED if cell["rest"] else problem
         if grammar.escape == DUMP:
@@ -186,17 +216,12 @@ def _quoted_record(data: bytes, start: int, grammar: Grammar) -> Record:
         if not data.startswith(delimiter, at):
             break
         at += 1
-    return Record(start, *_line_end(data, at), lines + 1, cells, problem)
+    return Record(grammar, data[start:at], start, _line_end(data, at)[1], lines + 1, cells, problem)
 
 
 def _for_kernel(grammar: Grammar) -> tuple[Any, bytes, bytes, int, int]:
-    return (
-        (*map(character_code, grammar[:3]), grammar.trim, grammar.keep_blank),
-        grammar.comment,
-        packed(grammar.headings),
-        grammar.fewest,
-        grammar.width,
-    )
+    dialect = (*map(character_code, grammar[:3]), grammar.trim, grammar.keep_blank)
+    return dialect, grammar.comment, packed(grammar.headings), grammar.fewest, grammar.width
 
 
 def _integers(count: int) -> Edges:
@@ -207,3 +232,30 @@ def _integers(count: int) -> Edges:
 def weigh_backslashes(data: Any, grammar: Grammar) -> int:
     """The signs of a dump in some whole records. A file has every sign that any part of it has."""
     return _kernel.weigh_backslashes(data, character_code(grammar.delimiter), character_code(grammar.quote))
+
+
+def first_swallowing(data: memoryview, places: Edges, lines: int, grammar: Grammar) -> int | None:
+    """The line of the first row whose own lines would each be a row, as between two stray quotes."""
+    spans = np.diff(places[:, LINE].astype(np.int64), append=lines)
+    for start, end, line in places[spans > 1][:, [START, END, LINE]].tolist():
+        if _is_rows(bytes(data[start:end]), grammar):
+            return int(line)
+    return None
+
+
+def _is_rows(text: bytes, grammar: Grammar) -> bool:
+    delimiter, quote = grammar.delimiter.encode(), grammar.quote.encode()
+    is_tabbed, count = delimiter == b"\t", text.count(delimiter)
+    # Prose puts a space after its commas, and a writer that quotes its cells doubles the quotes in them.
+    is_prose = not (is_tabbed or grammar.trim) and 2 * text.count(delimiter + b" ") >= count
+    if count < 2 * (grammar.width - 1) or is_prose or quote * 2 in text or quote not in text:
+        return False
+    rows = [line.split(delimiter) for line in text.splitlines() if line]
+    numbers = [place for place, cell in enumerate(rows[0]) if _NUMBER.fullmatch(cell)]
+    fitting = sum(
+        len(row) == grammar.width
+        and bool(row[0]) >= bool(rows[0][0] and grammar.width == 2)  # Not code that a tab indents.
+        and all(_NUMBER_OR_GAP.fullmatch(row[place]) for place in numbers if place < len(row))
+        for row in rows
+    )
+    return fitting >= _FITTING * len(rows) and len(rows) > (1 if is_tabbed or numbers else 2)

@@ -1,20 +1,29 @@
-"""A text file as blocks of bytes, in bounded memory."""
+"""A text file as blocks of UTF-8, in bounded memory."""
 
+import codecs
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from shardwright.base.limits import MAX_RECORD_BYTES
 from shardwright.errors import DataError
-from shardwright.sources.formats.compression import FileRange, detect_compression, open_decompressed
-from shardwright.sources.formats.text.encoding import UTF8, as_utf8, encoding_of
-from shardwright.sources.formats.text.records import BROKEN, UNCLOSED, count_lines
+from shardwright.sources.formats.compression import (
+    FileRange,
+    Pieces,
+    detect_compression,
+    open_decompressed,
+    rewritten,
+)
+from shardwright.sources.formats.text.records import BROKEN, SWALLOWED, TOO_LONG, UNCLOSED, count_lines
 from shardwright.table.files import InputFile
 
-TOO_LONG, SWALLOWED = 3, 4
+UTF8 = "utf-8"
 HEAD_BYTES = 1 << 16
+OVERHANG = 4 << 10  # Read past a chunk's end, for the record that straddles it.
+TO_THE_END = 2**62
 
 _COMPRESSED = "compressed in a form that Shardwright cannot read. Decompress it, as `hadoop fs -text` does"
 _HAS_NO_MAGIC = (".deflate", ".zlib", ".zz", ".snappy", ".lz4", ".lzo", ".lzo_deflate", ".br")
@@ -26,33 +35,51 @@ _NOT_TEXT = {
     rb"\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY|\x82SNAPPY|\x89LZO|\x1f\x9d|7z\xbc\xaf": _COMPRESSED,
     rb"%PDF-|\x89PNG|\xff\xd8\xff|ARROW1\0|Obj\x01": "not text",
 }
-_ANY_NOT_TEXT = re.compile(b"|".join(b"(%s)" % pattern for pattern in _NOT_TEXT))
 _RARE_IN_TEXT = bytes([0, 6, 7, 8, *range(14, 26)])
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: UTF8,
+}
+# Bytes that an encoding does not define become one that UTF-8 does not either, so one check finds them all.
+_UNDEFINED = "shardwright.undefined"
+codecs.register_error(_UNDEFINED, lambda error: ("\udcff", getattr(error, "end")))  # noqa: B009
 
 
 @dataclass(frozen=True)
 class TextForm:
-    """How a file holds its text. Offsets count bytes after decompressing, and recoding where needed."""
+    """How a file holds its text. Offsets count the bytes that `open` gives."""
 
     compression: str | None
     encoding: str
-    bom_bytes: int  # Offsets leave out the byte order mark.
+    bom_bytes: int
+    rewrite: Callable[[BinaryIO, str], Pieces] | None = None  # Takes the text as UTF-8, and the file's URL.
 
     @property
     def is_seekable(self) -> bool:
-        return not self.compression and self.encoding == UTF8
+        return not self.compression and self.encoding == UTF8 and not self.rewrite
 
-    def open(self, file: InputFile, start: int) -> BinaryIO:
-        stream: Any
+    def open(self, file: InputFile, start: int) -> Any:
         if self.is_seekable:
-            return FileRange(file, self.bom_bytes + start)  # type: ignore[return-value]
+            return FileRange(file, self.bom_bytes + start)
         stream = open_decompressed(file, to_the_end=True)
         stream.read(self.bom_bytes)
         if self.encoding != UTF8:
-            stream = as_utf8(stream, self.encoding, file.url)
+            stream = rewritten(stream, self._as_utf8(stream, file.url))
+        if self.rewrite:
+            stream = rewritten(stream, self.rewrite(stream, file.url))
         while start and (skipped := len(stream.read(min(start, 1 << 20)))):
             start -= skipped
-        return stream  # type: ignore[no-any-return]
+        return stream
+
+    def _as_utf8(self, stream: BinaryIO, url: str) -> Pieces:
+        try:
+            for text in codecs.iterdecode(iter(lambda: stream.read(1 << 20), b""), self.encoding, _UNDEFINED):
+                yield text.encode(errors="surrogateescape")
+        except UnicodeError as error:
+            raise DataError(f"{url} is not {self.encoding} text ({error}). Check --encoding.") from None
 
 
 class Head:
@@ -67,18 +94,24 @@ class Head:
                 data = stream.read(HEAD_BYTES)
         elif data and file.url.lower().endswith(_HAS_NO_MAGIC):
             raise DataError(f"{file.url} is {_COMPRESSED}.")
-        self.form = TextForm(compression, *encoding_of(data, encoding))
-        self.data, self.final = data[self.form.bom_bytes :], len(data) < HEAD_BYTES
+        encoding = f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding or UTF8
+        bom = next(filter(data.startswith, _BOMS), b"")
+        self.form = TextForm(compression, _BOMS.get(bom, encoding), len(bom))
+        self.data, self.final = data[len(bom) :], len(data) < HEAD_BYTES
         if self.form.encoding != UTF8:
             self._read(HEAD_BYTES)
-        if found := _ANY_NOT_TEXT.match(self.data):
-            raise DataError(f"{file.url} is {list(_NOT_TEXT.values())[(found.lastindex or 1) - 1]}.")
+        for magic, kind in _NOT_TEXT.items():
+            if re.match(magic, self.data):
+                raise DataError(f"{file.url} is {kind}.")
         start = self.data[:4096]
         if 0 in start and len(start) - len(start.translate(None, _RARE_IN_TEXT)) > 3 + len(start) // 50:
             raise DataError(
-                f"{file.url}, line {count_lines(start[: start.index(0)]) + 1}: this is not text. If the file "
-                "is compressed, decompress it. If it is text, name its encoding with --encoding."
+                f"{file.url}, line {self.line_at(start.index(0))}: this is not text. If the file is "
+                "compressed, decompress it. If it is text, name its encoding with --encoding."
             )
+
+    def line_at(self, offset: int) -> int:
+        return count_lines(self.data[:offset]) + 1
 
     def grow(self) -> bool:
         if self.final or len(self.data) >= MAX_RECORD_BYTES:
@@ -93,38 +126,37 @@ class Head:
         self.final = len(self.data) < size
 
 
-class Blocks:
-    """Reads a stream a block at a time. What one block leaves unused starts the next."""
+class LongRecordError(DataError):
+    """A record does not fit the largest block."""
 
-    def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream: Any = stream
-        self._size = size
-        self.data = memoryview(b"")
-        self.final = False  # Whether nothing follows `data`.
 
-    def __enter__(self) -> Self:
-        return self
+@dataclass
+class Block:
+    data: memoryview
+    final: bool  # Whether the file ends with it.
+    stop: int  # The records that start here or later lie beyond the range that was asked for.
+    used: int = 0  # Its reader sets this, and the rest starts the next block.
 
-    def __exit__(self, *_: object) -> None:
-        self._stream.close()
 
-    def advance(self, used: int, wanted: int) -> bool:
-        """Drop `used` bytes and read on, to about `wanted` at most. False if a record is past the limit."""
-        rest = self.data[used:]
-        size = min(max(min(self._size, wanted), (2 if used else 4) * len(rest), 1), MAX_RECORD_BYTES)
-        if self.final or (used and len(rest) > self._size // 2):
-            self.data = rest
-            return True
-        if len(rest) >= MAX_RECORD_BYTES:
-            return False
-        block = memoryview(pa.allocate_buffer(size)).cast("B")
-        filled = len(rest)
-        block[:filled] = rest
-        while filled < size and not self.final:
-            count = self._stream.readinto(block[filled:])
-            filled, self.final = filled + count, not count
-        self.data = block[:filled]
-        return True
+def read_blocks(form: TextForm, file: InputFile, start: int, end: int, usual: int) -> Iterator[Block]:
+    """Blocks of about the `usual` size, until every record that starts in the range has been used."""
+    data, final, used = memoryview(b""), False, 0
+    with form.open(file, start) as stream:
+        while start < end and (data or not final):
+            if not final and not (used and len(data) > usual // 2):
+                if len(data) >= MAX_RECORD_BYTES:
+                    raise LongRecordError(
+                        f"{file.url}: the line at byte {start:,} is longer than the limit of "
+                        f"{MAX_RECORD_BYTES >> 20} MiB. Check that each row is on a line of its own."
+                    )
+                size = max(min(usual, end - start + OVERHANG), (2 if used else 4) * len(data))
+                longer = memoryview(pa.allocate_buffer(min(size, MAX_RECORD_BYTES))).cast("B")
+                longer[: len(data)], filled = data, len(data)
+                while filled < len(longer) and (count := stream.readinto(longer[filled:])):
+                    filled += count
+                data, final = longer[:filled], filled < len(longer)
+            yield (block := Block(data, final, end - start))
+            data, start, used = data[block.used :], start + block.used, block.used
 
 
 def problem_error(file: InputFile, line: int, problem: int) -> DataError:
