@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import DatasetError
 from shardwright.example.decode import NO_CLASS, DecodedColumn, Decoder
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Feature, Field
@@ -28,16 +27,7 @@ _BOUNDS["uint64"] = (0, 2**63 - 1)  # TFDS stores a larger one as the negative i
 
 
 def arrow_schema(fields: Sequence[Field]) -> pa.Schema:
-    return pa.schema(
-        (field.key, pa.large_list(_TYPES[field.dtype]) if field.shape else _TYPES[field.dtype])
-        for field in fields
-    )
-
-
-def arrow_batch(
-    schema: pa.Schema, fields: Sequence[Field], columns: Sequence[DecodedColumn]
-) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(map(arrow_array, fields, columns)), schema=schema)
+    return pa.schema((f.key, pa.large_list(_TYPES[f.dtype]) if f.shape else _TYPES[f.dtype]) for f in fields)
 
 
 def arrow_array(field: Field, column: DecodedColumn) -> pa.Array:
@@ -81,9 +71,7 @@ class TypedDecoder:
         self.schema = pa.schema((column.name, arrow_type(column)) for column in columns)
         self._columns, self._notices = columns, notices
         self._decoder = Decoder([field for column in columns for field in column.fields()])
-        self._classes = {
-            column.name: pa.array(column.names, pa.string()) for column in columns if column.names
-        }
+        self._classes = {each.name: pa.array(each.names, pa.string()) for each in columns if each.names}
 
     def arrays(self, records: Payloads) -> list[pa.Array]:
         keys = zip(self._decoder.fields, self._decoder.columns_of(records), strict=True)
@@ -106,39 +94,31 @@ class TypedDecoder:
         return Lists(stored.row_offsets, None if stored.present.all() else ~stored.present).holding(items)
 
     def _scalars(self, column: Feature, field: Field, stored: DecodedColumn, records: Payloads) -> pa.Array:
+        _check_bounds(column, stored, records)
+        if column.names:
+            if (gaps := stored.values == NO_CLASS).any():
+                self._notices.add(f"The label {column.name!r} is -1 in some records, which means missing.")
+            gaps = gaps if column.shape else gaps | ~stored.present
+            indices = pa.array(stored.values.astype(np.int32), mask=gaps)
+            return pa.DictionaryArray.from_arrays(indices, self._classes[column.name], safe=False)
         values = arrow_array(field, stored)
         values = values.values if field.shape else values
-        if (
-            bounds := (NO_CLASS, len(column.names) - 1)
-            if column.names
-            else _BOUNDS.get(column.logical_type or column.type)
-        ):
-            outside = np.flatnonzero((stored.values < bounds[0]) | (stored.values > bounds[1]))
-            if len(outside):
-                raise _out_of_bounds(column, stored, outside[:1], records)
-        if column.names:
-            return self._labels(column, stored)
         if column.type in ("int64", "float32", "float64"):
             return values
         return (values.cast(pa.int32()) if column.type == "date" else values).cast(ARROW_TYPES[column.type])
-
-    def _labels(self, column: Feature, stored: DecodedColumn) -> pa.Array:
-        gaps = stored.values == NO_CLASS
-        if gaps.any():
-            self._notices.add(f"The label {column.name!r} is -1 in some records, which is read as missing.")
-        indices = pa.array(
-            stored.values.astype(np.int32), mask=gaps if column.shape else gaps | ~stored.present
-        )
-        return pa.DictionaryArray.from_arrays(indices, self._classes[column.name], safe=False)
 
 
 def _rows_of(stored: DecodedColumn, items: Integers) -> Integers:
     return stored.row_offsets.searchsorted(items, "right") - 1 if len(stored.row_offsets) else items
 
 
-def _out_of_bounds(column: Feature, stored: DecodedColumn, item: Integers, records: Payloads) -> DatasetError:
-    what = f"one of its {len(column.names):,} classes" if column.names else f"a {column.type}"
-    problem = f"{column.name!r} holds {stored.values[item[0]]}, which is not {what}"
-    if column.logical_type:
-        problem = f"{column.name!r} holds the uint64 {int(stored.values[item[0]]) % 2**64}, beyond any int64"
-    return records.error(int(_rows_of(stored, item)[0]), problem)
+def _check_bounds(column: Feature, stored: DecodedColumn, records: Payloads) -> None:
+    classes = len(column.names)
+    bounds = (NO_CLASS, classes - 1) if classes else _BOUNDS.get(column.logical_type or column.type)
+    if bounds and len(outside := np.flatnonzero((stored.values < bounds[0]) | (stored.values > bounds[1]))):
+        value = int(stored.values[outside[0]])
+        what = f"one of its {classes:,} classes" if classes else f"a {column.type}"
+        found = f"{value}, which is not {what}"
+        if column.logical_type:
+            found = f"the uint64 {value % 2**64}, beyond any int64"
+        raise records.error(int(_rows_of(stored, outside)[0]), f"{column.name!r} holds {found}")

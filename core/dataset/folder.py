@@ -1,25 +1,37 @@
 """One dataset's folder, as its metadata described it at the time of loading."""
 
 import weakref
-from contextlib import closing
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 import xxhash
 
+from shardwright.base.cached import lazy
 from shardwright.dataset import layout
-from shardwright.dataset.consistency import contradictions, disagreements
-from shardwright.dataset.manifest import Manifest, is_absolute, parse_manifest
-from shardwright.dataset.tfds_info import parse_info
+from shardwright.dataset.manifest import (
+    PAD_VALUE_VERSION,
+    Manifest,
+    contradictions,
+    is_absolute,
+    parse_manifest,
+)
+from shardwright.dataset.tfds import parse_info, read_features, shard_paths
 from shardwright.errors import DatasetError, StorageError
-from shardwright.records.files import Shard
-from shardwright.schema.model import Feature, Field
+from shardwright.records.files import TAIL_BYTES, ReadableFile, Shard, checksum_of, read_pieces, short_digest
+from shardwright.schema.model import Feature, Field, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import SplitInfo
 from shardwright.storage import join, store_for
 from shardwright.storage.base import Stat, Store
 
 REMEDY = "Restore from a copy, or convert again with --overwrite."
+_SMALL_BYTES = 256 << 10
+_TAILS_AT_ONCE = 16
 
 
 @dataclass
@@ -76,27 +88,21 @@ class Folder:
 
     def shards(self) -> dict[str, Shard | None]:
         """What the manifest says of each shard, by its URL."""
+        urls = [url for split in self.splits for url in split.filepaths]
         if self.manifest is None:
-            return dict.fromkeys(url for split in self.splits for url in split.filepaths)
-        return {
-            url: shard
-            for info, split in zip(self.splits, self.manifest.splits, strict=True)
-            for url, shard in zip(info.filepaths, split.shards, strict=True)
-        }
+            return dict.fromkeys(urls)
+        return dict(zip(urls, (each for split in self.manifest.splits for each in split.shards), strict=True))
 
     def declared_types(self) -> dict[str, str]:
         """The schema's types, which tell a date from a count where the stored ones do not."""
         features: dict[str, Any] = self.manifest.schema.get("features", {}) if self.manifest else {}
-        return {
-            name: str(spec.get("type") if isinstance(spec, dict) else spec) for name, spec in features.items()
-        }
+        return {name: each if isinstance(each, str) else each["type"] for name, each in features.items()}
 
 
 def load_folder(url: str) -> Folder:
-    folder = find_folder(url)
-    if folder is None:
-        raise DatasetError(f"There is no dataset in {url}: {_what_is_there(store_for(url), url)}")
-    return folder
+    if folder := find_folder(url):
+        return folder
+    raise DatasetError(f"There is no dataset in {url}: {_what_is_there(store_for(url), url)}")
 
 
 def find_folder(url: str) -> Folder | None:
@@ -112,55 +118,61 @@ def find_folder(url: str) -> Folder | None:
             f"{url} is being replaced, or the run that wrote it was cut short: it had no {layout.MANIFEST}. "
             "Try again when that run has ended, or repeat the run."
         )
-    if found is None:
-        return None
-    from shardwright.dataset.tfds_folder import read_tfds_folder
-
-    return read_tfds_folder(url, *found)
+    return _from_tfds(url, *found) if found else None
 
 
 def _from_manifest(url: str, witness: Witness, manifest: Manifest) -> Folder:
-    check_splits(witness.url, [(s.name, [shard.records for shard in s.shards]) for s in manifest.splits])
+    _check_splits(witness.url, [(s.name, [shard.records for shard in s.shards]) for s in manifest.splits])
     if problem := next(contradictions(manifest), None):
         raise DatasetError(f"{witness.url} is damaged: {problem}. {REMEDY}")
-    if any(file.path == layout.DATASET_INFO for file in manifest.side_files):
-        _compare_with_info(join(url, layout.DATASET_INFO), witness, manifest)
-    prefix = join(url, "")
-    splits = [
-        SplitInfo(
-            split.name,
-            [shard.records for shard in split.shards],
-            [
-                path if is_absolute(path) else prefix + path
-                for path in (shard.file.path for shard in split.shards)
-            ],
-            split.bytes,
-        )
-        for split in manifest.splits
-    ]
+    has_info = any(file.path == layout.DATASET_INFO for file in manifest.side_files)
+    if has_info and (problem := _disagreement(manifest, join(url, layout.DATASET_INFO))):
+        witness.confirm()
+        raise DatasetError(f"{witness.url} and {layout.DATASET_INFO} disagree: {problem}. {REMEDY}")
+    prefix, splits = join(url, ""), []
+    for split in manifest.splits:
+        urls = [path if is_absolute(path) else prefix + path for path in (s.file.path for s in split.shards)]
+        splits.append(SplitInfo(split.name, [shard.records for shard in split.shards], urls, split.bytes))
     missing: dict[str, int | None] = {key: count for key, count in manifest.missing.items() if count}
     return Folder(url, manifest.name, splits, witness, manifest, manifest.fields, missing)
 
 
-def _compare_with_info(url: str, witness: Witness, manifest: Manifest) -> None:
-    try:
-        problem = next(disagreements(manifest, parse_info(store_for(url).read_bytes(url), url), url), None)
-    except (FileNotFoundError, DatasetError):  # The readers do without that file, and `verify` names it.
-        return
-    if problem:
-        witness.confirm()
-        raise DatasetError(f"{witness.url} and {layout.DATASET_INFO} disagree: {problem}. {REMEDY}")
+def _from_tfds(url: str, witness: Witness, data: bytes) -> Folder:
+    info, splits = parse_info(data, witness.url), []
+    if "tfrecord" not in (info.file_format, *info.alternative_file_formats):
+        raise DatasetError(f"{url} holds {info.file_format} files, and only TFRecord files can be read.")
+    _check_splits(witness.url, [(split.name, split.shard_lengths) for split in info.splits])
+    for split in info.splits:
+        urls = [join(url, path) for path in shard_paths(info, split, witness.url)]
+        splits.append(SplitInfo(split.name, split.shard_lengths, urls, split.num_bytes))
+    fields, gaps, features = read_features(url, info)
+    return Folder(url, info.name, splits, witness, None, fields, dict.fromkeys(gaps), features)
 
 
-def check_splits(url: str, splits: list[tuple[str, list[int]]]) -> None:
+def _disagreement(manifest: Manifest, info_url: str) -> str | None:
+    """Where `dataset_info.json` says otherwise than the manifest, as a clause for an error message."""
+    with suppress(FileNotFoundError, DatasetError):  # Readers do without that file, and `verify` names it.
+        info = parse_info(store_for(info_url).read_bytes(info_url), info_url)
+        ours, theirs = [split.name for split in manifest.splits], [split.name for split in info.splits]
+        if ours != theirs:
+            return f"one has the splits {ours}, and the other {theirs}"
+        for split, other in zip(manifest.splits, info.splits, strict=True):
+            listed = ((shard.file.path, shard.records) for shard in split.shards)
+            described = zip(shard_paths(info, other, info_url), other.shard_lengths, strict=True)
+            if pair := next((pair for pair in zip_longest(listed, described) if pair[0] != pair[1]), None):
+                here, there = (f"{each[0]} with {each[1]:,} records" if each else "nothing" for each in pair)
+                return f"in the split {split.name!r}, one has {here} where the other has {there}"
+    return None
+
+
+def _check_splits(url: str, splits: list[tuple[str, list[int]]]) -> None:
     names = [name for name, _ in splits]
     for name, lengths in splits:
         if name == ALL:
             raise DatasetError(f"{url} has a split named 'all', which stands for every split. Rename it.")
         if names.count(name) > 1 or not 0 <= min(lengths, default=0) <= max(lengths, default=0) < 2**56:
-            raise DatasetError(
-                f"{url} is damaged: the split {name!r} is repeated or has an impossible length."
-            )
+            problem = f"the split {name!r} is repeated or has an impossible length"
+            raise DatasetError(f"{url} is damaged: {problem}.")
 
 
 def _read_witness(url: str) -> tuple[Witness, bytes] | None:
@@ -213,3 +225,105 @@ class PinnedFile:
         except (FileNotFoundError, StorageError) as error:
             self._witness.confirm()
             raise StorageError(f"{self.stat.url} changed or failed while it was read: {error}") from error
+
+
+def stored_features(folder: Folder) -> tuple[Feature, ...]:
+    """Without the settings by which the input was once read. Each of the folder's fields belongs to one."""
+    if folder.manifest is None:
+        return folder.features
+    from shardwright.schema.files.schema_file import load_schema  # Most readers need no YAML.
+
+    return tuple(map(_as_stored, load_schema(folder.manifest.schema).features))
+
+
+def common_schema(folders: Sequence[Folder]) -> Schema:
+    """Of folders whose fields agree, though some may lack some."""
+    features: dict[str, Feature] = {}
+    for folder in folders:
+        for feature in stored_features(folder):
+            features.setdefault(feature.name, feature)
+    return Schema(tuple(features.values()))
+
+
+def pad_values(folders: Sequence[Folder]) -> dict[str, set[int]]:
+    """The fillers that the folders store for each key."""
+    found: dict[str, set[int]] = {}
+    for folder in folders:
+        if folder.manifest and folder.manifest.format_version >= PAD_VALUE_VERSION:
+            for feature in stored_features(folder):
+                if feature.pad_value is not None:
+                    found.setdefault(feature.fields()[0].key, set()).add(feature.pad_value)
+    return found
+
+
+def _as_stored(feature: Feature) -> Feature:
+    type = "bytes" if feature.type == "file" else feature.type
+    stored = Feature(feature.name, type, feature.shape, names=feature.names, pad_value=feature.pad_value)
+    if feature.weight_separator is not None:
+        return replace(stored, separator=feature.separator, weight_separator=feature.weight_separator)
+    return replace(stored, pixels="keep") if feature.pixels == "keep" else stored
+
+
+class Identities:
+    """Tells whether a shard's file is the one that the manifest names, mostly from the digest of its tail.
+
+    Where that cannot tell it from another shard of its size, the checksum of the whole file does.
+    """
+
+    def __init__(self, shards: Mapping[str, tuple[Folder, Shard | None]]) -> None:
+        self._shards = shards
+        self._found_tails: dict[str, str | None] = {}
+        self._checksums_by_size: dict[int, dict[str | None, set[str]]] = {}
+
+    def is_the_one(self, file: ReadableFile, stored: Shard) -> bool:
+        tail = stored.tail
+        if tail and _tail_of(file) != tail:
+            return False
+        if not tail and stored.file.bytes <= _SMALL_BYTES:
+            return _has_checksum(file, stored)
+        if len(self._by_size[stored.file.bytes]) == 1:
+            return True
+        if not tail:
+            tail = self._found_tails[file.stat.url] = _tail_of(file)
+        alike = self._checksums_by_tail(stored.file.bytes).get(tail, set())
+        return alike <= {stored.file.checksum} or _has_checksum(file, stored)
+
+    @lazy
+    def _by_size(self) -> dict[int, dict[str, Shard]]:
+        found: dict[int, dict[str, Shard]] = defaultdict(dict)
+        for url, (_, shard) in self._shards.items():
+            if shard:
+                found[shard.file.bytes][url] = shard
+        return found
+
+    def _checksums_by_tail(self, size: int) -> dict[str | None, set[str]]:
+        """Shards with no digests are compared: one that was copied over another leaves two that end alike."""
+        if size not in self._checksums_by_size:
+            shards = self._by_size[size]
+            unknown = [url for url, shard in shards.items() if not (shard.tail or url in self._found_tails)]
+            with ThreadPoolExecutor(_TAILS_AT_ONCE, "shardwright-tails") as threads:
+                self._found_tails.update(zip(unknown, threads.map(_tail_at, unknown), strict=True))
+            checksums = defaultdict(set)
+            for url, shard in shards.items():
+                checksums[shard.tail or self._found_tails[url]].add(shard.file.checksum)
+            self._checksums_by_size[size] = checksums
+        return self._checksums_by_size[size]
+
+
+def _tail_of(file: ReadableFile) -> str:
+    return short_digest(file.read(max(0, file.stat.size - TAIL_BYTES), file.stat.size))
+
+
+def _tail_at(url: str) -> str | None:
+    try:
+        with closing(store_for(url).open_ranges(url)) as file:
+            return _tail_of(file)
+    except (FileNotFoundError, StorageError):  # That is for its own reader to report.
+        return None
+
+
+def _has_checksum(file: ReadableFile, stored: Shard) -> bool:
+    hasher = xxhash.xxh3_64()
+    for _ in read_pieces(file, 0, file.stat.size, hasher):
+        pass
+    return checksum_of(hasher) == stored.file.checksum

@@ -50,9 +50,8 @@ def chat_path(nth: int, name: str) -> str:
 
 def is_of_a_step(path: str) -> bool:
     """Whether a step stored this side file, so that it goes with the columns to other datasets."""
-    return not (
-        path.startswith("shardwright") or path.endswith((DATASET_INFO, FEATURES, REJECTS, ".labels.txt"))
-    )
+    is_metadata = path.endswith((DATASET_INFO, FEATURES, REJECTS, ".labels.txt"))
+    return not (is_metadata or path.startswith("shardwright"))
 
 
 def index_path(split: str, shard: int) -> str:

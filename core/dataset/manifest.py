@@ -1,13 +1,16 @@
 """The manifest: all that Shardwright knows of a dataset. It is written last, and holds no clock time."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from shardwright.errors import DatasetError
 from shardwright.records.files import Shard, StoredFile
-from shardwright.schema.model import Encodings, Field, Meaning
+from shardwright.schema.model import Encodings, Feature, Field, Meaning
 from shardwright.splits.rule import SplitRule
 from shardwright.table.cell_style import CellStyle
 
@@ -178,3 +181,64 @@ def is_inside(path: str) -> bool:
     """Whether a path from metadata stays within the dataset's folder."""
     parts = path.replace("\\", "/").split("/")
     return "" not in parts and ".." not in parts and path[1:3] not in (":/", ":\\")
+
+
+class _Entry(msgspec.Struct):
+    """Those of a feature's settings that decide its keys."""
+
+    type: str
+    shape: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+    weight_separator: str | None = None
+    pixels: str | None = None
+
+
+def contradictions(manifest: Manifest) -> Iterator[str]:
+    """A manifest says most things twice. Gives where those disagree, as clauses for an error message."""
+    if manifest.compression not in (None, "gzip"):
+        yield f"it names the compression {manifest.compression!r}"
+    yield from _of_fields(manifest)
+    shards = [shard for split in manifest.splits for shard in split.shards]
+    yield from _repeated([shard.file.path for shard in shards] + [shard.index.path for shard in shards])
+    records = sum(shard.records for shard in shards)
+    if records != manifest.rows.written:
+        yield f"its shards hold {records:,} records, but {manifest.rows.written:,} were written"
+    for shard in shards:
+        members = shard.index.bytes - 8 * (shard.records + 1)  # The bytes that list the gzip members.
+        if not (members >= 32 and members % 16 == 0 if manifest.compression else members == 0):
+            yield f"an index of {shard.index.bytes:,} bytes does not suit the records of {shard.file.path}"
+    keys = {field.key for field in manifest.fields}
+    for key, count in manifest.missing.items():
+        if key not in keys:
+            yield f"it counts the gaps of {key!r}, which is not among its fields"
+        if not 0 <= count <= records:
+            yield f"it counts {count:,} gaps of {key!r} in {records:,} records"
+
+
+def _of_fields(manifest: Manifest) -> Iterator[str]:
+    for field in manifest.fields:
+        known = field.dtype in ("int64", "float32", "float64", "string", "bytes")
+        if not known or len(field.shape) > 1 or not all(-1 <= length < 2**31 for length in field.shape):
+            yield f"{field.key!r} is {field.dtype} {list(field.shape)}"
+    yield from _repeated([field.key for field in manifest.fields])
+    try:
+        entries = msgspec.convert(manifest.schema.get("features", {}), dict[str, str | _Entry])
+    except msgspec.ValidationError as error:
+        yield f"its schema is not understood ({error})"
+        return
+    declared: dict[str, Field] = {}
+    for name, entry in entries.items():
+        settings: Any = {"type": entry} if isinstance(entry, str) else msgspec.structs.asdict(entry)
+        declared |= {field.key: field for field in Feature(name, **settings).fields()}
+    for field in manifest.fields:
+        if field.key not in declared:
+            yield f"{field.key!r} is among its fields, but not in its schema"
+        elif field != replace(declared.pop(field.key), is_image=field.is_image):  # That changes no value.
+            yield f"its fields and its schema give {field.key!r} different types"
+    for key in declared:
+        yield f"{key!r} is in its schema, but not among its fields"
+
+
+def _repeated(names: list[str]) -> Iterator[str]:
+    if len(set(names)) < len(names):
+        yield f"it lists {Counter(names).most_common(1)[0][0]!r} more than once"

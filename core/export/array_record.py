@@ -1,6 +1,5 @@
 """Writing records as an ArrayRecord dataset, which TFDS's `as_data_source` and Grain open."""
 
-import importlib
 import json
 import os
 import tempfile
@@ -14,11 +13,12 @@ from shardwright.base.notices import log_notice
 from shardwright.commit.publish import publishing_new
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
-from shardwright.dataset.tfds_features import describe_features
-from shardwright.errors import StorageError, UsageError
+from shardwright.dataset.tfds import describe_features
+from shardwright.errors import StorageError
 from shardwright.export.parquet import Exported
+from shardwright.reading.agreement import lineage_of
+from shardwright.reading.arguments import import_optional
 from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.fits import lineage_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
@@ -26,11 +26,16 @@ from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 SHARD_BYTES = 256 << 20
 
 _OPTIONS = "group_size:1,snappy"  # Grain wants each record on its own. zstd is three times slower.
+_NO_EXTRA = (
+    "ArrayRecord needs the 'array-record' extra. In Shardwright's source folder, run: "
+    "pip install '.[array-record]'"
+)
 _TEMPLATE = "{DATASET}-{SPLIT}.array_record-{SHARD_X_OF_Y}"
 
 
 def export_array_record(dataset: Dataset, expression: str, folder: str) -> Exported:
-    writer, described, total = _writer_class(), [], 0
+    writer = import_optional("array_record.python.array_record_module", _NO_EXTRA).ArrayRecordWriter
+    described, total = [], 0
     name, splits, contents = folders_of(dataset)[0].name, _splits(dataset, expression), _features(dataset)
     if (lineage := lineage_of(folders_of(dataset))).is_encoded:
         encodings, _, stored = lineage.stored_beside(contents)
@@ -50,16 +55,6 @@ def export_array_record(dataset: Dataset, expression: str, folder: str) -> Expor
         for path, content in contents.items():
             files[storage.join(folder, path)] = target.stage_bytes(path, content).url
     return Exported({split: info.num_examples for split, info in splits.items()}, total)
-
-
-def _writer_class() -> Any:
-    try:
-        return importlib.import_module("array_record.python.array_record_module").ArrayRecordWriter
-    except ImportError as error:
-        raise UsageError(
-            f"ArrayRecord needs the 'array-record' extra, since {error.name} is not installed. "
-            "In Shardwright's source folder, run: pip install '.[array-record]'"
-        ) from None
 
 
 def _splits(dataset: Dataset, expression: str) -> Mapping[str, BaseSplitInfo]:
@@ -89,23 +84,17 @@ def _as_tfds_decodes(feature: Feature, gaps: Collection[str]) -> list[Feature]:
     if not is_decoded or len(feature.shape) > 1 or not any(field.key in gaps for field in fields):
         return [feature]
     log_notice(f"Some records lack {feature.name!r}, so TFDS gives it as it is stored, without decoding it.")
-    return [
-        Feature(field.key, "bytes")
-        if field.dtype == "float64"
-        else Feature(field.key, field.dtype, field.shape)
-        for field in fields
-    ]
+    stored = (("bytes", ()) if field.dtype == "float64" else (field.dtype, field.shape) for field in fields)
+    return [Feature(field.key, *form) for field, form in zip(fields, stored, strict=True)]
 
 
-def _stage_shards(
-    writer_of: Any, records: Iterator[bytes], target: Target
-) -> Iterator[tuple[int, StagedFile]]:
+def _stage_shards(kind: Any, records: Iterator[bytes], target: Target) -> Iterator[tuple[int, StagedFile]]:
     """Each shard, after its count of records. The library writes only local files, so each is copied."""
     record = next(records, None)
     with tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
         path = os.path.join(scratch, "shard")
         while record is not None:
-            writer, count, size = writer_of(path, _OPTIONS), 0, 0
+            writer, count, size = kind(path, _OPTIONS), 0, 0
             try:
                 while record is not None and size < SHARD_BYTES:
                     writer.write(record)

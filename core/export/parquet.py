@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwright.commit.publish import publishing_new
-from shardwright.reading.dataset import Columns, Dataset, folders_of, table_batches
-from shardwright.reading.fits import lineage_of
+from shardwright.reading.agreement import lineage_of
+from shardwright.reading.arguments import Columns
+from shardwright.reading.dataset import Dataset, folders_of, table_batches
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
 
 ROW_GROUP_BYTES = 64 << 20

@@ -1,14 +1,31 @@
 """Checks of the arguments that several readers take."""
 
+import importlib
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardwright.errors import UsageError, suggest
 
 Side = Literal["left", "right"]
 Filler = float | str | bytes
 Fillers = Filler | Mapping[str, Filler] | None
+Columns = Sequence[str] | None
+Sizes = int | Mapping[str, int]
+
+
+class Shaping(NamedTuple):
+    """How values become tensors. `Dataset` describes each option."""
+
+    hash_buckets: Sizes | None
+    pad: Sizes
+    truncate: Side | None
+    pad_side: Side
+    pad_value: Fillers
+
+    @property
+    def is_given(self) -> bool:
+        return self._replace(pad=self.pad or False) != (None, False, None, "right", None)
 
 
 def require(least: int, **values: Any) -> None:
@@ -17,7 +34,7 @@ def require(least: int, **values: Any) -> None:
             raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
-def choose_keys(columns: Sequence[str] | None, known: Collection[str]) -> list[str]:
+def choose_keys(columns: Columns, known: Collection[str]) -> list[str]:
     keys = dict.fromkeys(known)
     if isinstance(columns, str) or (columns is not None and not len(columns)):
         raise UsageError(f"columns is a list of one or more keys, not {columns!r}.")
@@ -27,10 +44,9 @@ def choose_keys(columns: Sequence[str] | None, known: Collection[str]) -> list[s
     return list(keys if columns is None else dict.fromkeys(columns))
 
 
-def one_batch_size(batch_size: int | None, global_batch_size: int | None) -> int:
-    sizes = {"batch_size": batch_size, "global_batch_size": global_batch_size}
-    given = {name: size for name, size in sizes.items() if size is not None}
-    if len(given) != 1:
-        raise UsageError("Give either batch_size, for this host, or global_batch_size, for all together.")
-    require(1, **given)
-    return int(*given.values())
+def import_optional(module: str, refusal: str) -> Any:
+    """`refusal` says what to do without it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{refusal} ({error})") from error

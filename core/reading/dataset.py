@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardwright import storage
 from shardwright.base.cached import lazy
-from shardwright.dataset.features import common_schema, pad_values
-from shardwright.dataset.folder import Folder
+from shardwright.dataset.folder import Folder, common_schema, pad_values
 from shardwright.errors import DatasetError, UsageError, suggest
-from shardwright.reading.arguments import Fillers, Side, choose_keys, one_batch_size, require
-from shardwright.reading.fits import lineage_of, tokens_of, unreplaced
-from shardwright.reading.schemas import common_fields, common_missing
-from shardwright.reading.window import LoadedSplits, SplitOrigin, Window, load_folders
+from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
+from shardwright.reading.arguments import (
+    Columns,
+    Fillers,
+    Shaping,
+    Side,
+    Sizes,
+    choose_keys,
+    import_optional,
+    require,
+)
+from shardwright.reading.window import SplitOrigin, Window, load_folders
 from shardwright.schema.model import Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
@@ -32,8 +40,6 @@ if TYPE_CHECKING:
     from shardwright.steps.fitted.lineage import Lineage
 
 Split = str | Expression | BaseSplitInfo
-Columns = Sequence[str] | None
-Sizes = int | Mapping[str, int]
 
 _DEFAULT_BATCH = 8192
 
@@ -88,18 +94,21 @@ class Dataset:
     def __init__(self, folders: Sequence[Folder], window: Window | None, check_crcs: bool) -> None:
         self._folders = folders
         self._check_crcs = check_crcs
-        self._fields = common_fields(folders, allow_absent=window is not None)
+        self._fields = common_fields([folders] if window else [[folder] for folder in folders])
         if len(folders) > 1:
             _ = self._lineage  # It refuses folders in which an id or a split means different things.
         self.missing = common_missing(folders, self._fields)
         self.window = window
-        by_name: dict[str, list[BaseSplitInfo]] = {}
+        named: dict[str, list[BaseSplitInfo]] = {}
         for split in chain.from_iterable(folder.splits for folder in folders):
-            by_name.setdefault(split.name, []).append(split)
+            named.setdefault(split.name, []).append(split)
         joined = (
-            infos[0] if len(folders) == 1 else MultiSplitInfo(name, infos) for name, infos in by_name.items()
+            each[0] if len(folders) == 1 else MultiSplitInfo(name, each) for name, each in named.items()
         )
-        self.splits: SplitDict = LoadedSplits(joined, SplitOrigin(folders, window, check_crcs))
+        self.splits = SplitDict(joined)
+        self.splits._origin = SplitOrigin(folders, window, check_crcs)
+        for info in self.splits.values():
+            info._origin = self.splits._origin
 
     def __repr__(self) -> str:
         more = f" and {len(self._folders) - 1:,} more" if len(self._folders) > 1 else ""
@@ -130,9 +139,9 @@ class Dataset:
 
     def to_pandas(self, split: Split = ALL, *, columns: Columns = None) -> Any:
         """As `to_arrow`, with labels as categories. Integers and booleans with gaps get nullable types."""
-        from shardwright.reading.table import as_frame, import_pandas
+        from shardwright.reading.decoding import as_frame
 
-        pandas = import_pandas()
+        pandas = import_optional("pandas", "to_pandas needs pandas. Install it, or call to_arrow.")
         return as_frame(self.to_arrow(split, columns=columns), pandas)
 
     def to_huggingface(self, split: Split | None = None, *, columns: Columns = None) -> Any:
@@ -145,13 +154,8 @@ class Dataset:
         info = self._named(split)
         # Only a manifest has the checksums that tell one content from another.
         versions = [folder.witness.stat for folder in self._folders if folder.manifest is None]
-        identity = [
-            self._shards.fingerprint(info.file_instructions),
-            self._check_crcs,
-            self.schema,
-            *versions,
-        ]
-        return cached_dataset(self.schema, table_batches(self, info, columns), identity)
+        identity = [self._shards.fingerprint(info.file_instructions), self._check_crcs, self.schema]
+        return cached_dataset(self.schema, table_batches(self, info, columns), [*identity, *versions])
 
     def records(self, split: Split = ALL) -> Iterator[bytes]:
         """Serialized Examples."""
@@ -170,14 +174,13 @@ class Dataset:
         """Arrow record batches, with nulls in the gaps. Iterate over them, or call `read_all()`."""
         import pyarrow as pa
 
-        from shardwright.dataset.arrow import arrow_batch, arrow_schema
+        from shardwright.dataset.arrow import arrow_array, arrow_schema
         from shardwright.example.decode import Decoder
 
         fields = self._select(columns)
         schema, decoder = arrow_schema(fields), Decoder(fields)
-        batches = (
-            arrow_batch(schema, fields, decoder.columns_of(run)) for run in self._batched(split, batch_size)
-        )
+        decoded = map(decoder.columns_of, self._batched(split, batch_size))
+        batches = (pa.record_batch(list(map(arrow_array, fields, each)), schema=schema) for each in decoded)
         return pa.RecordBatchReader.from_batches(schema, batches)
 
     def numpy_batches(
@@ -193,10 +196,8 @@ class Dataset:
         pad_value: Fillers = None,
     ) -> Iterator[Batch]:
         """Dicts of arrays, in stored order. `KEY/present` masks gaps, and `KEY/lengths` divides lists."""
-        return map(
-            self._tensors(columns, hash_buckets, pad, truncate, pad_side, pad_value).batch,
-            self._batched(split, batch_size),
-        )
+        tensors = self._tensors(columns, Shaping(hash_buckets, pad, truncate, pad_side, pad_value))
+        return map(tensors.batch, self._batched(split, batch_size))
 
     def training_batches(
         self,
@@ -233,14 +234,12 @@ class Dataset:
         """
         from shardwright.reading.training.batches import TrainingBatches
         from shardwright.reading.training.elastic import ElasticOrder
-        from shardwright.reading.training.plan import ALONE, Batching
+        from shardwright.reading.training.plan import Batching, TrainingSource
         from shardwright.reading.training.shares import ShareOrder
-        from shardwright.reading.training.source import TrainingSource
 
-        size = one_batch_size(batch_size, global_batch_size)
-        share = (ALONE if host is None else host, worker, buffer_bytes, host is None)
-        plan = Batching(size, batch_size is None, seed, *share, equal_batches, drop_remainder, every_record)
-        tensors = self._tensors(columns, hash_buckets, pad, truncate, pad_side, pad_value)
+        remainder = (equal_batches, drop_remainder, every_record)
+        plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes, *remainder)
+        tensors = self._tensors(columns, Shaping(hash_buckets, pad, truncate, pad_side, pad_value))
         source = TrainingSource(self._shards, self._info(split))
         order = ShareOrder(source, plan) if global_batch_size is None else ElasticOrder([source], None, plan)
         return TrainingBatches(order, tensors, epochs)
@@ -268,11 +267,11 @@ class Dataset:
             raise UsageError(f"Unknown form {form!r}. {suggest(str(form), forms, 'forms')}")
         if pad is True:
             raise UsageError("Items are padded one by one, so pad needs a length, such as pad={'tags': 8}.")
-        shaping = (hash_buckets, pad, truncate, pad_side, pad_value)
+        shaping = Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
         decode: Callable[[bytes], Any] | None = None
         if form == "tensors":
-            decode = self._tensors(columns, *shaping).item
-        elif _shapes_tensors(*shaping) or (columns is not None and form == "records"):
+            decode = self._tensors(columns, shaping).item
+        elif shaping.is_given or (columns is not None and form == "records"):
             raise UsageError(
                 "hash_buckets, truncate and the options of pad apply only to tensors, and columns not to "
                 f"records: form={form!r}."
@@ -302,13 +301,12 @@ class Dataset:
         """A `tf.data.Dataset` of serialized Examples; with `batch_size`, of batches as in `numpy_batches`."""
         from shardwright.reading.for_tensorflow import batch_dataset, serialized_dataset
 
-        info = self._named(split)
+        info, shaping = self._named(split), Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
         if batch_size is not None:
             require(1, batch_size=batch_size)
-            tensors = self._tensors(columns, hash_buckets, pad, truncate, pad_side, pad_value)
-            count = -(-info.num_examples // batch_size)
+            tensors, count = self._tensors(columns, shaping), -(-info.num_examples // batch_size)
             return batch_dataset(lambda: map(tensors.batch, self._batched(info, batch_size)), tensors, count)
-        if columns is not None or _shapes_tensors(hash_buckets, pad, truncate, pad_side, pad_value):
+        if columns is not None or shaping.is_given:
             raise UsageError(
                 "Without batch_size the records stay serialized: columns, hash_buckets and pad need one."
             )
@@ -316,7 +314,7 @@ class Dataset:
 
     def vocabulary(self, name: str) -> list[Any]:
         """The tokens of a column that the step `vocabulary` changed. A token's id is its index + 2."""
-        with unreplaced(self._folders):
+        with self._unreplaced():
             return tokens_of(self._lineage, name)
 
     def preprocessor(
@@ -337,7 +335,7 @@ class Dataset:
         from shardwright.reading.serving.stages import serving_stages
 
         root = None if file_root is None else storage.normalize(file_root)
-        with unreplaced(self._folders):
+        with self._unreplaced():
             stages = serving_stages(self._folders[-1], self._lineage.files, map, steps, check_map)
             return Preprocessor(stages, root)
 
@@ -369,10 +367,10 @@ class Dataset:
         return runs if storage.is_local(self._folders[0].url) else in_background(runs, 2)
 
     def _batched(self, split: Split, batch_size: int | None) -> Iterator[Payloads]:
-        from shardwright.records.payloads import in_batches, in_bounded_batches
+        from shardwright.records.payloads import in_batches
 
         if batch_size is None:
-            return in_bounded_batches(self._runs(split), _DEFAULT_BATCH)
+            return batches_of(self, split)
         require(1, batch_size=batch_size)
         return in_batches(self._runs(split), batch_size)
 
@@ -380,34 +378,35 @@ class Dataset:
         fields = {field.key: field for field in self.fields}
         return [fields[key] for key in choose_keys(columns, fields)]
 
-    def _tensors(
-        self,
-        columns: Columns,
-        hash_buckets: Sizes | None,
-        pad: Sizes,
-        truncate: Side | None,
-        pad_side: Side,
-        pad_value: Fillers,
-    ) -> Tensors:
+    def _tensors(self, columns: Columns, shaping: Shaping) -> Tensors:
         from shardwright.reading.tensors import Tensors
 
-        fields, stored = self._select(columns), pad_values(self._folders)
-        return Tensors(fields, self.missing, hash_buckets, pad, truncate, pad_side, pad_value, stored)
+        return Tensors(self._select(columns), self.missing, shaping, pad_values(self._folders))
 
-
-def _shapes_tensors(
-    hash_buckets: Sizes | None, pad: Sizes, truncate: Side | None, pad_side: Side, pad_value: Fillers
-) -> bool:
-    return bool(hash_buckets is not None or pad or truncate or pad_side != "right" or pad_value is not None)
+    @contextmanager
+    def _unreplaced(self) -> Iterator[None]:
+        """A file looks damaged where its dataset has been replaced since it was loaded, so name that."""
+        try:
+            yield
+        except DatasetError:
+            for folder in self._folders:
+                folder.witness.confirm()
+            raise
 
 
 def folders_of(dataset: Dataset) -> Sequence[Folder]:
-    """For Shardwright's own commands."""
+    """For Shardwright's own commands, as are the functions below."""
     return dataset._folders
+
+
+def batches_of(dataset: Dataset, split: Split, most_records: int | None = None) -> Iterator[Payloads]:
+    from shardwright.records.payloads import in_bounded_batches
+
+    return in_bounded_batches(dataset._runs(split), most_records or _DEFAULT_BATCH)
 
 
 def table_batches(dataset: Dataset, split: Split, columns: Columns) -> pa.RecordBatchReader:
     """What `to_arrow` gives, as a stream."""
-    from shardwright.reading.table import typed_batches
+    from shardwright.reading.decoding import typed_batches
 
-    return typed_batches(dataset.schema, columns, dataset._batched(split, None))
+    return typed_batches(dataset.schema, columns, batches_of(dataset, split))

@@ -1,34 +1,57 @@
-"""A dataset's columns for people to look at: with their own types, and with what their ids stand for."""
+"""A dataset's columns as people know them: with their own types, and with what their ids stand for."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import compress, groupby
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
+from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
-from shardwright.reading.arguments import choose_keys
-from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.fits import lineage_of
-from shardwright.reading.plain import plain_values
-from shardwright.reading.shards import Shards
-from shardwright.records.payloads import Payloads, in_bounded_batches
+from shardwright.reading.agreement import lineage_of
+from shardwright.reading.arguments import Columns, choose_keys
+from shardwright.reading.dataset import Dataset, batches_of, folders_of
+from shardwright.reading.plain import plain_double, plain_float
+from shardwright.records.payloads import Payloads
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
 from shardwright.steps.fitted.encodings import VOCABULARY, content_of, tokens_in
 from shardwright.steps.text.tokenizer import IGNORED, Tokenizer, TokenizerFile
-from shardwright.table.arrays import Mask, decoded, present, to_mask, with_scalars
+from shardwright.table.arrays import Mask, decoded, present, scalar_type, to_mask, with_scalars
 from shardwright.table.rows import Rows
 
-UNKNOWN_ID = 1
-_BATCH_ROWS = 8192
+
+def typed_batches(schema: Schema, columns: Columns, batches: Iterable[Payloads]) -> pa.RecordBatchReader:
+    """`columns` names features, or single keys of those that take a column for each."""
+    parts = {feature.name: plain_features_of(feature) for feature in schema.features}
+    known = parts | {part.name: [part] for each in parts.values() for part in each}
+    names = parts if columns is None else choose_keys(columns, known)
+    notices = Notices()
+    decoder = TypedDecoder(list(dict.fromkeys(part for name in names for part in known[name])), notices)
+
+    def decode() -> Iterator[pa.RecordBatch]:
+        for records in batches:
+            yield pa.RecordBatch.from_arrays(decoder.arrays(records), schema=decoder.schema)
+        for line in notices.lines():
+            log_notice(line)
+
+    return pa.RecordBatchReader.from_batches(decoder.schema, decode())
+
+
+def as_frame(table: pa.Table, pandas: Any) -> Any:
+    """By default an integer column with gaps would become floats, which changes large values."""
+    nullable, series = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}, {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        types = nullable.get if column.null_count else None
+        series[name] = column.to_pandas(types_mapper=types, integer_object_nulls=True)
+    return pandas.DataFrame(series, copy=False)
 
 
 def columns_of(dataset: Dataset) -> dict[str, Feature]:
@@ -39,11 +62,6 @@ def columns_of(dataset: Dataset) -> dict[str, Feature]:
         for feature in dataset.schema.features
         for at, part in enumerate(plain_features_of(feature))
     }
-
-
-def batches_of(dataset: Dataset, split: BaseSplitInfo) -> Iterator[Payloads]:
-    shards = Shards(folders_of(dataset), check_crcs=True)
-    return in_bounded_batches(shards.read(split.file_instructions), _BATCH_ROWS)
 
 
 def undone(column: Feature) -> tuple[Feature, Encodings]:
@@ -118,14 +136,14 @@ class Viewer:
 
 
 def found_rows(
-    dataset: Dataset, split: BaseSplitInfo, keys: Sequence[str] | None, where: str | None, decode: bool
+    dataset: Dataset, split: BaseSplitInfo, keys: Columns, where: str | None, decode: bool
 ) -> Iterator[dict[str, Any]]:
     """Those for which `where` is true, in the forms that JSON can hold and without their gaps."""
-    columns = (
-        columns_of(dataset) if decode else {f.key: Feature(f.key, f.dtype, f.shape) for f in dataset.fields}
-    )
+    columns = {field.key: Feature(field.key, field.dtype, field.shape) for field in dataset.fields}
+    columns = columns_of(dataset) if decode else columns
     chosen = [columns[key] for key in choose_keys(keys, columns)]
-    viewer, labels = Viewer(chosen, columns), {each.name: _tokenizer_of_labels(each) for each in chosen}
+    viewer = Viewer(chosen, columns)
+    labels = {each.name: tokenizer for each in chosen if (tokenizer := _tokenizer_of_labels(each))}
     holds = None if where is None else _condition_of(dataset, where, decode)
     for records in batches_of(dataset, split):
         wanted = np.flatnonzero(holds(records)) if holds else np.arange(len(records))
@@ -133,11 +151,8 @@ def found_rows(
             stored = {name: array.take(wanted) for name, array in viewer.stored(records).items()}
             shown = viewer.shown(stored)
             for name, tokenizer in labels.items():
-                if tokenizer:
-                    key = f"{name}/taught"
-                    stored[key] = shown[key] = pa.array(
-                        _taught(tokenizer, ids) for ids in stored[name].to_pylist()
-                    )
+                taught = pa.array(_taught(tokenizer, ids) for ids in stored[name].to_pylist())
+                stored[f"{name}/taught"] = shown[f"{name}/taught"] = taught
             values = [plain_values(array) for array in shown.values()]
             flags = [present(array).tolist() for array in stored.values()]
             for row, there in zip(zip(*values, strict=True), zip(*flags, strict=True), strict=True):
@@ -176,3 +191,19 @@ def _condition_of(dataset: Dataset, where: str, decode: bool) -> Callable[[Paylo
         return to_mask(found)
 
     return holds
+
+
+def plain_values(array: pa.Array) -> list[Any]:
+    """In the forms that JSON can hold. Dates, times and durations are written as in ISO 8601."""
+    try:
+        values = array.to_pylist()
+    except (OverflowError, ValueError):  # A year that Python cannot hold.
+        values = with_scalars(array, lambda scalars: scalars.cast(pa.string())).to_pylist()
+    convert = {pa.float32(): plain_float, pa.float64(): plain_double}.get(scalar_type(array.type))
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(plain, value))
+        return None if value is None else (convert or msgspec.to_builtins)(value)
+
+    return list(map(plain, values))

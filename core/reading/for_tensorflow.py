@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from shardwright.errors import UsageError
+from shardwright.reading.arguments import import_optional
 from shardwright.reading.tensors import Batch, Tensors
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
@@ -39,9 +39,8 @@ def batch_dataset(
     signature = {}
     for tensor in tensors.tensors:
         shape = [None] if tensor.width is None else [None, None if tensor.width == VARIABLE else tensor.width]
-        signature[tensor.field.key] = tf.TensorSpec(
-            shape, tf.string if tensor.dtype is object else tensor.dtype
-        )
+        dtype = tf.string if tensor.dtype is object else tensor.dtype
+        signature[tensor.field.key] = tf.TensorSpec(shape, dtype)
         for key, dtype in ((tensor.present_key, tf.bool), (tensor.lengths_key, tf.int64)):
             if key:
                 signature[key] = tf.TensorSpec([None], dtype)
@@ -54,8 +53,4 @@ def batch_dataset(
 
 
 def import_tensorflow() -> Any:
-    try:
-        import tensorflow
-    except ModuleNotFoundError as error:
-        raise UsageError(f"This needs TensorFlow ({error}). Install it, or use numpy_batches().") from error
-    return tensorflow
+    return import_optional("tensorflow", "This needs TensorFlow. Install it, or use numpy_batches().")

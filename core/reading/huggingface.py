@@ -11,7 +11,7 @@ import xxhash
 
 import shardwright
 from shardwright.dataset.arrow import plain_features_of
-from shardwright.errors import UsageError
+from shardwright.reading.arguments import import_optional
 from shardwright.schema.model import Schema
 from shardwright.steps.text.segments import POSITIONS, SEGMENT_IDS
 from shardwright.steps.text.tokenizer import IGNORED
@@ -20,11 +20,8 @@ from shardwright.table.arrays import LIST_TYPES, Lists, unnest
 
 def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequence[object]) -> Any:
     """`table` is read only if the cache lacks it. `identity` is all that decides its rows."""
-    try:
-        import datasets
-        from filelock import FileLock
-    except ImportError:
-        raise UsageError("to_huggingface needs Hugging Face's datasets. Run: pip install datasets") from None
+    datasets = import_optional("datasets", "to_huggingface needs datasets. Run: pip install datasets")
+    from filelock import FileLock
 
     names = table.schema.names
     packed = [name for name in names if name + SEGMENT_IDS in names and name + POSITIONS in names]
@@ -34,7 +31,8 @@ def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequen
     images = {f"{each.name}/encoded": each.name for each in schema.features if each.type == "image"}
     columns = {part.name: part for feature in schema.features for part in plain_features_of(feature)}
     features = datasets.Features()
-    for name, feature in datasets.Features.from_arrow_schema(_without_labels(table.schema)).items():
+    without_labels = pa.schema((each.name, _indices(pa.array([], each.type)).type) for each in table.schema)
+    for name, feature in datasets.Features.from_arrow_schema(without_labels).items():
         if name in columns and columns[name].names:
             feature = datasets.ClassLabel(names=list(columns[name].names))
             for _ in columns[name].shape:
@@ -67,18 +65,13 @@ def _kept_apart(batch: pa.RecordBatch, tokens: str) -> pa.RecordBatch:
     return pa.record_batch({"input_ids": ids} | columns | apart)
 
 
-def _without_labels(schema: pa.Schema) -> pa.Schema:
-    return pa.schema((each.name, _indices(pa.array([], each.type)).type) for each in schema)
-
-
 def _write(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> None:
     partial = path.with_suffix(".partial")
     try:
         with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
             for batch in batches:
-                writer.write_batch(
-                    pa.record_batch(list(map(_as, batch.columns, schema.types)), schema=schema)
-                )
+                columns = list(map(_as, batch.columns, schema.types))
+                writer.write_batch(pa.record_batch(columns, schema=schema))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -2,21 +2,21 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import chain
 
-from shardwright.dataset.features import pad_values
+from shardwright.dataset.folder import pad_values
 from shardwright.errors import UsageError, excerpt
-from shardwright.reading.arguments import Fillers, Side, choose_keys, one_batch_size
-from shardwright.reading.dataset import Columns, Dataset, Sizes, Split, folders_of
-from shardwright.reading.schemas import check_mixed_fields
+from shardwright.reading.agreement import common_fields, lineage_of
+from shardwright.reading.arguments import Columns, Fillers, Shaping, Side, Sizes, choose_keys
+from shardwright.reading.dataset import Dataset, Split, folders_of
 from shardwright.reading.tensors import Tensors
 from shardwright.reading.training.batches import TrainingBatches
 from shardwright.reading.training.elastic import ElasticOrder
-from shardwright.reading.training.plan import ALONE, Batching
-from shardwright.reading.training.source import TrainingSource
-from shardwright.reading.window import origin_of
-from shardwright.splits.info import BaseSplitInfo
+from shardwright.reading.training.plan import Batching, TrainingSource
+from shardwright.reading.window import SplitOrigin
+from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 
 _FINEST_SHARE = 10**9
 
@@ -30,17 +30,14 @@ def mix(sources: Iterable[tuple[Dataset | BaseSplitInfo, float]]) -> "Mixture":
         Pairs of a loaded dataset, or a split info of one, and its weight. Weights are shares of the records
         in the batches, and need not add up to 1.
     """
-    example = (
-        "mix takes pairs of a loaded dataset or split info and a weight, as in mix([(a, 0.7), (b, 0.3)])"
-    )
+    usage = "mix takes pairs of a loaded dataset or split info and a weight, as in mix([(a, 0.7), (b, 0.3)])"
     pairs = list(sources) if isinstance(sources, Iterable) else []
     if not pairs:
-        raise UsageError(f"{example}, not {excerpt(sources)}.")
+        raise UsageError(f"{usage}, not {excerpt(sources)}.")
     for pair in pairs:
-        if not (
-            isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], Dataset | BaseSplitInfo)
-        ):
-            raise UsageError(f"{example}, not {excerpt(pair)}.")
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        if not (is_pair and isinstance(pair[0], Dataset | BaseSplitInfo)):
+            raise UsageError(f"{usage}, not {excerpt(pair)}.")
         if not (isinstance(pair[1], numbers.Real) and 0 < float(pair[1]) < math.inf):
             raise UsageError(f"The weight of {pair[0]} must be a number above 0, not {excerpt(pair[1])}.")
     weights = [Fraction(float(weight)) for _, weight in pairs]
@@ -72,16 +69,11 @@ class Mixture:
     """Sources and their shares, as `mix` took them."""
 
     def __init__(self, sources: Sequence[Dataset | BaseSplitInfo], shares: Sequence[Fraction]) -> None:
-        self._datasets = [
-            each if isinstance(each, Dataset) else Dataset(*origin_of(each)) for each in sources
-        ]
-        self._sources = sources
-        self._shares = shares
+        self._sources, self._shares = sources, shares
+        self._datasets = [each if isinstance(each, Dataset) else _dataset_of(each) for each in sources]
 
     def __repr__(self) -> str:
-        parts = (
-            f"{float(share):.3g} of {each}" for each, share in zip(self._sources, self._shares, strict=True)
-        )
+        parts = map("{:.3g} of {}".format, map(float, self._shares), self._sources)
         return f"<Mixture: {', '.join(parts)}>"
 
     def training_batches(
@@ -108,15 +100,14 @@ class Mixture:
         many for each host. A source that runs out starts again, so by default the batches never end; an
         epoch is as many full batches as the sources' records together would make.
         """
-        size = one_batch_size(batch_size, global_batch_size)
-        share = ALONE if host is None else host
-        plan = Batching(size, batch_size is None, seed, share, worker, buffer_bytes, host is None)
+        plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes)
         keys = choose_keys(columns, [field.key for dataset in self._datasets for field in dataset.fields])
-        check_mixed_fields([(folders_of(dataset), dataset.fields) for dataset in self._datasets], keys)
+        groups = list(map(folders_of, self._datasets))
+        lineage_of(folders := list(chain(*groups)), keys)  # It refuses ids that mean different things.
+        common_fields(groups, set(keys))
         gaps = {key for dataset in self._datasets for key in dataset.missing}
-        stored = pad_values([folder for dataset in self._datasets for folder in folders_of(dataset)])
-        fields = self._datasets[0]._select(keys)
-        tensors = Tensors(fields, gaps, hash_buckets, pad, truncate, pad_side, pad_value, stored)
+        shaping = Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
+        tensors = Tensors(self._datasets[0]._select(keys), gaps, shaping, pad_values(folders))
         return MixedBatches(ElasticOrder(self._records(split), self._shares, plan), tensors, epochs)
 
     def _records(self, split: Split | None) -> list[TrainingSource]:
@@ -136,3 +127,21 @@ class Mixture:
                 raise UsageError(f"{info.name} of {dataset} has no records to mix. Leave that source out.")
             found.append(TrainingSource(dataset._shards, info))
         return found
+
+
+def _dataset_of(info: BaseSplitInfo) -> Dataset:
+    """That of a multi-split has the folders of all its parts."""
+    if not (origins := list(_origins(info))):
+        raise UsageError(f"{info} has no records to mix. Leave that source out.")
+    folders = {folder.url: folder for origin in origins for folder in origin.folders}
+    window = next(filter(None, (origin.window for origin in origins)), None)
+    return Dataset(list(folders.values()), window, any(origin.check_crcs for origin in origins))
+
+
+def _origins(info: BaseSplitInfo) -> Iterator[SplitOrigin]:
+    if info._origin:
+        yield info._origin
+    elif isinstance(info, MultiSplitInfo):
+        yield from chain(*map(_origins, info.split_infos))
+    else:
+        raise UsageError(f"{info} is of no loaded dataset. Take it from shardwright.load(...).splits.")

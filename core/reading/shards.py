@@ -15,8 +15,7 @@ from typing import Any, SupportsIndex, TypeVar
 import xxhash
 
 from shardwright.base.cached import lazy
-from shardwright.dataset.folder import Folder, PinnedFile
-from shardwright.dataset.identity import Identities
+from shardwright.dataset.folder import Folder, Identities, PinnedFile
 from shardwright.errors import UsageError
 from shardwright.example.decode import BadExampleError
 from shardwright.records.files import Shard
@@ -51,36 +50,33 @@ class Shards:
             yield from self.reader(part).read(part.skip, part.skip + part.take)
 
     def reader(self, part: FileInstruction) -> ShardReader:
-        reader = self._open.get(part.filename)
-        if reader is None:
-            folder, stored = self.find(part.filename)
-            try:
-                reader = ShardReader(
-                    partial(PinnedFile, folder),
-                    folder.url,
-                    part.filename,
-                    part.examples_in_shard,
-                    stored,
-                    is_gzip=folder.compression is not None,
-                    check_crcs=self._check_crcs,
-                    keep_index=self._keep_indexes,
-                    is_the_one=self._identities.is_the_one,
-                    sound_pages=self._sound_pages,
-                )
-            except FileNotFoundError:
-                raise record_error(part.filename, part.skip, "the file is missing") from None
-            self._open[part.filename] = reader
-            if is_local(part.filename):
-                self._make_room_for(part.filename)
-            if len(self._open) > _MOST_REMOTE_SHARDS:
-                self._open.popitem(last=False)
+        if reader := self._open.get(part.filename):
+            return reader
+        folder, stored = self.find(part.filename)
+        try:
+            reader = self._open[part.filename] = ShardReader(
+                partial(PinnedFile, folder),
+                folder.url,
+                part.filename,
+                part.examples_in_shard,
+                stored,
+                is_gzip=folder.compression is not None,
+                check_crcs=self._check_crcs,
+                keep_index=self._keep_indexes,
+                is_the_one=self._identities.is_the_one,
+                sound_pages=self._sound_pages,
+            )
+        except FileNotFoundError:
+            raise record_error(part.filename, part.skip, "the file is missing") from None
+        if is_local(part.filename):
+            self._make_room_for(part.filename)
+        if len(self._open) > _MOST_REMOTE_SHARDS:
+            self._open.popitem(last=False)
         return reader
 
     def find(self, url: str) -> tuple[Folder, Shard | None]:
         if url not in self._by_url:
-            raise UsageError(
-                f"{url} is not a shard of this dataset. Load its folder together with the others."
-            )
+            raise UsageError(f"{url} is not a shard of this dataset. Load its folder with the others.")
         return self._by_url[url]
 
     def check_random_access(self, instructions: Iterable[FileInstruction]) -> None:

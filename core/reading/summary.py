@@ -9,8 +9,8 @@ import msgspec
 
 from shardwright.base.units import counted, format_bytes
 from shardwright.dataset.folder import Folder
+from shardwright.reading.agreement import describe_field
 from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.schemas import describe_field
 
 _MOST_ROWS = 20
 
@@ -24,12 +24,8 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         "records": dataset.splits.total_num_examples,
         "bytes": sum(split.num_bytes for split in dataset.splits.values()),
         "splits": {
-            name: {
-                "records": split.num_examples,
-                "bytes": split.num_bytes,
-                "shard_lengths": split.shard_lengths,
-            }
-            for name, split in dataset.splits.items()
+            name: {"records": info.num_examples, "bytes": info.num_bytes, "shard_lengths": info.shard_lengths}
+            for name, info in dataset.splits.items()
         },
         "features": {
             field.key: {
@@ -50,18 +46,10 @@ def declared_types(dataset: Dataset) -> dict[str, str]:
 
 
 def _origin(folder: Folder) -> dict[str, Any]:
-    told = (
-        "written_by",
-        "format_version",
-        "compression",
-        "rows",
-        "rejects_by_reason",
-        "options",
-        "notices",
-        "steps",
-    )
     if folder.manifest is None:
         return {"folder": folder.url, "written_by": "TFDS"}
+    told = ["written_by", "format_version", "compression", "rows", "rejects_by_reason"]
+    told += ["options", "notices", "steps"]
     return {"folder": folder.url} | {key: msgspec.to_builtins(getattr(folder.manifest, key)) for key in told}
 
 
@@ -75,11 +63,8 @@ def as_html(summary: Mapping[str, Any]) -> str:
         for key, feature in summary["features"].items()
     ]
     title = f"<p><b>{escape(summary['name'])}</b>: {counted(summary['records'], 'record')}</p>"
-    return (
-        title
-        + _table(("split", "records", "shards", "size"), splits)
-        + _table(("feature", "type", "missing"), features)
-    )
+    of_splits = _table(("split", "records", "shards", "size"), splits)
+    return title + of_splits + _table(("feature", "type", "missing"), features)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

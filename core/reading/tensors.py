@@ -11,26 +11,19 @@ from numpy.typing import NDArray
 
 from shardwright.base.vectors import bucket
 from shardwright.errors import UsageError, suggest
-from shardwright.example.decode import (
-    NUMBER_TYPES,
-    BadExampleError,
-    DecodedColumn,
-    Decoder,
-    Mask,
-    string_crcs,
-    string_objects,
-)
-from shardwright.reading.arguments import Fillers, Side
+from shardwright.example import decode
+from shardwright.example.decode import NUMBER_TYPES, BadExampleError, DecodedColumn, Decoder, Mask
+from shardwright.reading.arguments import Fillers, Shaping, Side, Sizes
 from shardwright.records.frames import masked_crc
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE
 
-Batch = dict[str, NDArray[Any]]
-Buckets = int | Mapping[str, int] | None
-Padding = bool | int | Mapping[str, int]
+Array = NDArray[Any]
+Batch = dict[str, Array]
 
 _RAGGED_KEY = re.compile(r"/ragged_(flat_values|row_lengths_\d+)$")  # Cut, they would fall out of step.
+_EMPTY = {"string": "", "bytes": b""}
 _UNDECLARED_GAP = "{!r} is absent, though the metadata says that it has no gaps"
 
 
@@ -54,60 +47,36 @@ class Tensor(NamedTuple):
     def filler(self) -> Any:
         if self.pad_value is not None:
             return self.pad_value
-        return (
-            {"string": "", "bytes": b""}[self.field.dtype] if self.dtype is object else self.dtype(0).item()
-        )
+        return _EMPTY[self.field.dtype] if self.dtype is object else self.dtype(0).item()
 
 
 class Tensors:
     def __init__(
-        self,
-        fields: Sequence[Field],
-        gaps: Collection[str],
-        hash_buckets: Buckets,
-        pad: Padding,
-        truncate: Side | None,
-        pad_side: Side,
-        pad_value: Fillers,
-        stored_pad_values: Mapping[str, set[int]],
+        self, fields: Sequence[Field], gaps: Collection[str], shaping: Shaping, stored: Mapping[str, set[int]]
     ) -> None:
-        texts = [field.key for field in fields if field.dtype in ("string", "bytes")]
+        """`stored` has the fillers that the datasets store for each key."""
+        hash_buckets, pad, truncate, pad_side, pad_value = shaping
+        keys = [field.key for field in fields]
+        texts = [field.key for field in fields if field.dtype in _EMPTY]
         lists = [field.key for field in fields if field.shape == (VARIABLE,)]
         buckets = _by_key("hash_buckets", hash_buckets, texts, "string columns")
         widths = dict.fromkeys(lists, VARIABLE) if pad is True else _by_key("pad", pad, lists, "list columns")
-        _check_sides(pad, truncate, pad_side)
-        tensors = [
-            Tensor(
-                field,
-                buckets.get(field.key),
-                widths.get(field.key) if field.key in lists else next(iter(field.shape), None),
-                f"{field.key}/present" if field.key in gaps else None,
-                f"{field.key}/lengths" if field.key in lists else None,
-                None if _RAGGED_KEY.search(field.key) else truncate,
-                pad_side,
+        _check_padding(shaping, keys)
+        self.tensors = []
+        for key, field in zip(keys, fields, strict=True):
+            width = widths.get(key) if key in lists else next(iter(field.shape), None)
+            present_key = f"{key}/present" if key in gaps else None
+            lengths_key = f"{key}/lengths" if key in lists else None
+            cut_side = None if _RAGGED_KEY.search(key) else truncate
+            tensor = Tensor(field, buckets.get(key), width, present_key, lengths_key, cut_side, pad_side)
+            self.tensors.append(tensor._replace(pad_value=_pad_value(tensor, pad_value, stored.get(key, ()))))
+        if taken := {*keys} & {key for each in self.tensors for key in (each.present_key, each.lengths_key)}:
+            raise UsageError(
+                f"The column {min(taken)!r} has the name that the mask or lengths of another needs. "
+                "Leave one out with columns=, or read Arrow batches."
             )
-            for field in fields
-        ]
-        for key in pad_value if isinstance(pad_value, Mapping) else ():
-            if key not in (keys := [field.key for field in fields]):
-                raise UsageError(
-                    f"pad_value names {key!r}, which is not read. {suggest(key, keys, 'columns')}"
-                )
-        self.tensors = [
-            each._replace(pad_value=_pad_value(each, pad_value, stored_pad_values.get(each.field.key, set())))
-            for each in tensors
-        ]
-        added = {key for tensor in self.tensors for key in (tensor.present_key, tensor.lengths_key)}
-        for field in fields:
-            if field.key in added:
-                raise UsageError(
-                    f"The column {field.key!r} has the name that the mask or lengths of another needs. "
-                    "Leave one out with columns=, or read Arrow batches."
-                )
         # What `item` must do for each key, worked out once.
-        self._not_plain = [
-            t for t in self.tensors if t.field.shape or t.buckets or t.field.dtype == "float32"
-        ]
+        self._to_convert = [t for t in self.tensors if t.field.shape or t.buckets or t.dtype is np.float32]
         self._whole = [t.field.key for t in self.tensors if not t.present_key]
         masks = {
             t.field.key: Mask(t.present_key, None if t.field.shape or t.buckets else t.filler)
@@ -142,12 +111,12 @@ class Tensors:
         for key in self._whole:
             if item[key] is None:
                 raise BadExampleError(_UNDECLARED_GAP.format(key))
-        for tensor in self._not_plain:
+        for tensor in self._to_convert:
             item[tensor.field.key] = _converted(tensor, item)
         return item
 
 
-def _by_key(option: str, sizes: Buckets, keys: list[str], what: str) -> Mapping[str, int]:
+def _by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -> Mapping[str, int]:
     if sizes is None or sizes is False:
         return {}
     for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:
@@ -157,22 +126,20 @@ def _by_key(option: str, sizes: Buckets, keys: list[str], what: str) -> Mapping[
         return dict.fromkeys(keys, int(sizes))
     for key in sizes:
         if key not in keys:
-            raise UsageError(
-                f"{option} names {key!r}, which is not among the {what}. {suggest(key, keys, what)}"
-            )
+            advice = suggest(key, keys, what)
+            raise UsageError(f"{option} names {key!r}, which is not among the {what}. {advice}")
     return {key: int(size) for key, size in sizes.items()}
 
 
-def _pad_value(tensor: Tensor, given: Fillers, stored: set[int]) -> Any:
+def _pad_value(tensor: Tensor, given: Fillers, stored: Collection[int]) -> Any:
     """One value for all columns yields to a column's own, so that a pad token never becomes a label."""
     key, is_text = tensor.field.key, tensor.dtype is object
     value: Any
     if isinstance(given, Mapping) and key in given:
         value = given[key]
     elif len(stored) > 1:
-        raise UsageError(
-            f"The datasets pad {key!r} with {sorted(stored)}. Choose, as pad_value={{{key!r}: N}}."
-        )
+        choice = f"pad_value={{{key!r}: N}}"
+        raise UsageError(f"The datasets pad {key!r} with {sorted(stored)}. Choose, as {choice}.")
     elif stored:
         (value,) = stored
     elif given is None or isinstance(given, Mapping) or isinstance(given, str | bytes) != is_text:
@@ -191,7 +158,8 @@ def _pad_value(tensor: Tensor, given: Fillers, stored: set[int]) -> Any:
     raise UsageError(f"pad_value {value!r} does not suit {key!r}, which is {kind}. Give each key its own.")
 
 
-def _check_sides(pad: Padding, truncate: Side | None, pad_side: Side) -> None:
+def _check_padding(shaping: Shaping, keys: Sequence[str]) -> None:
+    _, pad, truncate, pad_side, pad_value = shaping
     for option, side in (("truncate", "left" if truncate is None else truncate), ("pad_side", pad_side)):
         if side not in ("left", "right"):
             raise UsageError(f"{option} is 'left' or 'right', not {side!r}.")
@@ -199,24 +167,24 @@ def _check_sides(pad: Padding, truncate: Side | None, pad_side: Side) -> None:
         raise UsageError("truncate cuts lists to the length that pad gives, so give one, such as pad=50.")
     if pad_side == "left" and not pad:
         raise UsageError("pad_side says where pad puts its filler, so give pad too.")
+    for key in pad_value if isinstance(pad_value, Mapping) else ():
+        if key not in keys:
+            raise UsageError(f"pad_value names {key!r}, which is not read. {suggest(key, keys, 'columns')}")
 
 
-def _values(tensor: Tensor, column: DecodedColumn) -> NDArray[Any]:
+def _values(tensor: Tensor, column: DecodedColumn) -> Array:
     if tensor.buckets:
-        hashed: NDArray[np.uint64] = bucket(string_crcs(column).astype(np.uint64), tensor.buckets)
+        hashed: NDArray[np.uint64] = bucket(decode.string_crcs(column).astype(np.uint64), tensor.buckets)
         return hashed.view(np.int64)
     if tensor.dtype is object:
-        return string_objects(column, as_text=tensor.field.dtype == "string")
+        return decode.string_objects(column, as_text=tensor.field.dtype == "string")
     return column.values
 
 
-def _padded(
-    tensor: Tensor, values: NDArray[Any], lengths: NDArray[np.int64]
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def _padded(tensor: Tensor, values: Array, lengths: Array) -> tuple[Array, Array]:
     """The rows, and how many values each holds."""
     longest = int(lengths.max())
-    width = longest if tensor.width in (None, VARIABLE) else tensor.width
-    assert width is not None
+    width = longest if tensor.width is None or tensor.width == VARIABLE else tensor.width
     if longest > width:
         values, lengths = _truncated(tensor, values, lengths, width)
     if len(values) == len(lengths) * width:
@@ -228,20 +196,14 @@ def _padded(
     return padded, lengths
 
 
-def _truncated(
-    tensor: Tensor, values: NDArray[Any], lengths: NDArray[np.int64], width: int
-) -> tuple[NDArray[Any], NDArray[np.int64]]:
+def _truncated(tensor: Tensor, values: Array, lengths: Array, width: int) -> tuple[Array, Array]:
     if not tensor.truncate:
         is_ragged = _RAGGED_KEY.search(tensor.field.key)
+        cut = "A list of lists is never cut." if is_ragged else "truncate='left' or 'right' cuts such lists."
         raise UsageError(
             f"A record has {lengths.max():,} values of {tensor.field.key!r}, which do not fit the {width:,} "
             "that pad gives. Raise it, give each key its own as in pad={KEY: 50}, or pass pad=True for the "
-            "longest list of each batch. "
-            + (
-                "A list of lists is never cut."
-                if is_ragged
-                else "truncate='left' or 'right' cuts such lists."
-            )
+            f"longest list of each batch. {cut}"
         )
     kept = np.minimum(lengths, width)
     starts = lengths.cumsum() - (kept if tensor.truncate == "left" else lengths)

@@ -1,9 +1,9 @@
-"""Resolves plain folders or a dated pattern to datasets, whose splits remember where they came from."""
+"""Resolves plain folders or a dated pattern to datasets."""
 
 import datetime
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -11,13 +11,10 @@ from typing import NamedTuple
 from shardwright import storage
 from shardwright.dataset.folder import Folder, find_folder, load_folder
 from shardwright.errors import DatasetError, UsageError, excerpt
-from shardwright.splits.expression import Expression
-from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
 from shardwright.storage.dated import LATEST, Pattern, is_dated, parse_spans, span_label
 
 _FIRST_DAY = -719162  # 0001-01-01
 _LONGEST = 100_000
-_ORIGIN = "_loaded_from"
 
 
 @dataclass(frozen=True)
@@ -41,9 +38,8 @@ def load_folders(
     allow_missing: bool,
 ) -> tuple[list[Folder], Window | None]:
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
-        raise UsageError(
-            f"Give one or more folders, each as an argument of its own, not {excerpt(locations)}."
-        )
+        given = excerpt(locations)
+        raise UsageError(f"Give one or more folders, each as an argument of its own, not {given}.")
     urls = [storage.normalize(location) for location in locations]
     if any(map(is_dated, urls)):
         if len(urls) > 1:
@@ -51,14 +47,11 @@ def load_folders(
         date, span = (None if choice is None else str(choice) for choice in (date, span))
         return _load_window(urls[0], date, span, last, allow_missing)
     if (date, span, last) != (None, None, None) or allow_missing:
-        raise UsageError(
-            f"A window needs a dated pattern such as 'out/{{YYYY}}-{{MM}}-{{DD}}', not {urls[0]}."
-        )
+        example = "out/{YYYY}-{MM}-{DD}"
+        raise UsageError(f"A window needs a dated pattern such as {example!r}, not {urls[0]}.")
     if len(set(urls)) < len(urls):
         twice = max(urls, key=urls.count)
-        raise UsageError(
-            f"{twice} is given twice. To read records twice, use an expression like train+train."
-        )
+        raise UsageError(f"{twice} is given twice. To read records twice, use a split like train+train.")
     return [load_folder(url) for url in urls], None
 
 
@@ -78,9 +71,8 @@ def _load_window(
     if last is not None:
         spans = range(spans.stop - int(last), spans.stop)
         if spans.start < (_FIRST_DAY if pattern.by_date else 0):
-            raise UsageError(
-                f"--last {last} reaches back before {'the year 1' if pattern.by_date else 'span 0'}."
-            )
+            start = "the year 1" if pattern.by_date else "span 0"
+            raise UsageError(f"--last {last} reaches back before {start}.")
 
     versions = defaultdict(list)
     for found in reversed(pattern.find(spans)):
@@ -119,41 +111,8 @@ def _some(days: list[str]) -> str:
 
 
 class SplitOrigin(NamedTuple):
+    """What a loaded split info keeps of its dataset, so that `mix` can read it."""
+
     folders: Sequence[Folder]
     window: Window | None
     check_crcs: bool
-
-
-class LoadedSplits(SplitDict):
-    """Each info that it gives carries its origin, so that `mix` can read it."""
-
-    def __init__(self, split_infos: Iterable[BaseSplitInfo], origin: SplitOrigin) -> None:
-        super().__init__(split_infos)
-        self._origin = origin
-        for info in self.values():
-            setattr(info, _ORIGIN, origin)
-
-    def __getitem__(self, key: str | Expression) -> BaseSplitInfo:
-        info = super().__getitem__(key)
-        setattr(info, _ORIGIN, self._origin)
-        return info
-
-
-def origin_of(info: BaseSplitInfo) -> SplitOrigin:
-    """A multi-split's origin has the folders of all its parts."""
-    origins = list(_origins(info))
-    if not origins:
-        raise UsageError(f"{info} has no records to mix. Leave that source out.")
-    folders = {folder.url: folder for origin in origins for folder in origin.folders}
-    window = next(filter(None, (origin.window for origin in origins)), None)
-    return SplitOrigin(list(folders.values()), window, any(origin.check_crcs for origin in origins))
-
-
-def _origins(info: BaseSplitInfo) -> Iterator[SplitOrigin]:
-    if origin := getattr(info, _ORIGIN, None):
-        yield origin
-    elif isinstance(info, MultiSplitInfo):
-        for part in info.split_infos:
-            yield from _origins(part)
-    else:
-        raise UsageError(f"{info} is of no loaded dataset. Take it from shardwright.load(...).splits.")

@@ -54,16 +54,13 @@ def shard_chart(lengths: Sequence[int], number: int) -> Element:
     bars = []
     for first in range(0, len(lengths), step):
         group = lengths[first : first + step]
-        which = (
-            f"shard {first}:" if len(group) == 1 else f"shards {first} to {first + len(group) - 1}: at least"
-        )
+        last = first + len(group) - 1
+        which = f"shards {first} to {last}: at least" if last > first else f"shard {first}:"
         bars.append(_bar(min(group) / tallest, number, f"{which} {min(group):,} records"))
     return tag("div.shards", *bars)
 
 
-def histogram_chart(
-    title: str, histogram: Distribution, show: Callable[[float], str], whole: bool
-) -> Element:
+def histogram_chart(title: str, histogram: Distribution, show: Callable[..., str], whole: bool) -> Element:
     """Each bin holds a bar for each split, as a share of that split's values."""
     shares = {split: histogram.shares(split) for split in histogram.counts}
     tallest = max(map(max, shares.values())) or 1
@@ -79,10 +76,8 @@ def histogram_chart(
         axis = tag("div.axis.each", *(tag("span", low) for low, _ in names))
     else:
         middle = len(bins) // 2
-        inner = (
-            tag("span.middle", names[middle][0], style=f"left:{middle / len(bins):.1%}") if middle else None
-        )
-        axis = tag("div.axis", tag("span", names[0][0]), inner, tag("span", names[-1][1]))
+        inner = tag("span.middle", names[middle][0], style=f"left:{middle / len(bins):.1%}")
+        axis = tag("div.axis", tag("span", names[0][0]), inner if middle else None, tag("span", names[-1][1]))
     notes = ["log scale" * histogram.logarithmic, "≈ from a sample" * histogram.approximate]
     peak = tag("span.peak", format_share(tallest))
     return _figure(title, notes, tag("div.plot", peak, *bins, role="img", aria_label=title), axis)
@@ -94,29 +89,21 @@ def top_values_chart(top: Distribution, kind: str) -> Element:
     listed = list(enumerate(top.values))
     if all(isinstance(value, int) for value in top.values):
         listed.sort(key=lambda item: item[1])
-    rows: list[list[Child]] = [
-        [
-            tag("span.value", text := format_value(value, kind), title=text),
-            *(
-                meter(each[at] / tallest, number, format_share(each[at]))
-                for number, each in enumerate(shares)
-            ),
-        ]
-        for at, value in listed
-    ]
+    rows: list[list[Child]] = []
+    for at, value in listed:
+        bars = (meter(each[at] / tallest, n, format_share(each[at])) for n, each in enumerate(shares))
+        rows.append([tag("span.value", text := format_value(value, kind), title=text), *bars])
     if any(each[-1] for each in shares):
         rest = (meter(0, number, format_share(each[-1])) for number, each in enumerate(shares))
         rows.append([tag("span.quiet", "all others"), *rest])
     notes = ["≈ rare and very long values are not all counted" * top.approximate]
-    return _figure(
-        "Top values" if len(rows) > len(listed) else "Values", notes, tag("div.top", table((), rows))
-    )
+    title = "Top values" if len(rows) > len(listed) else "Values"
+    return _figure(title, notes, tag("div.top", table((), rows)))
 
 
 def _figure(title: str, notes: list[str], *content: Element) -> Element:
-    return tag(
-        "figure", tag("figcaption", title, tag("span.quiet", " · ".join(filter(None, notes)))), *content
-    )
+    caption = tag("figcaption", title, tag("span.quiet", " · ".join(filter(None, notes))))
+    return tag("figure", caption, *content)
 
 
 def _bar(share: float, number: int, title: str = "") -> Element:

@@ -1,27 +1,28 @@
 """The report: one page that loads nothing and runs no script."""
 
-from collections.abc import Mapping
+import base64
+import io
+import json
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import resources
+from itertools import compress, count
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
 from shardwright.base.units import counted, format_bytes
+from shardwright.dataset import layout
+from shardwright.dataset.folder import Folder, PinnedFile
+from shardwright.dataset.manifest import Manifest
 from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.summary import summarize
+from shardwright.reading.plain import plain_float
+from shardwright.reading.summary import declared_types, summarize
 from shardwright.reading.window import Window
-from shardwright.report.cards import origin_card, rejects_card, sample_table, steps_card
-from shardwright.report.markup import (
-    Child,
-    histogram_chart,
-    meter,
-    shard_chart,
-    split_label,
-    table,
-    tag,
-    top_values_chart,
-)
-from shardwright.report.snippets import loading_code
+from shardwright.report import markup
+from shardwright.report.markup import Child, histogram_chart, meter, split_label, table, tag
 from shardwright.report.statistics import (
     APPROXIMATE,
     FeatureStatistics,
@@ -29,11 +30,22 @@ from shardwright.report.statistics import (
     describe_difference,
     figure_table,
 )
-from shardwright.report.wording import format_share, format_value, visible
+from shardwright.report.wording import between, describe_step, format_share, format_value, visible
 from shardwright.schema.model import Field
-from shardwright.splits.info import BaseSplitInfo
+from shardwright.splits.info import BaseSplitInfo, first_records
+from shardwright.storage import join
+from shardwright.table import VARIABLE
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_RECORDS = 10
+_ITEMS_OF_A_LIST = 6
+_THUMBNAIL_PIXELS = 128
+_IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
+_INPUTS_SHOWN = 5
+_INPUT_LIST_BYTES = 64 << 10
+_NO_GZIP = "# TFDS cannot read gzip shards. Convert without --compression to use it."
+_NOT_ADOPTED = "# TFDS cannot open adopted files. Convert this dataset to use it."
+_IN_ORDER = "# Adopted gzip files can be read only in order. Convert this dataset to shuffle it."
 
 
 def render_page(dataset: Dataset, splits: Mapping[str, BaseSplitInfo], statistics: Statistics) -> str:
@@ -45,17 +57,16 @@ def render_page(dataset: Dataset, splits: Mapping[str, BaseSplitInfo], statistic
         for feature in statistics.features
     )
     code = loading_code(dataset, next(iter(splits), "all"))
+    snippets = (tag("div.card", tag("h3", framework), tag("pre", lines)) for framework, lines in code.items())
     sections = {
         "Splits": [_splits_card(splits, summary["records"])],
         "Schema": [_schema_card(summary, anchors)],
         "Features": [_features_lead(statistics), *cards],
-        "Samples": [tag("div.card.samples", sample_table(dataset, splits))],
-        "Steps": [steps_card(folder) for folder in folders if folder.manifest and folder.manifest.steps],
-        "Rejects": [rejects_card(folders)],
-        "Origin": [origin_card(folder, len(folders) == 1) for folder in folders],
-        "Loading": [
-            tag("div.snippets", *(tag("div.card", tag("h3", n), tag("pre", c)) for n, c in code.items()))
-        ],
+        "Samples": [tag("div.card.samples", _sample_table(dataset, splits))],
+        "Steps": [_steps_card(f.url, f.manifest) for f in folders if f.manifest and f.manifest.steps],
+        "Rejects": [_rejects_card([folder.manifest for folder in folders if folder.manifest])],
+        "Origin": [_origin_card(folder, len(folders) == 1) for folder in folders],
+        "Loading": [tag("div.snippets", *snippets)],
     }
     sections = {title: cards for title, cards in sections.items() if cards}
     name = visible(summary["name"], 80)
@@ -67,19 +78,10 @@ def render_page(dataset: Dataset, splits: Mapping[str, BaseSplitInfo], statistic
         tag("title", f"{name}: dataset report"),
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
-    body = tag(
-        "body",
-        tag(
-            "nav",
-            tag("div", tag("b", name), *(tag("a", title, href=f"#{title.lower()}") for title in sections)),
-        ),
-        _header(name, summary, dataset.window),
-        tag(
-            "main",
-            *(tag("section", tag("h2", title), *each, id=title.lower()) for title, each in sections.items()),
-        ),
-        tag("footer", "Made by ", tag("code", "shardwright report"), ". It holds values from the data."),
-    )
+    links = tag("div", tag("b", name), *(tag("a", title, href=f"#{title.lower()}") for title in sections))
+    parts = (tag("section", tag("h2", title), *each, id=title.lower()) for title, each in sections.items())
+    footer = tag("footer", "Made by ", tag("code", "shardwright report"), ". It holds values from the data.")
+    body = tag("body", tag("nav", links), _header(name, summary, dataset.window), tag("main", *parts), footer)
     return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
 
 
@@ -102,45 +104,28 @@ def _splits_card(splits: Mapping[str, BaseSplitInfo], total: int) -> Element:
     rows: list[list[Child]] = []
     for number, (name, info) in enumerate(splits.items()):
         lengths, records = info.shard_lengths, info.num_examples
-        least, most = min(lengths, default=0), max(lengths, default=0)
-        rows.append(
-            [
-                split_label(name, number),
-                f"{records:,}",
-                meter(min(1, records / (total or 1)), number, format_share(records, total)),
-                format_bytes(info.num_bytes) if info.num_bytes else "",
-                f"{len(lengths):,}",
-                f"{least:,}" if least == most else f"{least:,} to {most:,}",
-                shard_chart(lengths, number),
-            ]
-        )
+        share = meter(min(1, records / (total or 1)), number, format_share(records, total))
+        size = format_bytes(info.num_bytes) if info.num_bytes else ""
+        in_a_shard = between(f"{min(lengths, default=0):,}", f"{max(lengths, default=0):,}")
+        shards: list[Child] = [f"{len(lengths):,}", in_a_shard, markup.shard_chart(lengths, number)]
+        rows.append([split_label(name, number), f"{records:,}", share, size, *shards])
     header = ("Split", "Records", "Share", "Size", "Shards", "Records a shard", "Balance")
     return tag("div.card", table(header, rows, numeric=(1, 3, 4, 5)))
 
 
 def _schema_card(summary: dict[str, Any], anchors: Mapping[str, str]) -> Element:
-    entries = (
-        tag(
-            "a",
-            tag("span.value", visible(key), title=visible(key)),
-            tag("span.gaps", f"{format_share(gaps, summary['records'])} missing")
-            if (gaps := each["missing"])
-            else None,
-            tag("span.type", visible(each["type"])),
-            href=f"#{anchors[key]}",
-        )
-        for key, each in summary["features"].items()
-    )
+    entries = []
+    for key, each in summary["features"].items():
+        name, gaps = tag("span.value", visible(key), title=visible(key)), each["missing"]
+        share = tag("span.gaps", f"{format_share(gaps, summary['records'])} missing") if gaps else None
+        kind = tag("span.type", visible(each["type"]))
+        entries.append(tag("a", name, share, kind, href=f"#{anchors[key]}"))
     return tag("div.card", tag("div.schema", *entries))
 
 
 def _features_lead(statistics: Statistics) -> Element:
     differing = sum(bool(each.difference and each.difference.beyond_chance) for each in statistics.features)
-    verdict = (
-        f"{counted(differing, 'feature')} {'differs' if differing == 1 else 'differ'}"
-        if differing
-        else "No feature differs"
-    )
+    verdict = f"{differing:,} features differ" if differing > 1 else f"{differing or 'No'} feature differs"
     order = f"{verdict} between the splits by more than chance. The greatest differences come first. "
     return tag("p.lead", order * (len(statistics.records) > 1), tag("span.quiet", APPROXIMATE))
 
@@ -148,23 +133,16 @@ def _features_lead(statistics: Statistics) -> Element:
 def _feature_card(
     feature: FeatureStatistics, field: Field, summary: dict[str, Any], statistics: Statistics, anchor: str
 ) -> Element:
-    difference = feature.difference
-    title = tag(
-        "h3",
-        tag("span.key", visible(feature.key)),
-        tag("span.type", visible(summary["features"][feature.key]["type"])),
-        tag("span.differs", visible(describe_difference(difference)))
-        if difference and difference.beyond_chance
-        else None,
-    )
-    figures = table(
-        ["", *(split_label(name, number) for number, name in enumerate(feature.splits))],
-        ([name, *texts] for name, texts in figure_table(feature, statistics.records).items()),
-        numeric=range(1, len(feature.splits) + 1),
-    )
+    kind, difference = visible(summary["features"][feature.key]["type"]), feature.difference
+    title = tag("h3", tag("span.key", visible(feature.key)), tag("span.type", kind))
+    if difference and difference.beyond_chance:
+        title.append(tag("span.differs", visible(describe_difference(difference))))
+    header: list[Child] = ["", *(split_label(name, number) for number, name in enumerate(feature.splits))]
+    rows = ([name, *texts] for name, texts in figure_table(feature, statistics.records).items())
+    figures = table(header, rows, numeric=range(1, len(header)))
     charts = []
     if (values := feature.values) and values.values:
-        charts.append(top_values_chart(values, feature.type))
+        charts.append(markup.top_values_chart(values, feature.type))
     elif values and field.dtype in ("string", "bytes"):
         charts.append(histogram_chart("Size of each value", values, format_bytes, whole=True))
     elif values:
@@ -175,3 +153,160 @@ def _feature_card(
     content = tag("div.charts", *charts or [tag("p.quiet", "There are no values to draw.")])
     wide = ".wide" * (len(feature.splits) > 3)
     return tag(f"article.card{wide}", title, tag("div.figures", figures), content, id=anchor)
+
+
+def _sample_table(dataset: Dataset, splits: Mapping[str, BaseSplitInfo]) -> Element:
+    fields, types = sorted(dataset.fields, key=lambda field: not field.is_image), declared_types(dataset)
+    rows = [
+        [split_label(name, number), *(_cell(row[f.key], f, types.get(f.key, f.dtype)) for f in fields)]
+        for number, (name, info) in enumerate(splits.items())
+        for row in dataset.rows(first_records(info, max(1, _RECORDS // len(splits))))
+    ]
+    are_numbers = (not (f.dtype in ("string", "bytes") or f.shape or f.names) for f in fields)
+    return table(["split", *(visible(f.key, 60) for f in fields)], rows, compress(count(1), are_numbers))
+
+
+def _cell(value: Any, field: Field, kind: str) -> Child:
+    if value is None:
+        return tag("span.quiet", "missing")
+    if not field.shape:
+        return _value(value, field, kind)
+    items = (tag("span.item", _value(item, field, kind)) for item in value[:_ITEMS_OF_A_LIST])
+    more = len(value) - _ITEMS_OF_A_LIST
+    return tag("span", *items, tag("span.quiet", f"+{more:,}" if more > 0 else "" if value else "empty list"))
+
+
+def _value(value: Any, field: Field, kind: str) -> Child:
+    if isinstance(value, bytes):
+        return _thumbnail(value) if field.is_image else visible(repr(value[:61]), 60)
+    if isinstance(value, str):
+        return visible(value, 60) or '""'
+    if isinstance(value, float):
+        return str(plain_float(value) if field.dtype == "float32" else value)
+    if 0 <= value < len(field.names):
+        return visible(field.names[value], 60)
+    return str(value) if kind == "int64" else format_value(value, kind)
+
+
+def _thumbnail(data: bytes) -> Element:
+    try:
+        from PIL import Image
+    except ImportError:
+        return tag("span.quiet", f"{format_bytes(len(data))}; thumbnails need Pillow")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Image.DecompressionBombWarning)
+            with Image.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as image:
+                about = f"{image.format}, {image.width} by {image.height}, {format_bytes(len(data))}"
+                image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+                image.convert("RGBA").save(small := io.BytesIO(), "PNG")
+    except Exception:  # Pillow's decoders raise many kinds.
+        return tag("span.quiet", f"{format_bytes(len(data))}; cannot be shown")
+    source = f"data:image/png;base64,{base64.b64encode(small.getvalue()).decode()}"
+    return tag("img", src=source, alt=about, title=about)
+
+
+def _rejects_card(manifests: Sequence[Manifest]) -> Element:
+    reasons = sum((Counter(manifest.rejects_by_reason) for manifest in manifests), Counter[str]())
+    if not reasons:
+        text = "No row was rejected." if manifests else "TFDS keeps no such record."
+        return tag("div.card", tag("p.quiet", text))
+    read, total = sum(manifest.rows.read for manifest in manifests), reasons.total()
+    rows: list[list[Child]] = [
+        [tag("span.prose", visible(reason)), f"{n:,}", meter(n / total, 4, format_share(n, total))]
+        for reason, n in reasons.most_common()
+    ]
+    share = f"Rejected: {format_share(total, read)} of the {counted(read, 'row')} read. Each is in "
+    where = tag("p.quiet", share, tag("code", layout.REJECTS), ", with the place it came from.")
+    return tag("div.card", table(("Reason", "Rows", "Share of the rejects"), rows, numeric=[1]), where)
+
+
+def _steps_card(url: str, manifest: Manifest) -> Element:
+    rows: list[list[Child]] = []
+    for step in manifest.steps:
+        remarks = (tag("div.quiet", visible(remark, 300)) for remark in step.remarks)
+        what = tag("span.prose", tag("code", describe_step(step.name, step.settings, 300)), *remarks)
+        rows.append([what, f"{step.rows_in:,}", f"{step.rows_out:,}"])
+    counts = table(("Step", "Rows in", "Rows out"), rows, numeric=[1, 2])
+    return tag("div.card", counts, tag("p.quiet", visible(url)))
+
+
+def _origin_card(folder: Folder, is_open: bool) -> Element:
+    facts, terms = _facts(folder, folder.manifest) if folder.manifest else {"Written by": ["TFDS"]}, []
+    for name, lines in facts.items():
+        if lines:
+            terms += [tag("dt", name), tag("dd", *(tag("div", visible(line, 1000)) for line in lines))]
+    size = tag("span.quiet", counted(folder.records, "record"))
+    summary = tag("summary", tag("code", visible(folder.url)), size)
+    return tag("details.card", summary, tag("dl", *terms), **({"open": ""} if is_open else {}))
+
+
+def _facts(folder: Folder, manifest: Manifest) -> dict[str, list[str]]:
+    rows = manifest.rows
+    counts = {"read": rows.read, "added": rows.added, "written": rows.written}
+    counts |= {"rejected": rows.rejected, "dropped": rows.dropped}
+    options = {name: value for name, value in manifest.options.items() if value not in (None, [], {}, "")}
+    options.pop("steps", None)  # They have a card of their own.
+    return {
+        "Written by": [f"{manifest.written_by}, format version {manifest.format_version}"],
+        "Rows": [", ".join(f"{n:,} {what}" for what, n in counts.items() if n)],
+        "Inputs": _inputs(folder),
+        "Options": [f"{name.replace('_', '-')}: {_setting(value)}" for name, value in options.items()],
+        "Split hash": [manifest.split_hash] if manifest.split_hash else [],
+        "Notices": manifest.notices,
+    }
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _inputs(folder: Folder) -> list[str]:
+    """The list may be missing, or too long to read."""
+    lines: list[str] = []
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+        entries = PinnedFile(folder, join(folder.url, layout.INPUTS)).read(0, _INPUT_LIST_BYTES).splitlines()
+        for entry in map(json.loads, entries[:_INPUTS_SHOWN]):
+            lines.append(f"{entry['file']} ({format_bytes(entry['bytes'])})")
+        if len(entries) > _INPUTS_SHOWN:
+            lines.append(f"and more, all listed in {layout.INPUTS}")
+    return lines
+
+
+def loading_code(dataset: Dataset, split: str) -> dict[str, str]:
+    folders, fields = folders_of(dataset), dataset.fields
+    if len(folders) == 1:
+        urls = repr(folders[0].url)
+        builder = f"builder_from_directory({urls})"
+    else:
+        urls = "".join(["\n", *(f"    {folder.url!r},\n" for folder in folders)])
+        builder = f"builder_from_directories([{urls}])"
+    loaded = _window_arguments(dataset.window) if dataset.window else urls
+    texts = {field.dtype for field in fields} & {"string", "bytes"}
+    buckets = ", hash_buckets=2**20" if texts == {"string"} else ""
+    # Grain would stack lists of unequal length in vain, and cut the trailing zeros from bytes.
+    stacks = not any(field.shape == (VARIABLE,) or field.dtype == "bytes" for field in fields)
+    form, stack = ("", "") if stacks else (", form='rows'", ", batch_fn=list")
+    start = f"import shardwright\n\ndataset = shardwright.load({loaded})\n"
+    code = {
+        "TensorFlow": f"{start}batches = dataset.tf_dataset({split!r}, batch_size=256)",
+        "TFDS": f"import tensorflow_datasets as tfds\n\nbuilder = tfds.{builder}\n"
+        f"records = builder.as_dataset(split={split!r})",
+        "PyTorch": f"{start}shuffled = dataset.training_batches({split!r}, batch_size=256{buckets})\n"
+        "batches = shuffled.torch_loader(num_workers=2)",
+        "Grain": f"import grain\n{start}source = dataset.source({split!r}{form})\n"
+        f"batches = grain.MapDataset.source(source).shuffle(seed=0).batch(256{stack})",
+    }
+    if any(folder.compression for folder in folders):
+        code["TFDS"] = _NO_GZIP
+    if any(folder.is_adopted for folder in folders):
+        code["TFDS"] = _NOT_ADOPTED
+    if any(folder.is_sequential for folder in folders):
+        code["PyTorch"] = code["Grain"] = _IN_ORDER
+    return code
+
+
+def _window_arguments(window: Window) -> str:
+    days = list(window.folders)
+    choice = f"{'span' if days[0].isdigit() else 'date'}='{days[0]}..{days[-1]}'"
+    return f"{window.pattern!r}, {choice}{', allow_missing=True' if window.missing else ''}"

@@ -6,28 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardwright.base.units import format_bytes
+from shardwright.dataset.arrow import arrow_array
 from shardwright.example.decode import Decoder
-from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.shards import Shards, in_background
+from shardwright.reading.dataset import Dataset, batches_of
+from shardwright.reading.shards import in_background
 from shardwright.reading.summary import declared_types
-from shardwright.records.payloads import in_bounded_batches
-from shardwright.report.distributions import (
-    Difference,
-    Distribution,
-    greatest_difference,
-    histogram,
-    top_values,
-)
-from shardwright.report.tallies import FEW_VALUES, FieldTally, Numbers, sum_counts
-from shardwright.report.wording import format_number, format_share, format_value
+from shardwright.report import distributions
+from shardwright.report.distributions import FEW_VALUES, Difference, Distribution, Frequencies, Numbers, Tally
+from shardwright.report.wording import between, format_number, format_share, format_value
 from shardwright.schema.model import Field
 from shardwright.splits.info import BaseSplitInfo
 
 _BATCH_CELLS = 4_000_000  # Wide records that are mostly gaps are small only until they are decoded.
-_VALUES_KEPT = 2_000_000  # In samples and counts, over all features and splits.
-_MOST_KEPT_FOR_ONE = 50_000
 _TOP_STRINGS = 8
 APPROXIMATE = "≈ marks an approximate figure, and ≥ a count that may be higher. All else is exact."
 
@@ -76,69 +69,71 @@ class Statistics:
     features: list[FeatureStatistics]  # Those that differ most between the splits come first.
 
 
+class _FieldTally(Tally):
+    """Of one key in one split. Whole numbers are counted only as long as they are few."""
+
+    def __init__(self, field: Field, capacity: int) -> None:
+        super().__init__(capacity)
+        self.is_text = field.dtype in ("string", "bytes")
+        self.counts: Frequencies | None = None
+        if field.dtype == "int64":
+            self.counts = Frequencies(max(FEW_VALUES, len(field.names)), pa.int64())
+        elif self.is_text and not field.is_image:
+            self.counts = Frequencies(capacity, pa.large_binary())
+
+    def add_values(self, values: pa.Array) -> None:
+        super().add_values(values)
+        if self.counts:
+            self.counts.add(values)
+        if self.counts and not self.is_text:
+            self.counts.table()
+            self.counts = self.counts if self.counts.is_exact else None
+
+
 def chosen_splits(dataset: Dataset, expressions: Sequence[str]) -> dict[str, BaseSplitInfo]:
     return {expression: dataset.splits[expression] for expression in expressions or dataset.splits}
 
 
 def gather_statistics(dataset: Dataset, splits: Mapping[str, BaseSplitInfo]) -> Statistics:
-    fields, shards = dataset.fields, Shards(folders_of(dataset), check_crcs=True)
-    records = {name: info.num_examples for name, info in splits.items()}
+    fields, records = dataset.fields, {name: info.num_examples for name, info in splits.items()}
     if not (fields and splits):
         return Statistics(records, [])
-    capacity = min(max(_VALUES_KEPT // (len(fields) * len(splits)), 100), _MOST_KEPT_FOR_ONE)
-    tallies = [{name: FieldTally(field, capacity) for name in splits} for field in fields]
-    decoder = Decoder(fields)
+    capacity, decoder = distributions.capacity_for(len(fields) * len(splits), 100), Decoder(fields)
+    tallies = {field: {name: _FieldTally(field, capacity) for name in splits} for field in fields}
     for name, info in splits.items():
-        batches = in_bounded_batches(shards.read(info.file_instructions), max(1, _BATCH_CELLS // len(fields)))
+        batches = batches_of(dataset, info, max(1, _BATCH_CELLS // len(fields)))
         for columns in in_background(map(decoder.columns_of, batches), 1):
-            for tally, column in zip(tallies, columns, strict=True):
-                tally[name].add(column)
+            for (field, tally), column in zip(tallies.items(), columns, strict=True):
+                tally[name].add(arrow_array(field, column))
     types, largest = declared_types(dataset), max(records, key=lambda name: records[name])
-    features = [
-        _feature(field, types.get(field.key, field.dtype), tally, largest)
-        for field, tally in zip(fields, tallies, strict=True)
-    ]
-    if len(splits) > 1:
-        features.sort(key=_rank, reverse=True)
+    features = [_feature(f, types.get(f.key, f.dtype), tally, largest) for f, tally in tallies.items()]
+    features.sort(key=lambda each: distributions.rank(each.difference), reverse=True)
     return Statistics(records, features)
 
 
-def _rank(feature: FeatureStatistics) -> tuple[bool, float]:
-    return (
-        (feature.difference.beyond_chance, feature.difference.distance) if feature.difference else (False, 0)
-    )
-
-
-def _feature(field: Field, kind: str, tallies: Mapping[str, FieldTally], largest: str) -> FeatureStatistics:
-    gaps = Distribution({name: [t.missing, t.records - t.missing] for name, t in tallies.items()}, False)
-    values = _values(field, tallies)
-    lengths = histogram({name: tally.lengths for name, tally in tallies.items()}, whole=True)
-    difference = greatest_difference({"missing": gaps, "values": values, "lengths": lengths}, largest)
+def _feature(field: Field, kind: str, tallies: Mapping[str, _FieldTally], largest: str) -> FeatureStatistics:
+    gaps = Distribution({name: [t.missing, t.rows - t.missing] for name, t in tallies.items()}, False)
+    values, kind = _values(field, tallies), "label" if field.names else kind
+    lengths = distributions.histogram({name: tally.lengths for name, tally in tallies.items()}, whole=True)
+    aspects = {"missing": gaps, "values": values, "lengths": lengths}
+    difference = distributions.greatest_difference(aspects, largest)
     figures = {name: _figures(tally) for name, tally in tallies.items()}
-    return FeatureStatistics(
-        field.key, "label" if field.names else kind, figures, values, lengths, difference
-    )
+    return FeatureStatistics(field.key, kind, figures, values, lengths, difference)
 
 
-def _values(field: Field, tallies: Mapping[str, FieldTally]) -> Distribution | None:
+def _values(field: Field, tallies: Mapping[str, _FieldTally]) -> Distribution | None:
+    """The commonest values of categories and of short strings, and a histogram of all else."""
     counts = {name: tally.counts for name, tally in tallies.items() if tally.counts}
-    if len(counts) < len(tallies):
-        listed = False
-    elif field.dtype == "int64":
-        listed = (
-            bool(field.names) or len(sum_counts([each.table() for each in counts.values()])) <= FEW_VALUES
-        )
-    else:
-        listed = 2 * sum(each.skipped for each in counts.values()) <= sum(
-            each.total for each in counts.values()
-        )
-    if listed:
-        return top_values(
-            counts, FEW_VALUES if field.dtype == "int64" else _TOP_STRINGS, lambda value: _shown(field, value)
-        )
-    return histogram(
-        {name: tally.numbers for name, tally in tallies.items()}, whole="float" not in field.dtype
-    )
+    if (is_listed := len(counts) == len(tallies)) and field.dtype != "int64":
+        is_listed = sum(2 * each.skipped - each.total for each in counts.values()) <= 0
+    elif is_listed and not field.names:
+        is_listed = len(distributions.sum_counts([each.table() for each in counts.values()])) <= FEW_VALUES
+    if not is_listed:
+        numbers = {name: tally.numbers for name, tally in tallies.items()}
+        return distributions.histogram(numbers, whole="float" not in field.dtype)
+    if top := distributions.top_values(counts, FEW_VALUES if field.dtype == "int64" else _TOP_STRINGS):
+        top.values = [_shown(field, value) for value in top.values]
+    return top
 
 
 def _shown(field: Field, value: Any) -> Any:
@@ -147,7 +142,7 @@ def _shown(field: Field, value: Any) -> Any:
     return field.names[value] if 0 <= value < len(field.names) else value
 
 
-def _figures(tally: FieldTally) -> Figures:
+def _figures(tally: _FieldTally) -> Figures:
     numbers, counts = tally.numbers, tally.counts
     return Figures(
         missing=tally.missing,
@@ -164,26 +159,16 @@ def _figures(tally: FieldTally) -> Figures:
 def _range(numbers: Numbers) -> Range | None:
     if not numbers.count:
         return None
-    mean, deviation = (
-        figure if math.isfinite(figure) else None for figure in (numbers.mean, numbers.deviation)
-    )
+    mean, deviation = (each if math.isfinite(each) else None for each in (numbers.mean, numbers.deviation))
     median = np.quantile(numbers.sample(), 0.5, method="lower").item()
-    return Range(
-        numbers.least,
-        numbers.most,
-        mean,
-        deviation,
-        median,
-        numbers.is_sampled and numbers.least < numbers.most,
-    )
+    is_approximate = numbers.is_sampled and numbers.least < numbers.most
+    return Range(numbers.least, numbers.most, mean, deviation, median, is_approximate)
 
 
 def figure_table(feature: FeatureStatistics, records: dict[str, int]) -> dict[str, list[str]]:
     """For each figure that applies to the feature, its text in each split."""
     varies = any(each.range and each.range.min < each.range.max for each in feature.splits.values())
-    columns = [
-        _as_texts(feature.type, figures, records[split], varies) for split, figures in feature.splits.items()
-    ]
+    columns = [_as_texts(feature.type, each, records[name], varies) for name, each in feature.splits.items()]
     names = dict.fromkeys(name for column in sorted(columns, key=len, reverse=True) for name in column)
     return {name: [column.get(name, "") for column in columns] for name in names}
 
@@ -209,12 +194,8 @@ def _as_texts(kind: str, figures: Figures, records: int, varies: bool) -> dict[s
         if numbers.mean is not None and numbers.std is not None and kind not in _MOMENTS:
             texts["mean"], texts["std"] = format_value(numbers.mean, kind), format_value(numbers.std, kind)
     if sizes := figures.bytes:
-        texts["size"] = _between(format_bytes(sizes.min), format_bytes(sizes.max))
+        texts["size"] = between(format_bytes(sizes.min), format_bytes(sizes.max))
     if lengths := figures.lengths:
-        texts["list length"] = _between(format_number(lengths.min), format_number(lengths.max))
+        texts["list length"] = between(format_number(lengths.min), format_number(lengths.max))
         texts["mean length"] = f"{lengths.mean:,.1f}"
     return texts
-
-
-def _between(least: str, most: str) -> str:
-    return least if least == most else f"{least} to {most}"

@@ -53,3 +53,7 @@ def _in_flow_style(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_in_flow_style(each)}" for key, each in value.items()) + "}"
     return f"[{', '.join(map(_in_flow_style, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def between(least: str, most: str) -> str:
+    return least if least == most else f"{least} to {most}"

@@ -4,21 +4,16 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from itertools import chain
 
 from shardwright.errors import UsageError, excerpt, suggest
 
 ALL = "all"
 ShardLengths = Mapping[str, Sequence[int]]
+RecordRange = tuple[str, int, int]  # A split, and where to start and stop in it.
 
 _UNITS = {"abs": "", "%": "%", "shard": "shard"}
 _ROUNDINGS = ("closest", "pct1_dropremainder")
-
-
-class RecordRange(NamedTuple):
-    split: str
-    start: int
-    stop: int
 
 
 class Expression(ABC):
@@ -29,13 +24,11 @@ class Expression(ABC):
         """One range for each term, given the shard lengths of each split."""
 
     def __add__(self, other: "str | Expression") -> "Expression":
-        return _Union((*self._terms(), *parse(other)._terms()))
+        both = (each.terms if isinstance(each, _Union) else [each] for each in (self, parse(other)))
+        return _Union(tuple(chain(*both)))
 
     def __radd__(self, other: str) -> "Expression":
         return parse(other) + self
-
-    def _terms(self) -> tuple["Expression", ...]:
-        return (self,)
 
 
 @dataclass(frozen=True)
@@ -54,15 +47,12 @@ class ReadInstruction(Expression):
     rounding: str = "closest"
 
     def __post_init__(self) -> None:
-        if self.unit not in _UNITS:
-            raise UsageError(f"Unknown unit {self.unit!r}. {suggest(str(self.unit), _UNITS, 'units')}")
-        if self.rounding not in _ROUNDINGS:
-            raise UsageError(
-                f"Unknown rounding {self.rounding!r}. {suggest(str(self.rounding), _ROUNDINGS, 'roundings')}"
-            )
-        for bound in (self.from_, self.to):
-            if bound is not None:
-                self._check(bound)
+        for what, given, known in (("unit", self.unit, _UNITS), ("rounding", self.rounding, _ROUNDINGS)):
+            if given not in known:
+                raise UsageError(f"Unknown {what} {given!r}. {suggest(str(given), known, f'{what}s')}")
+        for bound in (bound for bound in (self.from_, self.to) if bound is not None):
+            if problem := self._problem_with(bound):
+                raise UsageError(f"{self}: {problem}.")
 
     @staticmethod
     def from_spec(spec: "str | Expression") -> Expression:
@@ -71,33 +61,30 @@ class ReadInstruction(Expression):
 
     def ranges(self, splits: ShardLengths) -> list[RecordRange]:
         if self.split_name == ALL:
-            return [RecordRange(name, 0, sum(lengths)) for name, lengths in splits.items()]
-        lengths = _lengths_of(self.split_name, splits)
+            return [(name, 0, sum(lengths)) for name, lengths in splits.items()]
+        if (lengths := splits.get(self.split_name)) is None:
+            known = ", ".join(splits) or "none"
+            raise UsageError(f"There is no split {self.split_name!r}. The splits are: {known}.")
         start = 0 if self.from_ is None else self._position(self.from_, lengths)
         stop = sum(lengths) if self.to is None else self._position(self.to, lengths)
         if start > stop:
             raise UsageError(
                 f"{self} runs backwards, from record {start:,} to record {stop:,}. Put the lower bound first."
             )
-        return [RecordRange(self.split_name, start, stop)]
+        return [(self.split_name, start, stop)]
 
     def __str__(self) -> str:
-        if self.from_ is None and self.to is None:
-            return self.split_name
-        low, high = (
-            "" if bound is None else f"{bound}{_UNITS[self.unit]}" for bound in (self.from_, self.to)
-        )
-        return f"{self.split_name}[{low}:{high}]"
+        low, high = ("" if end is None else f"{end}{_UNITS[self.unit]}" for end in (self.from_, self.to))
+        return f"{self.split_name}[{low}:{high}]" if low or high else self.split_name
 
-    def _check(self, bound: float) -> None:
+    def _problem_with(self, bound: float) -> str | None:
         if self.split_name == ALL:
-            raise UsageError(
-                f"{self}: 'all' cannot be sliced. Slice each split, as in train[:10%]+test[:10%]."
-            )
+            return "'all' cannot be sliced. Slice each split, as in train[:10%]+test[:10%]"
         if self.unit == "%" and not -100 <= bound <= 100:
-            raise UsageError(f"{self}: a percent must lie between -100 and 100.")
+            return "a percent must lie between -100 and 100"
         if bound % 1 and (self.unit != "%" or self.rounding != "closest"):
-            raise UsageError(f"{self}: only a percent that rounds to the closest record may have a fraction.")
+            return "only a percent that rounds to the closest record may have a fraction"
+        return None
 
     def _position(self, bound: float, lengths: Sequence[int]) -> int:
         if self.unit == "shard":
@@ -128,9 +115,6 @@ class _Union(Expression):
     def __str__(self) -> str:
         return "+".join(map(str, self.terms))
 
-    def _terms(self) -> tuple[Expression, ...]:
-        return self.terms
-
 
 @dataclass(frozen=True)
 class _EvenPart(Expression):
@@ -141,7 +125,7 @@ class _EvenPart(Expression):
 
     def ranges(self, splits: ShardLengths) -> list[RecordRange]:
         return [
-            RecordRange(split, *even_share(start, stop, self.index, self.count, self.drop_remainder))
+            (split, *even_share(start, stop, self.index, self.count, self.drop_remainder))
             for split, start, stop in self.whole.ranges(splits)
         ]
 
@@ -174,20 +158,13 @@ def parse(expression: str | Expression) -> Expression:
     return _Parser(expression).union()
 
 
-def _lengths_of(name: str, splits: ShardLengths) -> Sequence[int]:
-    if name not in splits:
-        raise UsageError(f"There is no split {name!r}. The splits are: {', '.join(splits) or 'none'}.")
-    return splits[name]
-
-
 _DIGITS = r"[0-9]{1,30}(?:_[0-9]{1,30}){0,9}"
 _NUMBER = rf"-?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})"
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._at = 0
+        self._text, self._at = text, 0
 
     def union(self) -> Expression:
         terms = [self._term()]
@@ -198,8 +175,7 @@ class _Parser:
         return terms[0] if len(terms) == 1 else _Union(tuple(terms))
 
     def _term(self) -> Expression:
-        name = self._take(r"[\w-]+")
-        if not name:
+        if not (name := self._take(r"[\w-]+")):
             raise self._error("expected the name of a split")
         if not self._take(r"\["):
             return ReadInstruction(name)

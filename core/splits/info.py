@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import msgspec
 
@@ -28,6 +29,8 @@ class FileInstruction(msgspec.Struct, frozen=True, gc=False):
 
 class BaseSplitInfo:
     """Records in order: a run of parts of files, of which some may be empty."""
+
+    _origin: Any = None  # What `load` found it in.
 
     def __init__(self, name: str, parts: Iterable[FileInstruction], num_bytes: int) -> None:
         self.name = name
@@ -75,10 +78,8 @@ class SplitInfo(BaseSplitInfo):
     ) -> None:
         if len(shard_lengths) != len(filepaths):
             raise UsageError(f"{name} has {len(shard_lengths)} shard lengths for {len(filepaths)} files.")
-        shards = zip(filepaths, shard_lengths, strict=True)
-        super().__init__(
-            name, (FileInstruction(path, 0, length, length) for path, length in shards), num_bytes
-        )
+        parts = (FileInstruction(path, 0, n, n) for path, n in zip(filepaths, shard_lengths, strict=True))
+        super().__init__(name, parts, num_bytes)
 
 
 class SubSplitInfo(BaseSplitInfo):
@@ -100,6 +101,8 @@ class MultiSplitInfo(BaseSplitInfo):
 class SplitDict(dict[str, BaseSplitInfo]):
     """Splits by name. Any other expression is a key too, and gives a SubSplitInfo."""
 
+    _origin: Any = None  # It is handed on to the infos of expressions.
+
     def __init__(self, split_infos: Iterable[BaseSplitInfo] = ()) -> None:
         for info in split_infos:
             if info.name == ALL:
@@ -115,7 +118,9 @@ class SplitDict(dict[str, BaseSplitInfo]):
     def __getitem__(self, key: str | Expression) -> BaseSplitInfo:
         if isinstance(key, str) and key in self:
             return super().__getitem__(key)
-        return SubSplitInfo(str(key), (part for run in self.runs(key) for part in run._parts))
+        info = SubSplitInfo(str(key), (part for run in self.runs(key) for part in run._parts))
+        info._origin = self._origin
+        return info
 
     def runs(self, key: str | Expression) -> list[SubSplitInfo]:
         """What an expression picks, in order. Each run is named after the split that it lies in."""
@@ -131,13 +136,10 @@ def instructions_between(info: BaseSplitInfo, start: int, stop: int) -> Iterator
         if first >= stop:
             return
         low, high = max(start - first, 0), min(stop - first, part.take)
-        if low < high:
-            whole = high - low == part.take
-            yield (
-                part
-                if whole
-                else FileInstruction(part.filename, part.skip + low, high - low, part.examples_in_shard)
-            )
+        if 0 < high - low == part.take:
+            yield part
+        elif low < high:
+            yield FileInstruction(part.filename, part.skip + low, high - low, part.examples_in_shard)
 
 
 def first_records(info: BaseSplitInfo, count: int) -> SubSplitInfo:

@@ -1,7 +1,7 @@
 """The options that say which split each row goes to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +35,9 @@ def _rules(value: Any) -> tuple[tuple[str, str], ...]:
         name, colon, condition = value.partition(":")
         value = {name.strip(): condition} if colon else {"": ""}
     if isinstance(value, list | tuple):
-        return tuple(
-            rule for each in value for rule in _rules(dict([each]) if isinstance(each, tuple) else each)
-        )
-    if not isinstance(value, Mapping) or not all(
-        isinstance(each, str) and each.strip() for each in value.values()
-    ):
+        entries: Iterator[Any] = (dict([each]) if isinstance(each, tuple) else each for each in value)
+        return tuple(rule for entry in entries for rule in _rules(entry))
+    if not isinstance(value, Mapping) or not all(isinstance(s, str) and s.strip() for s in value.values()):
         raise ValueError("expected a split with its condition, as in \"test: day >= '2026-03-01'\"")
     if not all(is_split_name(str(name)) for name in value):
         raise ValueError(SPLIT_NAME_RULE)
@@ -83,15 +80,12 @@ class SplitOptions(Options):
     )
 
     def __post_init__(self) -> None:
-        if self.split and self.split_column:
-            raise UsageError("Give --split or --split-column, not both.")
-        if self.split_where and self.split_column:
-            raise UsageError("Give --split-where or --split-column, not both.")
-        for name in ("split_key", "stratify", "split_salt"):
-            if getattr(self, name) and not self.split:
-                raise UsageError(
-                    f"--{name.replace('_', '-')} needs weights too, as in --split train=90,test=10."
-                )
+        if self.split_column and (self.split or self.split_where):
+            raise UsageError(f"Give --split{'' if self.split else '-where'} or --split-column, not both.")
+        flags = {"--split-key": self.split_key, "--stratify": self.stratify, "--split-salt": self.split_salt}
+        for flag, value in flags.items():
+            if value and not self.split:
+                raise UsageError(f"{flag} needs weights too, as in --split train=90,test=10.")
         if self.split_hash == "tfx":
             if self.stratify or self.split_salt:
                 raise UsageError(

@@ -23,20 +23,13 @@ class SplitRule(msgspec.Struct, frozen=True, omit_defaults=True):
         """From the options as a manifest has them. None where no weights assign rows."""
         if not (weights := {name: Fraction(str(w)) for name, w in (options.get("split") or {}).items()}):
             return None
-        key, hash = tuple(map(str.casefold, options.get("split_key", ()))), options.get("split_hash")
+        key = tuple(map(str.casefold, options.get("split_key", ())))
+        hash = options.get("split_hash") or "shardwright"
         total = 1 if hash == "tfx" else sum(weights.values())  # TFX's weights are counts of buckets.
-        return cls(
-            key,
-            tuple((name, str(weight / total)) for name, weight in weights.items()),
-            options.get("split_salt"),
-            hash or "shardwright",
-            options.get("stratify"),
-            tuple(
-                (name, condition)
-                for name, condition in options.get("split_where", ())
-                if {*key} & {*re.findall(r"\w+", condition.casefold())}
-            ),
-        )
+        shares = tuple((name, str(weight / total)) for name, weight in weights.items())
+        rules = options.get("split_where", ())
+        on_key = tuple((name, sql) for name, sql in rules if {*key} & {*re.findall(r"\w+", sql.casefold())})
+        return cls(key, shares, options.get("split_salt"), hash, options.get("stratify"), on_key)
 
     def __str__(self) -> str:
         total = sum(Fraction(share) for _, share in self.shares)

@@ -23,7 +23,7 @@ from shardwright.dataset.manifest import (
     StepRecord,
     is_inside,
 )
-from shardwright.dataset.tfds_features import describe_features
+from shardwright.dataset.tfds import describe_features
 from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.scan import Scan

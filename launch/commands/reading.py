@@ -92,7 +92,7 @@ def diff(first: str, second: str, split: str, as_json: bool) -> None:
       shardwright diff days/2026-03-01 days/2026-03-02 --split train
     """
     from shardwright.reading.dataset import load
-    from shardwright.report.comparison import compare
+    from shardwright.report.drift import compare
 
     found = compare([load(first), load(second)], split)
     if as_json:
@@ -159,7 +159,7 @@ def verify(
       shardwright verify 'out/{YYYY}-{MM}-{DD}' --last 30 --disjoint user_id
     """
     from shardwright.dataset.folder import REMEDY
-    from shardwright.reading.checks.verify import verify_folder
+    from shardwright.reading.verify import verify_folder
 
     faults = []
     for folder in folders:
@@ -170,8 +170,8 @@ def verify(
     shards = sum(split.num_shards for folder in folders for split in folder.splits)
     overlaps = []
     for key in () if faults else disjoint:
-        from shardwright.reading.checks.disjoint import overlap_of
         from shardwright.reading.dataset import Dataset
+        from shardwright.reading.disjoint import overlap_of
 
         overlaps.append(overlap_of(Dataset(folders, window, check_crcs=True), key.split(",")))
         if hidden := overlaps[-1].unknown:

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardwright
-from shardwright.report.snippets import loading_code
+from shardwright.report.page import loading_code
 from tests.support.click_log import assert_is_click_log, write_click_log
 from tests.support.datasets import numbered, write_dataset
 from tests.support.jobs import ROOT, TRIPS

@@ -8,7 +8,7 @@ import pytest
 import shardwright
 from shardwright import DatasetError, storage
 from shardwright.dataset.folder import load_folder
-from shardwright.reading.checks.verify import verify_folder
+from shardwright.reading.verify import verify_folder
 from tests.support.datasets import ids, numbered, write_dataset
 from tests.support.servers import new_s3_bucket, watching
 

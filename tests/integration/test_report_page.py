@@ -15,8 +15,7 @@ from pyarrow import parquet
 
 import shardwright
 from shardwright.pipelines import convert
-from shardwright.report.page import render_page
-from shardwright.report.snippets import loading_code
+from shardwright.report.page import loading_code, render_page
 from shardwright.report.statistics import chosen_splits, gather_statistics
 from shardwright.schema.model import Field
 from tests.support.datasets import write_dataset

@@ -89,7 +89,7 @@ class _Steps:
     def describe(self, tally: Tally, scan: Scan, plan: ShardPlan, shards: list[StagedShard]) -> StagedDataset:
         options, urls = self.target.options, dict[str, list[str]]()
         if options.max_drift and self.target.last_good:
-            from shardwright.report.drift_bound import Shards, check_drift
+            from shardwright.report.drift import Shards, check_drift
 
             for shard in sorted(shards, key=lambda shard: (shard.split, shard.number)):
                 urls.setdefault(shard.split, []).append(shard.file.url)

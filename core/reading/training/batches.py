@@ -1,38 +1,42 @@
 """Shuffled batches for training: the iterator, its state, and its passes for the frameworks."""
 
+import functools
+import multiprocessing
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from shardwright.base.notices import log_notice
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
+from shardwright.reading.for_tensorflow import INFINITE, UNKNOWN, batch_dataset
 from shardwright.reading.shards import in_background
 from shardwright.reading.tensors import Batch, Tensors
-from shardwright.reading.training.hosts import for_this_host
-from shardwright.reading.training.plan import ALONE, Order, Position, checked_position
+from shardwright.reading.training.plan import ALONE, Order, Position, Share, checked_position
 
 if TYPE_CHECKING:
     from shardwright.reading.training.pytorch import TorchBatches, TorchLoader
 
 _BATCHES_AHEAD = 2
+_say_once = functools.cache(log_notice)
+# Launchers set these to their count of processes, which may be one job's or each a job of its own.
+_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_REMEDY = "Give host=(rank, count), or host=(0, 1) to read every record."
 
 
 class TrainingBatches(Iterator[Batch]):
     """An iterator of NumPy batches that can say where it is, and go on from there."""
 
     def __init__(
-        self,
-        order: Order,
-        tensors: Tensors,
-        epochs: int | None,
-        first_epoch: int = 0,
-        at: Position | None = None,
+        self, order: Order, tensors: Tensors, epochs: int | None, first: int = 0, at: Position | None = None
     ) -> None:
+        """`first` is the number of the first of the epochs."""
         require(1, epochs=1 if epochs is None else epochs)
         self._tensors, self._epochs = tensors, epochs
-        self._end_epoch = None if epochs is None else first_epoch + epochs
-        self._origin = self._place = at or Position(first_epoch, 0)
+        self._end_epoch = None if epochs is None else first + epochs
+        self._origin = self._place = at or Position(first, 0)
         self._running: tuple[int, Iterator[tuple[Position, Batch]]] | None = None
         self._order = for_this_host(order, self._place, may_wait=True)
         check_repeatable(self._order, epochs)
@@ -44,9 +48,7 @@ class TrainingBatches(Iterator[Batch]):
     def __next__(self) -> Batch:
         order = self._hosts_order()
         if self._running is None or self._running[0] != os.getpid():  # A fork has none of the threads.
-            tensors = (
-                self._tensors
-            )  # The threads must not hold this iterator, so that dropping it stops them.
+            tensors = self._tensors  # The threads must not hold `self`, so that dropping it stops them.
             records = order.batches(self._place, self._end_epoch)
             batches = ((place, tensors.batch(each)) for place, each in records)
             self._running = os.getpid(), in_background(batches, _BATCHES_AHEAD)
@@ -97,9 +99,12 @@ class TrainingBatches(Iterator[Batch]):
 
     def for_tensorflow(self) -> Any:
         """The same batches as a `tf.data.Dataset`. Each pass over it goes on to new epochs."""
-        from shardwright.reading.training.passes import tensorflow_batches
-
-        return tensorflow_batches(self)
+        passes, epochs = Passes(self), self._epochs
+        order = passes._hosts_order()
+        hosts, workers = order.plan.host[1], order.plan.worker[1]
+        is_whole = passes._start == (passes._first_epoch, 0) and not (order.is_elastic and workers > 1)
+        length = INFINITE if epochs is None else epochs * order.batches_per_epoch if is_whole else UNKNOWN
+        return batch_dataset(lambda: passes._next_pass(order), self._tensors, length, hosts * workers > 1)
 
     def __getstate__(self) -> dict[str, Any]:
         self._hosts_order()  # A worker that is spawned has no process group to ask.
@@ -123,3 +128,73 @@ def check_repeatable(order: Order, epochs: int | None) -> None:
             f"This share has {order.epoch_end:,} records and so no batch to repeat. "
             "Use fewer hosts or workers, or a smaller batch."
         )
+
+
+class Passes:
+    """Batches as PyTorch and TensorFlow take them: a dataset that is passed over again and again.
+
+    Each pass has `epochs` epochs. The first is what remains of the one in which the batches were resumed.
+    """
+
+    def __init__(self, batches: TrainingBatches) -> None:
+        self._batches, self._order = batches, batches._order
+        self._origin = self._start = batches._origin
+        epoch, epochs = self._start.epoch, batches._epochs
+        self._first_epoch = epoch - epoch % epochs if epochs else epoch
+
+    def _hosts_order(self) -> Order:
+        self._order = for_this_host(self._order, self._origin)
+        return self._order
+
+    def _next_pass(self, order: Order) -> TrainingBatches:
+        batches = self._batches
+        if batches._origin != self._origin:
+            raise UsageError("Call load_state_dict() before for_torch() or for_tensorflow(), not after.")
+        this = TrainingBatches(order, batches._tensors, batches._epochs, self._first_epoch, self._start)
+        if batches._epochs:
+            self._begin_at(self._first_epoch + batches._epochs)
+        return this
+
+    def _begin_at(self, epoch: int) -> None:
+        self._first_epoch, self._start = epoch, Position(epoch, 0)
+
+
+def for_this_host(order: Order, place: Position, may_wait: bool = False) -> Order:
+    """The order as this host reads it. A run may start after its reader was made, so ask before each use."""
+    if not order.plan.finds_host or order.plan.host != ALONE:
+        return order
+    host, teller = _running_host(may_wait)
+    if host == ALONE:
+        return order
+    if divided := next((each.name for each in order.sources if "even_splits(" in each.name), None):
+        raise UsageError(f"{divided} may be this host's share already, and would be divided again. {_REMEDY}")
+    if any(place) and not order.plan.is_global:
+        raise UsageError(
+            f"These batches were read or resumed before {teller} told of {host[1]:,} hosts. "
+            f"Make them once the run has started. {_REMEDY}"
+        )
+    if not multiprocessing.current_process().daemon:  # A loader starts its workers again for each epoch.
+        _say_once(f"Reading as host {host[0]} of {host[1]}, according to {teller}. host= can say otherwise.")
+    return order.replanned(host=host)
+
+
+def _running_host(may_wait: bool) -> tuple[Share, str]:
+    """With who tells so. A framework that is not imported is not running, and JAX must not be started."""
+    told = {}
+    if (torch := sys.modules.get("torch.distributed")) and torch.is_available() and torch.is_initialized():
+        told[torch.get_rank(), torch.get_world_size()] = "torch.distributed"
+    if (jax := sys.modules.get("jax")) and getattr(jax.distributed, "is_initialized", lambda: True)():
+        told[jax.process_index(), jax.process_count()] = "JAX"
+    if several := [(host, teller) for host, teller in told.items() if host != ALONE]:
+        if len(several) > 1:
+            raise UsageError(f"torch.distributed and JAX disagree on which host this is. {_REMEDY}")
+        return several[0]
+    name = next((name for name in _COUNTS if os.environ.get(name, "1") not in ("", "1")), None)
+    if name is None or os.environ.get("WORLD_SIZE") == "1" or "torch.distributed" in told.values():
+        return ALONE, ""
+    rank, count = os.environ.get("RANK", ""), os.environ[name]
+    if name == "WORLD_SIZE" and rank.isdecimal() and count.isdecimal() and int(rank) < int(count):
+        return (int(rank), int(count)), "RANK and WORLD_SIZE"
+    if may_wait:
+        return ALONE, ""
+    raise UsageError(f"{name} is {count}, but nothing tells which of those hosts this is. {_REMEDY}")

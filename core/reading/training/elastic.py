@@ -1,26 +1,153 @@
-"""Reads the order of `global_batch_size=`, for one source or a mix. `order` has its arithmetic."""
+"""The order of `global_batch_size=` and of a mix, by arithmetic alone. Saved states depend on all of it.
 
+A source is drawn from one record at a time, and draws are numbered. Each epoch turns the source by a seeded
+amount and cuts it into contiguous stripes, which the draws visit in turn. A stripe is read a block at a
+time, in a seeded order, and each block is shuffled. A step's draws are lined up by stripe before the hosts
+divide them, so that a host keeps to its own stripes and fetches little else.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import lru_cache
 from itertools import chain, count, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from shardwright.errors import UsageError
 from shardwright.reading.shards import in_background
-from shardwright.reading.training.order import DrawOrder, Lanes, Numbers, Stretch, permutation
-from shardwright.reading.training.plan import Batching, Position, Share
-from shardwright.reading.training.source import TrainingSource
+from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads
 
-_FEWEST_LANES = 64
-_BLOCK_BYTES = 1_000_000  # Lanes double in number rather than let blocks grow to twice this.
+Numbers = NDArray[np.int64]
+
+_FEW_IN_A_STRIPE = 16
+_FEISTEL_ROUNDS = 6
+_FEWEST_STRIPES = 64
+_BLOCK_BYTES = 1_000_000  # Stripes double in number rather than let blocks grow to twice this.
 _LEAST_PART_OF_BUFFER = Fraction(1, 8)  # So that a light source's blocks are still worth a request.
 _SPANS_IN_BUFFER = 4  # A span is the steps that are worked out together.
 _MOST_IN_SPAN = 1 << 17
+
+
+class Block(NamedTuple):
+    """`length` records from `start`, going on from the source's first record after its last."""
+
+    start: int
+    length: int
+    seed: tuple[int, ...]  # Of the order of its records.
+
+
+@dataclass(frozen=True)
+class Stripes:
+    """One source's order. Blocks are numbered through all epochs, in rounds of one for each stripe."""
+
+    records: int
+    drawn: int  # In each epoch.
+    count: int
+    block_records: int
+    seed: tuple[int, ...]
+
+    @staticmethod
+    def of(records: int, drawn: int, count: int, most_in_block: int, seed: tuple[int, ...]) -> "Stripes":
+        """With blocks of one size, as nearly as may be."""
+        longest = -(-records // count)
+        return Stripes(records, drawn, count, -(-longest // -(-longest // most_in_block)), seed)
+
+    def locate(self, draws: Numbers) -> tuple[Numbers, Numbers]:
+        """Each draw's block, and its place in the block's shuffled order."""
+        epochs, positions = np.divmod(draws, self.drawn)
+        depths, stripes = np.divmod(positions, self.count)
+        rounds, places = np.divmod(depths, self.block_records)
+        return (epochs * self._rounds + rounds) * self.count + stripes, places
+
+    def block(self, number: int) -> Block:
+        serial, stripe = divmod(number, self.count)
+        epoch, turn = divmod(serial, self._rounds)
+        length = -(-(self.records - stripe) // self.count)
+        full = length // self.block_records
+        which = _permuted(turn, full, (*self.seed, epoch, stripe)) if turn < full else full
+        offset = which * self.block_records
+        start = (_stripe_starts(self, epoch)[stripe] + offset) % self.records
+        return Block(start, min(self.block_records, length - offset), (*self.seed, epoch, stripe, turn))
+
+    @property
+    def _rounds(self) -> int:
+        return -(-self.records // (self.count * self.block_records))
+
+
+@dataclass(frozen=True)
+class DrawOrder:
+    """Which draws of which sources make up each step, and in what order."""
+
+    batch_size: int
+    shares: tuple[Fraction, ...]
+    groups: int  # Draws that are equal modulo this stand together in a batch.
+
+    def drawn_before(self, steps: Sequence[int]) -> Numbers:
+        """For each step and source. Each source takes its share of what those before it left."""
+        left, share_left, counts = [step * self.batch_size for step in steps], sum(self.shares), []
+        for share in self.shares:
+            top, bottom = (share / share_left).as_integer_ratio()
+            counts.append([(2 * total * top + bottom) // (2 * bottom) for total in left])
+            left = [total - taken for total, taken in zip(left, counts[-1], strict=True)]
+            share_left -= share
+        return np.array(counts, np.int64).T
+
+    def draws(self, steps: range, start: int, stop: int) -> tuple[Numbers, Numbers]:
+        """The source and the draw at places `start` to `stop` of each of the steps."""
+        begins = self.drawn_before(steps)[:, None, :]
+        ends = self.drawn_before([step + 1 for step in steps])[:, None, :]
+        firsts = begins + (_scattered(self.groups)[:, None] - begins) % self.groups
+        counts = -((firsts - ends) // self.groups).reshape(len(steps), -1)
+        afters = counts.cumsum(axis=1)
+        befores = afters - counts
+        lows = befores.clip(start, stop)
+        taken = (afters.clip(start, stop) - lows).ravel()
+        # Each (step, group, source) gives a run of draws that lie `groups` apart.
+        passed = (lows - befores).ravel() - (taken.cumsum() - taken)
+        draws = np.repeat(firsts.ravel() + passed * self.groups, taken)
+        sources = np.repeat(np.arange(len(taken)) % len(self.shares), taken)
+        return sources, draws + np.arange(len(draws)) * self.groups
+
+
+@lru_cache(64)
+def _stripe_starts(stripes: Stripes, epoch: int) -> list[int]:
+    """Stripes that follow one another lie far apart, so that even a small batch spans a sorted source."""
+    count = stripes.count
+    if stripes.records < _FEW_IN_A_STRIPE * count:  # Shuffling within such stripes would change too little.
+        as_stored = permutation(count, *stripes.seed, epoch)
+    else:
+        stride = next(each for each in range(count * 618 // 1000, 2 * count) if math.gcd(each, count) == 1)
+        as_stored = (np.arange(count) * stride % count).argsort()
+    starts, at = [0] * count, int(name_of(*stripes.seed, epoch), 16) % stripes.records
+    for stripe in as_stored.tolist():
+        starts[stripe] = at
+        at += -(-(stripes.records - stripe) // count)
+    return starts
+
+
+@lru_cache(16)
+def _scattered(count: int) -> Numbers:
+    """0 to `count` by their reversed bits, so that any run of draws falls evenly on the hosts."""
+    return np.array(sorted(range(count), key=lambda number: f"{number:032b}"[::-1]), np.int64)
+
+
+def _permuted(index: int, size: int, seed: tuple[int, ...]) -> int:
+    """One entry of a seeded permutation: a Feistel network, applied until it lands within `size`."""
+    bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    key = int(name_of(*seed), 16)
+    while True:
+        high, low = divmod(index, 1 << bits)
+        for turn in range(_FEISTEL_ROUNDS):
+            high, low = low, high ^ xxhash.xxh3_64_intdigest(b"%d %d" % (turn, low), key) % (1 << bits)
+        index = high << bits | low
+        if index < size:
+            return index
 
 
 class ElasticOrder:
@@ -43,22 +170,21 @@ class ElasticOrder:
             )
         self.epoch_end = self.batches_per_epoch = max(1, records // size)
 
-        lanes = _FEWEST_LANES << max(
-            0, (plan.buffer_bytes // (_FEWEST_LANES * _BLOCK_BYTES)).bit_length() - 1
-        )
-        self._deal = DrawOrder(size, tuple(shares or [Fraction(1)]), groups=min(size, lanes))
-        lanes += -lanes % self._deal.groups  # So that a lane stays in one group.
-        loads = [share * each.record_bytes for share, each in zip(self._deal.shares, sources, strict=True)]
-        self._lanes = [
-            self._lanes_of(number, lanes, max(load / sum(loads), _LEAST_PART_OF_BUFFER))
+        doublings = (plan.buffer_bytes // (_FEWEST_STRIPES * _BLOCK_BYTES)).bit_length() - 1
+        stripes = _FEWEST_STRIPES << max(0, doublings)
+        self._draws = DrawOrder(size, tuple(shares or [Fraction(1)]), groups=min(size, stripes))
+        stripes += -stripes % self._draws.groups  # So that a stripe stays in one group.
+        loads = [share * each.record_bytes for share, each in zip(self._draws.shares, sources, strict=True)]
+        self._stripes = [
+            self._stripes_of(number, stripes, max(load / sum(loads), _LEAST_PART_OF_BUFFER))
             for number, load in enumerate(loads)
         ]
         in_span = min(plan.buffer_bytes // sum(loads) // _SPANS_IN_BUFFER, _MOST_IN_SPAN, records)
         self._span = max(1, in_span // (size * plan.worker[1]))
-        order: list[object] = [size, *self._deal.shares]
-        for source, each in zip(sources, self._lanes, strict=True):
+        order: list[object] = [size, *self._draws.shares]
+        for source, each in zip(sources, self._stripes, strict=True):
             order += [source.fingerprint, each.drawn, each.count, each.block_records, *each.seed]
-        self.name = xxhash.xxh3_64_hexdigest(" ".join(map(str, ["elastic", *order])).encode())
+        self.name = name_of("elastic", *order)
 
     def batches(self, start: Position, end_epoch: int | None) -> Iterator[tuple[Position, Payloads]]:
         """Workers take the steps in turn. Those that have given as many batches are at the same place."""
@@ -86,15 +212,15 @@ class ElasticOrder:
 
     def drawn(self, place: Position) -> list[int]:
         """The records of each source that all hosts have had."""
-        counts: list[int] = self._deal.drawn_before([self._step_at(place)])[0].tolist()
+        counts: list[int] = self._draws.drawn_before([self._step_at(place)])[0].tolist()
         return counts
 
-    def _lanes_of(self, number: int, lanes: int, part_of_buffer: Fraction) -> Lanes:
+    def _stripes_of(self, number: int, stripes: int, part_of_buffer: Fraction) -> Stripes:
         source, plan = self.sources[number], self.plan
         drawn = source.records if self._shares else self.epoch_end * self._size
-        in_block = max(1, plan.buffer_bytes * part_of_buffer // (lanes * source.record_bytes))
-        lanes = 1 if source.records <= in_block else lanes
-        return Lanes.of(source.records, drawn, lanes, in_block, (plan.seed, number))
+        in_block = max(1, plan.buffer_bytes * part_of_buffer // (stripes * source.record_bytes))
+        stripes = 1 if source.records <= in_block else stripes
+        return Stripes.of(source.records, drawn, stripes, in_block, (plan.seed, number))
 
     def _step_at(self, place: Position) -> int:
         return place.epoch * self.epoch_end + place.position
@@ -106,44 +232,41 @@ class ElasticOrder:
     def _spans(self, first: int, end: int | None) -> Iterator[Payloads]:
         (host, hosts), workers = self.plan.host, self.plan.worker[1]
         size, stride = self._size // hosts, self._span * workers
-        readers = [_BlockReader(*each) for each in zip(self.sources, self._lanes, strict=True)]
+        readers = [_BlockReader(*each) for each in zip(self.sources, self._stripes, strict=True)]
         for start in count(first, stride) if end is None else range(first, end, stride):
             steps = range(start, start + stride if end is None else min(start + stride, end), workers)
-            sources, draws = self._deal.draws(steps, host * size, (host + 1) * size)
+            sources, draws = self._draws.draws(steps, host * size, (host + 1) * size)
             if len(readers) == 1:
                 yield readers[0].take(draws)
             else:
                 groups, rows = _grouped(sources)
-                yield Payloads.join([readers[number].take(draws[where]) for number, where in groups.items()])[
-                    rows
-                ]
+                taken = [readers[number].take(draws[where]) for number, where in groups.items()]
+                yield Payloads.join(taken)[rows]
 
 
 class _BlockReader:
     """Gives one source's draws, which must not go back. It holds a block until its round has passed."""
 
-    def __init__(self, source: TrainingSource, lanes: Lanes) -> None:
-        self._source, self._lanes = source, lanes
+    def __init__(self, source: TrainingSource, stripes: Stripes) -> None:
+        self._source, self._stripes = source, stripes
         self._held: dict[int, Payloads] = {}
         self._whole: Payloads | None = None
 
     def take(self, draws: Numbers) -> Payloads:
-        numbers, places = self._lanes.locate(draws)
+        numbers, places = self._stripes.locate(draws)
         groups, rows = _grouped(numbers)
-        oldest = min(groups) // self._lanes.count * self._lanes.count
+        oldest = min(groups) // self._stripes.count * self._stripes.count
         self._held = {number: block for number, block in self._held.items() if number >= oldest}
-        lacking = {number: self._lanes.block(number) for number in groups if number not in self._held}
+        lacking = {number: self._stripes.block(number) for number in groups if number not in self._held}
         for (number, block), records in zip(lacking.items(), self._read(list(lacking.values())), strict=True):
             self._held[number] = records[permutation(block.length, *block.seed)]
         return Payloads.join([self._held[number][places[where]] for number, where in groups.items()])[rows]
 
-    def _read(self, blocks: Sequence[Stretch]) -> list[Payloads]:
+    def _read(self, blocks: Sequence[Block]) -> list[Payloads]:
         source = self._source
-        if self._lanes.count == 1:  # The source is one block, which is read once however often it repeats.
+        if self._stripes.count == 1:  # The source is one block, which is read once however often it repeats.
             if self._whole is None:
-                self._whole = Payloads.join(
-                    list(chain(*source.read(list(source.between(0, source.records)))))
-                )
+                self._whole = source.read_joined(source.between(0, source.records))
             return [self._whole] * len(blocks)
         parts = [
             [*source.between(start, start + length), *source.between(0, start + length - source.records)]

@@ -1,16 +1,28 @@
-"""What is asked of a training reader, and what each of the two orders offers it."""
+"""What a training reader is asked for, the records that it draws from, and what both its orders offer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardwright.base.cached import lazy
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
-from shardwright.reading.training.source import TrainingSource
+from shardwright.reading.shards import Shards
 from shardwright.records.payloads import Payloads
+from shardwright.splits.info import BaseSplitInfo, FileInstruction, instructions_between
+from shardwright.storage import is_local
 
 Share = tuple[int, int]  # An index and a count.
 ALONE = (0, 1)
+_LOCAL_READS_AT_ONCE = 4
+_REMOTE_READS_AT_ONCE = 16
+_SHARDS_MEASURED = 8
 
 
 class Position(NamedTuple):
@@ -34,16 +46,89 @@ class Batching:
     every_record: bool = False
     whole_batches: bool = False  # Whether workers divide the host's batches, and so give as many as it would.
 
+    @classmethod
+    def of(
+        cls, size: Any, global_size: Any, seed: int, host: Any, worker: Share, buffer_bytes: int, *others: Any
+    ) -> Self:
+        """From the user's arguments."""
+        if (size is None) == (global_size is None):
+            raise UsageError("Give either batch_size, for this host, or global_batch_size, for all together.")
+        sizes = {"global_batch_size": global_size} if size is None else {"batch_size": size}
+        require(1, **sizes, buffer_bytes=buffer_bytes)
+        require(0, seed=seed)
+        host, finds_host = (ALONE, True) if host is None else (host, False)
+        # As plain integers, since NumPy's would change the order's name.
+        batch_size, seed, buffer_bytes = int(size or global_size), int(seed), int(buffer_bytes)
+        return cls(batch_size, size is None, seed, host, worker, buffer_bytes, finds_host, *others)
+
     def __post_init__(self) -> None:
-        require(1, buffer_bytes=self.buffer_bytes)
-        require(0, seed=self.seed)
         if self.every_record and (self.is_global or self.equal_batches or self.drop_remainder):
             raise UsageError("every_record needs batch_size, and neither equal_batches nor drop_remainder.")
-        for name in ("seed", "buffer_bytes"):  # NumPy's integers would change the order's name.
-            object.__setattr__(self, name, int(getattr(self, name)))
         for name, share in (("host", self.host), ("worker", self.worker)):
             if not (isinstance(share, tuple | list) and len(share) == 2 and 0 <= share[0] < share[1]):
                 raise UsageError(f"{name} is (index, count), with 0 <= index < count, not {share!r}.")
+
+
+class TrainingSource:
+    def __init__(self, shards: Shards, info: BaseSplitInfo) -> None:
+        shards.check_random_access(info.file_instructions)
+        self.name, self.records = info.name, info.num_examples
+        self.fingerprint = shards.fingerprint(info.file_instructions)
+        self._shards, self._info = shards, info
+
+    def between(self, start: int, stop: int) -> Iterator[FileInstruction]:
+        return instructions_between(self._info, start, stop)
+
+    def read(self, parts: Sequence[FileInstruction]) -> list[list[Payloads]]:
+        def read(part: FileInstruction) -> list[Payloads]:
+            return list(self._shards.read([part]))
+
+        on_disk = all(is_local(part.filename) for part in parts)
+        at_once = _LOCAL_READS_AT_ONCE if on_disk else _REMOTE_READS_AT_ONCE
+        with ThreadPoolExecutor(at_once, "shardwright-read") as threads:
+            # One part of each file goes first, so that threads do not race to open it.
+            openers = list({part.filename: part for part in parts}.values())
+            done = dict(zip(openers, threads.map(read, openers), strict=True))
+            return list(threads.map(lambda part: done.get(part) or read(part), parts))
+
+    def read_joined(self, parts: Iterable[FileInstruction]) -> Payloads:
+        return Payloads.join(list(chain(*self.read(list(parts)))))
+
+    @lazy
+    def record_bytes(self) -> int:
+        """The mean size in memory. Of gzip shards whose manifest does not tell, a few speak for all."""
+        plain, zipped, records = self._stored_sizes
+        untold = []
+        for part, size in zipped:
+            _, stored = self._shards.find(part.filename)
+            if stored and stored.unzipped_bytes is not None:
+                plain += stored.unzipped_bytes
+            else:
+                untold.append((part, size))
+        if untold:
+            sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
+            unzipped = sum(self._shards.reader(part).unzipped_bytes() for part, _ in sample)
+            plain += sum(size for _, size in untold) * unzipped // sum(size for _, size in sample)
+        return max(1, plain // max(1, records))
+
+    def record_bytes_at(self, gzip_ratio: int) -> int:
+        plain, zipped, records = self._stored_sizes
+        return max(1, (plain + gzip_ratio * sum(size for _, size in zipped)) // max(1, records))
+
+    @lazy
+    def _stored_sizes(self) -> tuple[int, list[tuple[FileInstruction, int]], int]:
+        """The bytes of the plain shards, each gzip shard with its bytes, and the records of all."""
+        plain, zipped, records = 0, [], 0
+        for part in self._info.file_instructions:
+            folder, stored = self._shards.find(part.filename)
+            if stored or not records:  # Without a manifest, the first shard speaks for all.
+                size = stored.file.bytes if stored else self._shards.reader(part).size
+                if folder.compression:
+                    zipped.append((part, size))
+                else:
+                    plain += size
+                records += part.examples_in_shard
+        return plain, zipped, records
 
 
 class Order(Protocol):
@@ -69,3 +154,13 @@ def checked_position(state: Mapping[str, Any], last: int) -> Position:
     if not (isinstance(epoch, int) and isinstance(position, int) and epoch >= 0 and 0 <= position <= last):
         raise UsageError(f"This state is damaged: it has epoch {epoch!r} and position {position!r}.")
     return Position(epoch, position)
+
+
+def permutation(size: int, *seed: int) -> NDArray[np.intp]:
+    # NumPy keeps the raw stream the same in every release, but not its own shuffles.
+    return np.random.PCG64(list(seed)).random_raw(size).argsort()
+
+
+def name_of(*deciding: object) -> str:
+    """Of an order, from all that decides it."""
+    return xxhash.xxh3_64_hexdigest(" ".join(map(str, deciding)).encode())

@@ -11,9 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.tensors import Batch, Tensors
-from shardwright.reading.training.batches import TrainingBatches, check_repeatable
-from shardwright.reading.training.hosts import for_this_host
-from shardwright.reading.training.passes import Passes
+from shardwright.reading.training.batches import Passes, TrainingBatches, check_repeatable, for_this_host
 from shardwright.reading.training.plan import ALONE, Order, Position, checked_position
 
 _MOST_LOCAL_HOSTS, _MOST_WORKERS = 64, 256
@@ -28,9 +26,7 @@ class TorchLoader(DataLoader):  # type: ignore[misc]
 
     def __init__(self, dataset: "LoaderPasses", **options: Any) -> None:
         if options.get("batch_size") or not options.get("in_order", True):
-            raise UsageError(
-                "torch_loader() gives the batches as they are, so leave out batch_size and in_order."
-            )
+            raise UsageError("torch_loader() gives batches as they are: leave out batch_size and in_order.")
         # Workers learn of their epoch as they start, so they cannot persist.
         self._options = options | {"batch_size": None, "persistent_workers": False}
         self._options.setdefault("collate_fn", _to_tensors)
@@ -116,9 +112,7 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
             )
         current = self.place.epoch // self.epochs
         if self._is_resumed and epoch < current:
-            raise UsageError(
-                f"This loader was resumed in epoch {current}, and then set back to epoch {epoch}."
-            )
+            raise UsageError(f"This loader was resumed in epoch {current}, then set back to epoch {epoch}.")
         if not (self._is_resumed and epoch == current):
             self.place = Position(int(epoch) * self.epochs, 0)
         self._is_under_way = False
@@ -129,9 +123,8 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
         check_repeatable(order, self.epochs)
         while self.place.epoch != end:
             epoch, done = self.place
-            for position, batch in enumerate(
-                DataLoader(_Epoch(order, self._tensors, self.place), **options), 1
-            ):
+            loader = DataLoader(_Epoch(order, self._tensors, self.place), **options)
+            for position, batch in enumerate(loader, 1):
                 self.place = Position(epoch, done + position)
                 yield batch
             self.place = Position(epoch + 1, 0)
@@ -207,10 +200,8 @@ class TorchBatches(Passes, IterableDataset):  # type: ignore[misc]
         if int(next_epochs[worker]) not in (-1, self._first_epoch):
             self._begin_at(int(next_epochs[worker]))
         self._latest_first_epoch = self._first_epoch
-        order = self._hosts_order().replanned(
-            worker=(worker, workers), whole_batches=not self._earlier_workers
-        )
-        this = self._next_pass(order)
+        order, is_whole = self._hosts_order(), not self._earlier_workers
+        this = self._next_pass(order.replanned(worker=(worker, workers), whole_batches=is_whole))
         next_epochs[worker] = next_epochs[workers:] = self._first_epoch
         return this
 

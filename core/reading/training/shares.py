@@ -7,17 +7,14 @@ any position can be reached by arithmetic, and the state is two numbers.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count, product
+from itertools import count, product
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from shardwright.errors import UsageError
 from shardwright.reading.shards import in_background
-from shardwright.reading.training.order import permutation
-from shardwright.reading.training.plan import Batching, Position, Share
-from shardwright.reading.training.source import TrainingSource
+from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads, in_batches
 from shardwright.splits.expression import even_share
 from shardwright.splits.info import FileInstruction
@@ -59,8 +56,7 @@ class ShareOrder:
         buffer = min(plan.buffer_bytes // record_bytes, share + _BLOCKS_IN_BUFFER)
         self._block = max(1, buffer // _BLOCKS_IN_BUFFER)
         order = [source.fingerprint, plan.seed, self._start, self._stop, self._block]
-        order += [self._left_out] if self._left_out else []
-        self.name = xxhash.xxh3_64_hexdigest(" ".join(map(str, order)).encode())
+        self.name = name_of(*order, self._left_out) if self._left_out else name_of(*order)
         self.epoch_end = self._stop - self._start
         self.batches_per_epoch = self._batches_in(self.epoch_end)
 
@@ -138,7 +134,7 @@ class ShareOrder:
             resume = self._start + position
             for start in range(resume - position % size, self._stop if resume < self._stop else 0, size):
                 stop = min(start + size, self._stop)
-                records = Payloads.join(list(chain(*source.read(list(parts_between(start, stop))))))
+                records = source.read_joined(parts_between(start, stop))
                 yield records[permutation(stop - start, seed, epoch, start + 1)[max(0, resume - start) :]]
 
         return in_background(buffers(), 1)

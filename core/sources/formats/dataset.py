@@ -12,9 +12,7 @@ import numpy as np
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
-from shardwright.dataset.features import stored_features
-from shardwright.dataset.folder import Folder, PinnedFile, load_folder
-from shardwright.dataset.identity import Identities
+from shardwright.dataset.folder import Folder, Identities, PinnedFile, load_folder, stored_features
 from shardwright.dataset.layout import FEATURES
 from shardwright.errors import DataError, UsageError
 from shardwright.records.files import Shard

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardwright.dataset.tfds_features import describe_features
+from shardwright.dataset.tfds import describe_features
 from tests.support.examples import convert_files, encoded, pixels, write_parquet
 
 # For each type: its settings, a value, and what TFDS should give for it.

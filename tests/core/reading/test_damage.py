@@ -8,7 +8,7 @@ import pytest
 import shardwright
 from shardwright import DatasetError
 from shardwright.dataset.folder import load_folder
-from shardwright.reading.checks.verify import verify_folder
+from shardwright.reading.verify import verify_folder
 from shardwright.schema.model import Field
 from shardwright.storage.local.store import LocalStore
 from tests.support.datasets import edit_manifest, encode, flip_bit, ids, numbered, write_dataset

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import shardwright
 from shardwright import DatasetError, UsageError
-from shardwright.reading.training.order import DrawOrder, Lanes, permutation
+from shardwright.reading.training.elastic import DrawOrder, Stripes
+from shardwright.reading.training.plan import permutation
 from tests.support.datasets import numbered, write_dataset
 from tests.support.training import fetched_from_shards, lists, steps_of
 
@@ -96,11 +97,11 @@ def test_an_epoch_leaves_out_only_its_remainder_and_another_each_time(dataset):
 @settings(max_examples=60)
 @given(st.integers(1, 3000), st.sampled_from([1, 6, 64, 70]), st.integers(1, 50), st.integers(0, 10**9))
 def test_an_epoch_is_a_permutation(records, count, most_in_block, epoch):
-    lanes = Lanes.of(records, records, count, most_in_block, (0,))
-    numbers, places = lanes.locate(np.arange(records) + epoch * records)
+    stripes = Stripes.of(records, records, count, most_in_block, (0,))
+    numbers, places = stripes.locate(np.arange(records) + epoch * records)
     seen = []
     for number in set(numbers.tolist()):
-        start, length, seed = lanes.block(number)
+        start, length, seed = stripes.block(number)
         assert length <= most_in_block
         seen += ((start + permutation(length, *seed)[places[numbers == number]]) % records).tolist()
     assert sorted(seen) == list(range(records))
@@ -118,9 +119,9 @@ def test_steps_take_each_draw_once_and_keep_to_the_shares(weights, size, first):
 
 
 def test_the_end_of_a_vast_epoch_takes_no_array_of_its_size():
-    lanes = Lanes.of(10**17, 10**17, 64, 1000, (0,))
-    numbers, _ = lanes.locate(np.arange(10**17 - 64, 10**17))
-    assert len({lanes.block(number).start for number in numbers.tolist()}) == 64
+    stripes = Stripes.of(10**17, 10**17, 64, 1000, (0,))
+    numbers, _ = stripes.locate(np.arange(10**17 - 64, 10**17))
+    assert len({stripes.block(number).start for number in numbers.tolist()}) == 64
 
 
 def test_the_order_is_permanent(dataset):

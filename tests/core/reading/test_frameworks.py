@@ -11,7 +11,7 @@ import pytest
 import shardwright
 from shardwright import DatasetError, ReadInstruction, even_splits
 from shardwright.dataset.folder import load_folder
-from shardwright.reading.checks.verify import verify_folder
+from shardwright.reading.verify import verify_folder
 from tests.support.click_log import assert_is_click_log, write_click_log
 from tests.support.datasets import EVERY_KIND, every_kind_row, ids, numbered, write_dataset
 from tests.support.training import lists

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardwright
 from shardwright import DatasetError, UsageError
-from shardwright.reading.training.source import TrainingSource
+from shardwright.reading.training.plan import TrainingSource
 from shardwright.records.files import TAIL_BYTES
 from shardwright.schema.model import Field
 from tests.support.datasets import ID, numbered, write_dataset

@@ -10,7 +10,7 @@ import pytest
 
 import shardwright
 from shardwright.launch.cli import run
-from shardwright.reading.checks import disjoint
+from shardwright.reading import disjoint
 from shardwright.reading.shards import Shards
 from tests.support import tokenizers
 

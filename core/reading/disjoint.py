@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from shardwright.errors import StorageError, UsageError
 from shardwright.reading.arguments import choose_keys
-from shardwright.reading.dataset import Dataset
-from shardwright.reading.decoding import UNKNOWN_ID, Viewer, batches_of, columns_of, undoing, undone
-from shardwright.reading.plain import plain_values
+from shardwright.reading.dataset import Dataset, batches_of
+from shardwright.reading.decoding import Viewer, columns_of, plain_values, undoing, undone
 from shardwright.schema.model import Feature
 from shardwright.steps.fitted.encodings import VOCABULARY
+from shardwright.steps.fitted.tokens import UNKNOWN_ID
 from shardwright.steps.sql.engine import message_of
 
 _MEMORY = "256MB"
@@ -55,9 +55,8 @@ def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
             except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
                 raise StorageError(f"--disjoint: {message_of(error)}. Set TMPDIR to a larger disk.") from None
     values = [_shown(each, shared[at].combine_chunks()) for at, each in enumerate(columns)]
-    for one, other, *value in zip(
-        shared["one"].to_pylist(), shared["other"].to_pylist(), *values, strict=True
-    ):
+    places = zip(shared["one"].to_pylist(), shared["other"].to_pylist(), strict=True)
+    for (one, other), *value in zip(places, *values, strict=True):
         found.examples.append({"value": value, "splits": [splits[one], splits[other]]})
     return found
 
@@ -66,11 +65,8 @@ def _keys(dataset: Dataset, columns: list[Feature], found: Overlap) -> Iterator[
     viewer = Viewer(columns)
     for number, split in enumerate(dataset.splits.values()):
         for records in batches_of(dataset, split):
-            arrays = viewer.arrays(records)
-            flat = (
-                pc.list_flatten(arrays[c.name], recursive=True) if c.shape else arrays[c.name]
-                for c in columns
-            )
+            arrays = viewer.arrays(records).values()
+            flat = (pc.list_flatten(each, recursive=True) if columns[0].shape else each for each in arrays)
             table = pa.table({f"c{at}": array for at, array in enumerate(flat)}).drop_null()
             for at, column in enumerate(columns):
                 if column.encodings and column.encodings[-1].step == VOCABULARY:

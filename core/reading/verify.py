@@ -1,0 +1,207 @@
+"""Checks every byte of a dataset against its metadata, and names each fault."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from shardwright import storage
+from shardwright.dataset.folder import Folder, PinnedFile
+from shardwright.errors import StorageError
+from shardwright.example.decode import BadExampleError, Decoder, check_labels
+from shardwright.example.proto import Example
+from shardwright.records import files
+from shardwright.records.files import PAGE_BYTES, TAIL_BYTES, Shard, StoredFile, read_pieces, short_digest
+from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
+from shardwright.records.payloads import Payloads, Stretch
+
+_FILES_AT_ONCE = 4
+_MOST_RECORDS_NAMED = 100  # In one shard.
+_SAMPLED_FOR_KEYS = 8  # Of each stretch. Only protobuf sees undeclared keys, and it is slow.
+
+
+@dataclass(frozen=True)
+class Damage:
+    file: str
+    check: str  # presence, size, checksum, crc, count, index, mark, schema, gaps or stray.
+    problem: str
+    record: int | None = None
+
+
+def verify_folder(folder: Folder) -> list[Damage]:
+    stored, faults, gaps = folder.shards(), list[Damage](), Counter[str]()
+    shards = (
+        _ShardCheck(folder, url, length, stored[url])
+        for split in folder.splits
+        for url, length in zip(split.filepaths, split.shard_lengths, strict=True)
+        if length or stored[url]  # TFDS needs no file for an empty shard.
+    )
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+        for found, counted in threads.map(_ShardCheck.run, shards):
+            faults += found
+            gaps.update(counted)
+    if not any(fault.file in stored for fault in faults):  # Only sound shards can judge the counts.
+        for key, count in gaps.items():
+            if count != (said := folder.missing.get(key, 0)):
+                problem = f"{count:,} records lack {key!r}, and it says {said:,}"
+                faults.append(Damage(folder.witness.url, "gaps", problem))
+    for file in folder.manifest.side_files if folder.manifest else ():
+        faults += _FileCheck(folder, storage.join(folder.url, file.path), file).finish()
+    if not folder.is_adopted:  # What else lies beside adopted files is their owner's business.
+        faults += _strays(set(stored))
+    folder.witness.confirm()
+    return faults
+
+
+class _FileCheck:
+    """Reads a file once, and compares it with the manifest as the pieces go by."""
+
+    def __init__(self, folder: Folder, url: str, stored: StoredFile | None) -> None:
+        self.folder, self.url, self.faults = folder, url, list[Damage]()
+        self.is_readable, self.tail = True, b""
+        self.pieces = self._read(stored)
+
+    def add(self, check: str, problem: str, record: int | None = None) -> None:
+        self.faults.append(Damage(self.url, check, problem, record))
+
+    def finish(self) -> list[Damage]:
+        for _ in self.pieces:
+            pass
+        return self.faults
+
+    def _read(self, stored: StoredFile | None) -> Iterator[bytes]:
+        hasher = xxhash.xxh3_64()
+        try:
+            file = PinnedFile(self.folder, self.url)
+            if stored and file.stat.size != stored.bytes:
+                self.add("size", f"it has {file.stat.size:,} bytes, and the manifest says {stored.bytes:,}")
+            for piece in read_pieces(file, 0, file.stat.size, hasher):
+                self.tail = (self.tail + piece[-TAIL_BYTES:])[-TAIL_BYTES:]
+                yield piece
+        except (FileNotFoundError, StorageError) as error:
+            self.is_readable = False
+            self.add("presence", str(error) if isinstance(error, StorageError) else "the file is missing")
+            return
+        if stored and (found := files.checksum_of(hasher)) != stored.checksum:
+            self.add("checksum", f"its checksum is {found}, and the manifest says {stored.checksum}")
+
+
+class _ShardCheck(_FileCheck):
+    """Also checks a shard's records and its index, and counts the gaps of each key."""
+
+    def __init__(self, folder: Folder, url: str, records: int, stored: Shard | None) -> None:
+        super().__init__(folder, url, stored.file if stored else None)
+        self._records, self._stored = records, stored
+        self._unfit, self._gaps = list[Damage](), Counter[str]()
+
+    def run(self) -> tuple[list[Damage], Counter[str]]:
+        offsets = self._scan()
+        of_index = self._check_index(self._stored, offsets) if self._stored else []
+        return [*self.faults, *self._unfit, *of_index], self._gaps
+
+    def _scan(self) -> NDArray[np.int64]:
+        """Gives the offsets of the records."""
+        sizes, damaged, records, broken = [np.zeros(1, np.int64)], [], 0, ""
+        decoder = Decoder(self.folder.manifest.fields) if self.folder.manifest else None
+        seen_keys = {field.key for field in decoder.fields} if decoder else set()
+        try:
+            for frames in scan_frames(gunzip(self.pieces) if self.folder.compression else self.pieces, True):
+                damaged += [records + number for number in frames.damaged]
+                sizes.append(np.diff(frames.offsets))
+                if decoder:
+                    self._check_fields(Stretch(self.url, records, frames), decoder, seen_keys)
+                records += frames.records
+        except BrokenStreamError as error:
+            broken = f"{error}, so nothing after it can be checked"
+        self.finish()
+        if self.is_readable:
+            for record in damaged[:_MOST_RECORDS_NAMED]:
+                self.add("crc", BAD_PAYLOAD, record)
+            if more := damaged[_MOST_RECORDS_NAMED:]:
+                self.add("crc", f"{len(more):,} more records fail the CRC check, up to {more[-1]}")
+            if broken:
+                self.add("crc", broken, records)
+            if records != self._records:
+                self.add("count", f"{records:,} records were found, and there should be {self._records:,}")
+        return np.cumsum(np.concatenate(sizes))
+
+    def _check_fields(self, stretch: Stretch, decoder: Decoder, seen_keys: set[str]) -> None:
+        """Holds records to the manifest's fields. Those that fail their CRC are passed over."""
+        numbers = np.delete(np.arange(stretch.frames.records), stretch.frames.damaged)
+        records, first = Payloads.of(stretch), stretch.first
+        while len(numbers) and len(self._unfit) < _MOST_RECORDS_NAMED:
+            try:
+                columns = decoder.columns(records.buffers(), records.places[numbers])
+                check_labels(decoder.fields, columns)
+            except BadExampleError as error:
+                self._unfit.append(Damage(self.url, "schema", str(error), first + int(numbers[error.row])))
+                numbers = numbers[error.row + 1 :]
+                continue
+            for field, column in zip(decoder.fields, columns, strict=True):
+                self._gaps[field.key] += len(numbers) - int(np.count_nonzero(column.present))
+            sample = numbers[:_SAMPLED_FOR_KEYS]
+            for number, payload in zip(sample.tolist(), records[sample].payloads(), strict=True):
+                for key in sorted(set(Example.FromString(payload).features.feature) - seen_keys):
+                    seen_keys.add(key)
+                    problem = f"it holds {key!r}, which the schema lacks"
+                    self._unfit.append(Damage(self.url, "schema", problem, first + number))
+            return
+
+    def _check_index(self, stored: Shard, offsets: NDArray[np.int64]) -> list[Damage]:
+        index = _FileCheck(self.folder, storage.join(self.folder.url, stored.index.path), stored.index)
+        data, is_gzip = b"".join(index.pieces), self.folder.compression
+        if self.faults or not index.is_readable:  # Only a sound shard can judge its index.
+            return index.faults
+        pages = "".join(short_digest(data[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES))
+        noted = (stored.tail, stored.index_pages, stored.unzipped_bytes)
+        found = zip(noted, (short_digest(self.tail), pages, int(offsets[-1])), strict=True)
+        is_misnoted = not index.faults and any(said not in (None, true) for said, true in found)
+        listed, members = np.split(np.frombuffer(data, "<i8", len(data) // 8), [len(offsets)])
+        if len(wrong := np.flatnonzero(listed != offsets[: len(listed)])):
+            later = f", nor are {len(wrong) - 1:,} later ones" if len(wrong) > 1 else ""
+            index.add("index", f"its offset is not the shard's{later}", int(wrong[0]))
+        if len(data) % 8 or len(listed) < len(offsets) or (len(members) and not is_gzip):
+            index.add("index", f"its size does not suit {len(offsets) - 1:,} records")
+        elif is_gzip and not _members_match(PinnedFile(self.folder, self.url), members, offsets):
+            index.add("index", "its list of gzip members is not the shard's")
+        if is_misnoted:
+            problem = f"what it notes of {stored.file.path} is not so"
+            index.faults.append(Damage(self.folder.witness.url, "mark", problem))
+        return index.faults
+
+
+def _members_match(shard: PinnedFile, members: NDArray[Any], offsets: NDArray[Any]) -> bool:
+    if len(members) < 4 or len(members) % 2:
+        return False
+    firsts, starts = members[::2], members[1::2]
+    ends = [0, 0, len(offsets) - 1, shard.stat.size]
+    if members.tolist() == ends:  # The scan has shown that the whole file holds all the records.
+        return True
+    is_ascending = (np.diff(firsts) >= 0).all() and (np.diff(starts) > 0).all()
+    if members[[0, 1, -2, -1]].tolist() != ends or not is_ascending:
+        return False
+    pieces, data = read_pieces(shard, 0, shard.stat.size), memoryview(b"")
+    for packed, unpacked in zip(np.diff(starts).tolist(), np.diff(offsets[firsts]).tolist(), strict=True):
+        while len(data) < packed:
+            data = memoryview(bytes(data) + next(pieces))
+        try:
+            if sum(map(len, gunzip([bytes(data[:packed])]))) != unpacked:
+                return False
+        except BrokenStreamError:
+            return False
+        data = data[packed:]
+    return True
+
+
+def _strays(shards: set[str]) -> Iterator[Damage]:
+    """A trainer that globs for shards would read these too."""
+    for parent in sorted({storage.parent(url) for url in shards}):
+        for name in storage.store_for(parent).list_names(parent):
+            if re.search(r"tfrecord-\d+-of-\d+", name) and (url := storage.join(parent, name)) not in shards:
+                yield Damage(url, "stray", "it is named like a shard, but is no part of the dataset")
