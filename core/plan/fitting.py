@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from shardwright.base.pickling import ByValue
 from shardwright.base.vectors import Integers, splitmix
 from shardwright.errors import DataError, UsageError
-from shardwright.steps.fitted.counts import TokenCounts
-from shardwright.steps.fitted.tokens import crcs_of_tokens
+from shardwright.steps.fitted.tokens import TokenCounts, crcs_of_tokens
 from shardwright.steps.nodes import Keeper, Operator, Summarizer
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import Mask, present, to_mask

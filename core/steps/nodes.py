@@ -22,7 +22,7 @@ from shardwright.table.rows import Hidden, Rows
 
 if TYPE_CHECKING:
     from shardwright.splits.options import SplitOptions
-    from shardwright.steps.fitted.counts import TokenCounts
+    from shardwright.steps.fitted.tokens import TokenCounts
     from shardwright.steps.splitting.assign import Splitter
 
 Keeper = Callable[[bytes], str]  # Writes a large file where workers can read it, and gives its URL.

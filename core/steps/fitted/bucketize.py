@@ -13,19 +13,9 @@ import pyarrow as pa
 
 from shardwright.base.options import Kind, integer, number_or_nan, option
 from shardwright.base.vectors import Integers
-from shardwright.steps.fitted.columnwise import (
-    NUMBERS,
-    ColumnSummarizer,
-    Doubles,
-    Fitted,
-    as_doubles,
-    finite,
-    scalars_of,
-)
+from shardwright.steps.fitted.columnwise import NUMBERS, Doubles, Fitted, as_doubles, finite, numbers_in
 from shardwright.steps.fitted.stored_fit import Figures, StoredFit
-from shardwright.steps.nodes import Context, Operator
-from shardwright.table.arrays import present
-from shardwright.table.rows import Rows
+from shardwright.table.arrays import with_gaps_of
 
 MOST_BINS = 1 << 16
 _COLUMNS_WITH_MOST_BINS = 16  # More columns share the bins of so many, which bounds the memory of a fit.
@@ -48,9 +38,7 @@ _BOUNDARIES = Kind("list of float", "X,Y", _boundaries, {"type": ["array", "stri
 class Bucketize(Fitted):
     """Turns a number into the count of boundaries that lie at or below it."""
 
-    buckets: int | None = option(
-        integer(2, 10_000), None, "Fit boundaries for so many buckets of equal size."
-    )
+    buckets: int | None = option(integer(2, 10_000), None, "Fit boundaries for so many equally full buckets.")
     boundaries: Sequence[float] | None = option(_BOUNDARIES, None, "Use these boundaries, and fit nothing.")
 
     takes, gives = NUMBERS, "int64"
@@ -63,8 +51,9 @@ class Bucketize(Fitted):
     def given_figures(self) -> Figures | None:
         return {"boundaries": list(self.boundaries)} if self.boundaries else None
 
-    def bind(self, context: Context) -> Operator:
-        return _Binning(self, context) if self.needs_fitting else super().bind(context)
+    def summary_of(self, values: pa.Array, columns: int) -> "Histogram":
+        bins = max(MOST_BINS * _COLUMNS_WITH_MOST_BINS // columns, 64 * (self.buckets or 0))
+        return Histogram.of(finite(as_doubles(values)), min(MOST_BINS, bins))
 
     def figures_of(self, summary: "Histogram") -> Figures:
         assert self.buckets is not None
@@ -82,25 +71,12 @@ class Bucketize(Fitted):
         ]
 
 
-class _Binning(ColumnSummarizer):
-    step: Bucketize
-
-    def summarize(self, rows: Rows) -> dict[str, "Histogram"]:
-        shared = MOST_BINS * _COLUMNS_WITH_MOST_BINS // len(self.keys)
-        bins = min(MOST_BINS, max(shared, 64 * (self.step.buckets or 0)))
-        numbers = (
-            (name, finite(as_doubles(scalars_of(rows.columns[key])))) for name, key in self.keys.items()
-        )
-        return {name: Histogram.of(each, bins) for name, each in numbers}
-
-
 class _Ranges(NamedTuple):
     boundaries: list[float]
 
     def many(self, values: pa.Array) -> pa.Array:
-        values = as_doubles(values)
-        found = np.searchsorted(self.boundaries, values.to_numpy(zero_copy_only=False), "right")
-        return pa.array(found, pa.int64(), mask=~present(values) if values.null_count else None)
+        doubles = as_doubles(values)
+        return with_gaps_of(doubles, np.searchsorted(self.boundaries, numbers_in(doubles), "right"))
 
     def one(self, value: Any) -> int:
         return bisect.bisect_right(self.boundaries, float(value))
@@ -124,14 +100,14 @@ class Histogram(NamedTuple):
     def merge(self, other: "Histogram") -> "Histogram":
         both = Histogram(self.parts + other.parts, self.bins, max(self.shift, other.shift))
         is_long = len(both.parts) > 256 or sum(len(least) for least, _ in both.parts) > 2 * self.bins
-        return both._settled() if is_long else both
+        return both._compacted() if is_long else both
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The runner holds each worker's histograms at once, so they travel with no parts waiting."""
-        return Histogram, tuple(self._settled())
+        return Histogram, tuple(self._compacted())
 
     def quantiles(self, buckets: int) -> list[float]:
-        ((least, counts),) = self._settled().parts
+        ((least, counts),) = self._compacted().parts
         cuts = _around_dominant(counts, buckets)
         # The runs of values between the dominant ones share the other buckets, by their counts.
         runs = [counts[start:end] for start, end in itertools.pairwise([0, *cuts, len(counts)])]
@@ -149,7 +125,7 @@ class Histogram(NamedTuple):
         found: list[float] = least[sorted(set(cuts))].tolist()
         return found
 
-    def _settled(self) -> "Histogram":
+    def _compacted(self) -> "Histogram":
         least, counts = (np.concatenate(each) for each in zip(*self.parts, strict=True))
         if not len(least):
             return Histogram([(least, counts)], self.bins)

@@ -1,8 +1,7 @@
 """The base of the steps that change each value of some columns by figures, which the dataset stores."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -47,15 +46,14 @@ class Columnwise(Declared, Fittable):
     takes_infinity: ClassVar[bool] = True
 
     def changes(self, fit: StoredFit) -> Mapping[str, Change]:
-        """For each column of the fit."""
         raise NotImplementedError
 
     def given_figures(self) -> Figures | None:
-        """Those of every column, where the settings leave nothing to fit."""
+        """The figures of every column, where the settings leave nothing to fit."""
         return None
 
     def count(self, rows: Rows, keys: Mapping[str, str]) -> None:
-        """Adds to the counts of rows that it has encoded what its remarks need."""
+        """Adds what `remarks` needs to the counts of rows that it has just encoded."""
 
     def remarks(self, figures: Mapping[str, Figures], counts: Mapping[str, int]) -> Sequence[str]:
         return ()
@@ -67,41 +65,35 @@ class Columnwise(Declared, Fittable):
 
     @property
     def effects(self) -> Effects:
-        changes = {pattern: (pattern,) for pattern in self.columns}
         # Text is refused in place of numbers, but a look at it finds the cell to blame.
-        return Effects(
-            changes=changes, by_value=self.columns if self.takes == NUMBERS else (), is_encoding=True
-        )
+        by_value = self.columns if self.takes == NUMBERS else ()
+        return Effects(changes={each: (each,) for each in self.columns}, by_value=by_value, is_encoding=True)
 
     @property
     def needs_fitting(self) -> bool:
         return self.given_figures() is None
 
     def fit_settings(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in self.recipe().items() if name not in ("columns", "fit_on", "grow")
-        }
+        return {name: v for name, v in self.recipe().items() if name not in ("columns", "fit_on", "grow")}
 
     def schema(self, schema: Schema) -> Schema:
-        changed = {
-            f.name: Feature(
-                f.name,
-                self.gives,
-                f.shape,
-                parallel_to=f.parallel_to,
-                separator=f.weight_separator and f.separator,
-                weight_separator=f.weight_separator,
-            )
-            for f in self._chosen(schema)
-        }
-        return dataclasses.replace(schema, features=tuple(changed.get(f.name, f) for f in schema.features))
+        def encoded(old: Feature) -> Feature:
+            new = Feature(old.name, self.gives, old.shape, parallel_to=old.parallel_to)
+            weights = old.weight_separator
+            return replace(new, separator=old.separator, weight_separator=weights) if weights else new
+
+        changed = {feature.name: encoded(feature) for feature in self._chosen(schema)}
+        return replace(schema, features=tuple(changed.get(f.name, f) for f in schema.features))
 
     def bind(self, context: Context) -> Operator:
         figures = dict.fromkeys(self.keys(context.schema), self.given_figures() or {})
         return self.bind_fit(StoredFit({}, figures), context)
 
-    def unfitted_column(self, fit: StoredFit, schema: Schema) -> str | None:
-        return next((name for name in self.keys(schema) if name not in fit.columns), None)
+    def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
+        if lacking := [name for name in self.keys(context.schema) if name not in fit.columns]:
+            fix = f"Leave it out of `columns`, or {earlier.how_to_refit}."
+            raise self.error(f"the fit in {earlier.origin} has no column {lacking[0]!r}. {fix}")
+        return self.bind_fit(fit, context)
 
     def bind_fit(self, fit: StoredFit, context: Context) -> "Encoding":
         keys = self.keys(context.schema)
@@ -136,10 +128,8 @@ class Encoding(FitStep):
         for feature in self.floats:
             if pc.is_finite(scalars_of(rows.columns[feature.name])).false_count:
                 rows = self._with_gaps(rows, feature)
-        keys = self.keys.items()
-        rows = rows.with_columns(
-            {key: with_scalars(rows.columns[key], self.changes[name].many) for name, key in keys}
-        )
+        made = {key: with_scalars(rows.columns[key], self.changes[n].many) for n, key in self.keys.items()}
+        rows = rows.with_columns(made)
         self.owner.count(rows, self.keys)
         yield rows
 
@@ -167,8 +157,8 @@ class Fitted(Columnwise):
 
     fit_on: str = option(TEXT, "train", "The split to fit on, or `all`.")
 
-    def summary_of(self, values: pa.Array) -> Any:
-        """Of some of a feature's values, out of their lists. It has a method `merge`."""
+    def summary_of(self, values: pa.Array, columns: int) -> Any:
+        """Summarizes some scalars of one of so many columns. The summary has a method `merge`."""
         raise NotImplementedError
 
     def figures_of(self, summary: Any) -> Figures:
@@ -188,7 +178,8 @@ class ColumnSummarizer(Summarizer[dict[Any, Any]]):
         self.fit_on = None if step.fit_on == ALL else step.fit_on
 
     def summarize(self, rows: Rows) -> dict[Any, Any]:
-        return {name: self.step.summary_of(scalars_of(rows.columns[key])) for name, key in self.keys.items()}
+        values = {name: scalars_of(rows.columns[key]) for name, key in self.keys.items()}
+        return {name: self.step.summary_of(each, len(values)) for name, each in values.items()}
 
     def merge(self, first: dict[Any, Any], second: dict[Any, Any]) -> dict[Any, Any]:
         return {name: summary.merge(second[name]) for name, summary in first.items()}
@@ -206,10 +197,13 @@ def as_doubles(values: pa.Array) -> pa.Array:
     return decoded(values).cast(pa.float64(), safe=False)
 
 
-def finite(doubles: pa.Array) -> Doubles:
+def numbers_in(doubles: pa.Array) -> Doubles:
+    """Its buffer, with anything at the nulls. Arrow is several times slower where there are some."""
     if doubles.null_count == len(doubles):
-        return np.empty(0)
-    # From the buffer itself, since Arrow is several times slower where there are nulls.
-    numbers = np.frombuffer(doubles.buffers()[1], np.float64, len(doubles), 8 * doubles.offset)
-    wanted = np.isfinite(numbers) & present(doubles)
+        return np.zeros(len(doubles))
+    return np.frombuffer(doubles.buffers()[1], np.float64, len(doubles), 8 * doubles.offset)
+
+
+def finite(doubles: pa.Array) -> Doubles:
+    wanted = np.isfinite(numbers := numbers_in(doubles)) & present(doubles)
     return numbers if wanted.all() else numbers.take(np.flatnonzero(wanted))

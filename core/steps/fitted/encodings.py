@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 from shardwright.errors import DatasetError
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
@@ -21,8 +21,7 @@ VOCABULARY = "vocabulary"
 
 def content_of(encoding: EncodedBy) -> Content:
     """The vocabulary or the tokenizer of a column that was read from a dataset."""
-    content: Content = encoding.content
-    return content
+    return cast(Content, encoding.content)
 
 
 def agreed(name: str, found: Sequence[tuple[str, Encodings]], remedy: str) -> Encodings:
@@ -52,6 +51,7 @@ def agreed(name: str, found: Sequence[tuple[str, Encodings]], remedy: str) -> En
 
 
 def _not_prefixes(whole: EncodedBy, others: dict[int, EncodedBy]) -> list[int]:
+    """The keys of the `others` that are no vocabulary with which `whole` starts."""
     if not others or whole.step != VOCABULARY or whole.content is None:
         return list(others)
     ends = line_ends(lines := content_of(whole).read())
@@ -64,7 +64,7 @@ def _not_prefixes(whole: EncodedBy, others: dict[int, EncodedBy]) -> list[int]:
 
 
 def tokens_in(vocabulary: EncodedBy) -> pa.Array:
-    """In their own type. A token's id is its index + 2."""
+    """The tokens in their own type. A token's id is its index + 2."""
     import pyarrow as pa
 
     from shardwright.steps.fitted.tokens import from_lines
@@ -96,7 +96,7 @@ def schema_after(step: JobStep, number: int, nth: int, before: Schema) -> Schema
             return feature.encodings
         return (*earlier, EncodedBy(step.name)) if effects.is_own else earlier
 
-    features: list[Any] = [(feature, followed(feature)) for feature in after.features]
+    features = [(feature, followed(feature)) for feature in after.features]
     made = (f if chain is f.encodings else dataclasses.replace(f, encodings=chain) for f, chain in features)
     return dataclasses.replace(after, features=tuple(made))
 

@@ -13,6 +13,8 @@ from shardwright.steps.protocols import Step
 
 
 class Fittable(JobStep):
+    grow: bool = False  # Whether it adds to an earlier fit what it learns from the rows.
+
     @property
     def needs_fitting(self) -> bool:
         """False where the settings leave nothing to learn from the rows."""
@@ -21,11 +23,6 @@ class Fittable(JobStep):
     @property
     def why_unstorable(self) -> str | None:
         return None
-
-    @property
-    def grows(self) -> bool:
-        """Whether it adds to an earlier fit what it learns from the rows."""
-        return False
 
     def computation_of(self, column: str) -> str | None:
         return f"{self.name} {sorted(self.lasting_settings(self.fit_settings()).items())}"
@@ -41,15 +38,12 @@ class Fittable(JobStep):
         """Those that its fit depends on."""
         raise NotImplementedError
 
-    def unfitted_column(self, fit: StoredFit, schema: Schema) -> str | None:
-        """One that it would change, and for which the fit has no figures."""
-        return None
-
     def bind_fit(self, fit: StoredFit, context: Context) -> "FitStep":
         raise NotImplementedError
 
-    def bind_growth(self, fit: StoredFit, used: StoredFit | None, context: Context) -> Operator:
-        raise NotImplementedError
+    def bind_earlier(self, fit: StoredFit, earlier: "WithFit", context: Context) -> Operator:
+        """As `bind_fit`, for the fit of another run, which may lack a column or may grow."""
+        return self.bind_fit(fit, context)
 
 
 @dataclass(frozen=True)
@@ -92,7 +86,7 @@ class WithFit(JobStep):
 
     @property
     def grows(self) -> bool:
-        return self.step.grows and self.origin is not None  # A server's fit has no origin.
+        return self.step.grow and self.origin is not None  # A server's fit has no origin.
 
     def computation_of(self, column: str) -> str | None:
         return self.step.computation_of(column)
@@ -105,9 +99,8 @@ class WithFit(JobStep):
         settings = self.step.settings()
         if self.fit is None or self.pin:  # Or else the day that made the pin would no longer be up to date.
             return settings
-        return (settings if isinstance(settings, dict) else {"settings": settings}) | {
-            "fitted": self.fit.checksum
-        }
+        named = settings if isinstance(settings, dict) else {"settings": settings}
+        return named | {"fitted": self.fit.checksum}
 
     def schema(self, schema: Schema) -> Schema:
         return self.step.schema(schema)
@@ -116,13 +109,4 @@ class WithFit(JobStep):
         return super().nodes(task) if self.fit and not self.grows else self.step.nodes(task)
 
     def bind(self, context: Context) -> Operator:
-        if self.fit is None:
-            return self.step.bind(context)
-        if self.grows:
-            return self.step.bind_growth(self.fit, self.used, context)
-        if (name := self.step.unfitted_column(self.fit, context.schema)) is not None:
-            raise self.refusal(
-                f"the fit in {self.origin} has no column {name!r}. Leave it out of `columns`, or "
-                f"{self.how_to_refit}."
-            )
-        return self.step.bind_fit(self.fit, context)
+        return self.step.bind_earlier(self.fit, self, context) if self.fit else self.step.bind(context)

@@ -115,16 +115,14 @@ class Lineage:
 
 
 def joined(lineages: Sequence[Lineage], remedy: str, names: Collection[str] | None = None) -> Lineage:
-    """That of their rows as one table, with the jobs of the last. With `names`, only those must agree."""
+    """The lineage of their rows together, with the last one's jobs. With `names`, only those must agree."""
     last, columns = lineages[-1], {}
     files = dict(last.files)
     for name in dict.fromkeys(name for each in lineages for name in each.columns):
         if names is None or name in names:
             found = [(each.place, each.columns[name]) for each in lineages if name in each.columns]
             columns[name] = agreed(name, found, remedy) if any(chain for _, chain in found) else ()
-            _check_computed(
-                name, [each for each in lineages if columns[name] and each.tells_computed], remedy
-            )
+            _check_computed(name, lineages if columns[name] else (), remedy)
             for own, longest in zip(last.columns.get(name, ()), columns[name], strict=False):
                 if own.digest != longest.digest:
                     files[own.figures["file"]] = content_of(longest)
@@ -138,7 +136,7 @@ def _check_computed(name: str, lineages: Sequence[Lineage], remedy: str) -> None
     places = {
         any(step.step in ("derive", "map") for step in each.columns[name]): each.place
         for each in lineages
-        if name in each.columns
+        if each.tells_computed and name in each.columns
     }
     if len(places) > 1:
         raise DatasetError(

@@ -1,7 +1,8 @@
 """Fitting once and applying again: another dataset's fit, or the one that a dated job has pinned."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import msgspec
@@ -12,9 +13,9 @@ from shardwright.dataset.manifest import Basis, JobRecord, Manifest, parse_manif
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
-from shardwright.steps.fitted.growth import is_prefix, may_join, reconciled
-from shardwright.steps.fitted.stored_fit import StoredFit, checked
-from shardwright.steps.fitted.vocabulary import Vocabulary
+from shardwright.steps.fitted.stored_fit import Content, StoredFit, checked
+from shardwright.steps.fitted.tokens import from_lines
+from shardwright.steps.fitted.vocabulary import Vocabulary, grown
 from shardwright.steps.nodes import JobStep, numbered
 from shardwright.steps.registry import STEPS, step_class
 from shardwright.steps.stage import Stage
@@ -53,7 +54,7 @@ def with_fit_of(location: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
         url, fitted = storage.join(folder, job.prefix + path), WithFit(step, job=job)
         data = checked(_read(url) or b"", checksums[job.prefix + path], url)
         fitted = _loaded(fitted, data, storage.join(folder, job.prefix).rstrip("/"), path)
-        found[number] = dataclasses.replace(fitted, basis=job.fit_bases.get(path, {}))
+        found[number] = replace(fitted, basis=job.fit_bases.get(path, {}))
     return tuple(found)
 
 
@@ -66,30 +67,36 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
     given = {n: step for n, step in enumerate(steps) if isinstance(step, WithFit)}
     bare = [given[n].step if n in given else step for n, step in enumerate(steps)]
     for number, step, path in _fitters(bare, "each day of this dated job would get another one"):
-        if (start := given.get(number, WithFit(step))).fit and not step.grows:
+        if (start := given.get(number, WithFit(step))).fit and not step.grow:
             continue
-        found[number] = pinned = dataclasses.replace(start, pin=folder, day=day)
+        found[number] = pinned = replace(start, pin=folder, day=day)
         if (data := _read(storage.join(folder, path))) is None:
             continue
         pinned = _loaded(pinned, data, folder, path)
-        if start.fit and pinned.fit and not is_prefix(start.fit, pinned.fit):
+        if start.fit and pinned.fit and not _is_prefix(start.fit, pinned.fit):
             raise step.refusal(
                 f"the vocabulary in {folder} did not grow from the one in {start.origin}. Leave out "
                 "--fitted, or delete that folder and run every day again with --force."
             )
-        record = _read(url := _day_url(folder, day, path)) if day and step.grows else None
-        used = StoredFit.parse(record, url, str) if record else None
-        found[number] = dataclasses.replace(pinned, used=used, basis=_pinned_basis(folder, path))
+        name = storage.basename(path)
+        if day and step.grow and (data := _read(url := storage.join(folder, "days", day, name))):
+            pinned = replace(pinned, used=StoredFit.parse(data, url, str))
+        try:
+            data = _read(url := storage.join(folder, "bases", name)) or b"{}"
+            found[number] = replace(pinned, basis=msgspec.json.decode(data, type=dict[str, Basis]))
+        except msgspec.DecodeError as error:
+            raise DatasetError(f"{url} is damaged: {error}.") from None
     return tuple(found)
 
 
 def keeping_fits(steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
-    """With fits that take the steps before them, as they now are, for those that they were made after."""
-
-    def kept(step: WithFit) -> WithFit:
-        return dataclasses.replace(step, basis={n: Basis(unknown=b.unknown) for n, b in step.basis.items()})
-
-    return tuple(kept(step) if isinstance(step, WithFit) else step for step in steps)
+    """For --keep-fit: each fit forgets which steps made its columns, so that a change to those passes."""
+    return tuple(
+        replace(step, basis={name: Basis(unknown=basis.unknown) for name, basis in step.basis.items()})
+        if isinstance(step, WithFit)
+        else step
+        for step in steps
+    )
 
 
 def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) -> None:
@@ -111,24 +118,23 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
     with lock_beside(folder) as lock:
         for step, fitted, basis in new:
             data, pinned, ours = _read(url := storage.join(folder, fitted.path)), fitted.fit, fitted.fit
-            now = (
-                None if data is None else StoredFit.parse(data, url, lambda path: storage.join(folder, path))
-            )
-            if now and step.step.grows and may_join(now, ours):
-                pinned, ours = reconciled(now, ours, cast(Vocabulary, step.step).max_size)
+            now = None if data is None else StoredFit.parse(data, url, partial(storage.join, folder))
+            if now and step.step.grow and _may_join(now, ours):
+                pinned, ours = _reconciled(now, ours, cast(Vocabulary, step.step).max_size)
                 has_lost |= ours is not fitted.fit
             elif now and now.checksum != ours.checksum:
                 raise raced
+            name = storage.basename(url)
             if now is None or (step.origin == folder and basis != step.basis):
-                files[_basis_url(folder, fitted.path)] = msgspec.json.format(msgspec.json.encode(basis))
+                files[storage.join(folder, "bases", name)] = msgspec.json.format(msgspec.json.encode(basis))
             # Tokens go first. Until the figures follow, readers pass over those that are new.
             for path, content in pinned.contents.items():
                 if now is None or content is not now.contents.get(path):
                     files[storage.join(folder, path)] = content.read()
             if now is None or pinned.checksum != now.checksum:
                 files[url] = pinned.to_json()
-            if step.step.grows:
-                files[_day_url(folder, cast(str, step.day), fitted.path)] = ours.to_json()
+            if step.step.grow:
+                files[storage.join(folder, "days", cast(str, step.day), name)] = ours.to_json()
         for url, data in files.items():
             lock.check()
             storage.store_for(url).write_bytes(url, data)
@@ -148,19 +154,38 @@ def differences_from_pin(steps: Sequence[JobStep], manifest: Manifest) -> list[s
     return [f"its fit is not the one pinned in {folder}" for folder in set(stale)]
 
 
-def _day_url(folder: str, day: str, path: str) -> str:
-    return storage.join(folder, "days", day, storage.basename(path))
+def _is_prefix(first: StoredFit, second: StoredFit) -> bool:
+    """Whether the second's vocabularies start with the first's, in the columns that both have."""
+    files = {(f["file"], second.columns[n]["file"]) for n, f in first.columns.items() if n in second.columns}
+    return all(second.contents[b].read().startswith(first.contents[a].read()) for a, b in files)
 
 
-def _basis_url(folder: str, path: str) -> str:
-    return storage.join(folder, "bases", storage.basename(path))
+def _may_join(pinned: StoredFit, ours: StoredFit) -> bool:
+    """False where another day has just given a new column's file to another column."""
+    return all(
+        pinned.columns[name]["file"] == figures["file"]
+        if name in pinned.columns
+        else figures["file"] not in pinned.contents or ours.settings.get("shared")
+        for name, figures in ours.columns.items()
+    )
 
 
-def _pinned_basis(folder: str, path: str) -> dict[str, Basis]:
-    try:
-        return msgspec.json.decode(_read(url := _basis_url(folder, path)) or b"{}", type=dict[str, Basis])
-    except msgspec.DecodeError as error:
-        raise DatasetError(f"{url} is damaged: {error}.") from None
+def _reconciled(pinned: StoredFit, ours: StoredFit, most: int | None) -> tuple[StoredFit, StoredFit]:
+    """The pin with our tokens, and what we must use. That is not `ours` where another day took our ids."""
+    files = {each["file"]: each for each in pinned.columns.values()}
+    new = {name: files.get(f["file"], f) for name, f in ours.columns.items() if name not in pinned.columns}
+    pinned = StoredFit(ours.settings, pinned.columns | new, {**ours.contents, **pinned.contents})
+    for path, content in ours.contents.items():
+        if content.checksum == pinned.contents[path].checksum:
+            continue
+        theirs, mine = pinned.contents[path].read(), content.read()
+        if mine.startswith(theirs):
+            pinned = pinned.with_file(path, Content(mine, content.checksum), ours.figure(path, "size"), 0)
+        elif not theirs.startswith(mine):
+            pinned = grown(pinned, path, from_lines(mine), most, None, None)
+            size, added = pinned.figure(path, "size"), pinned.figure(path, "added")
+            ours = ours.with_file(path, pinned.contents[path], size, added)
+    return pinned, ours
 
 
 def _fitters(steps: Sequence[JobStep], harm: str) -> Iterator[tuple[int, Fittable, str]]:
@@ -184,14 +209,14 @@ def _only_columnwise(job: JobRecord) -> list[JobStep]:
 
 
 def _loaded(step: WithFit, data: bytes, folder: str, path: str) -> WithFit:
-    fit = StoredFit.parse(data, storage.join(folder, path), lambda path: storage.join(folder, path))
+    fit = StoredFit.parse(data, storage.join(folder, path), partial(storage.join, folder))
     settings = step.step.fit_settings()
     if step.step.lasting_settings(fit.settings) != step.step.lasting_settings(settings):
         raise step.refusal(
             f"the fit in {folder} was made with the settings {excerpt(fit.settings)}, and this job has "
             f"{excerpt(settings)}. Make them the same, or {step.how_to_refit}."
         )
-    return dataclasses.replace(step, fit=fit, origin=folder)
+    return replace(step, fit=fit, origin=folder)
 
 
 def _read(url: str) -> bytes | None:

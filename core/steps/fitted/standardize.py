@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 
 from shardwright.base.options import FLAG, option
 from shardwright.base.vectors import Integers
-from shardwright.steps.fitted.columnwise import NUMBERS, Doubles, Fitted, as_doubles, finite
+from shardwright.steps.fitted.columnwise import NUMBERS, Doubles, Fitted, as_doubles, finite, numbers_in
 from shardwright.steps.fitted.stored_fit import Figures, StoredFit
-from shardwright.table.arrays import present, with_gaps_of
+from shardwright.table.arrays import with_gaps_of
 
 # So many products of two limbs add up within an int64.
 _LIMB_BITS, _AT_ONCE = 23, 1 << 16
@@ -32,16 +32,13 @@ class Standardize(Fitted):
     takes, gives = NUMBERS, "float32"
     takes_infinity = False
 
-    def summary_of(self, values: pa.Array) -> "Sums":
+    def summary_of(self, values: pa.Array, columns: int) -> "Sums":
         return Sums.of(finite(_prepared(values, self.log)))
 
     def figures_of(self, summary: "Sums") -> Figures:
         mean, deviation = summary.mean(), summary.deviation()
-        return {
-            "log": self.log,
-            "mean": mean,
-            "deviation": deviation if deviation > abs(mean) * _ROUNDING else 0.0,
-        }
+        varies = deviation > abs(mean) * _ROUNDING
+        return {"log": self.log, "mean": mean, "deviation": deviation if varies else 0.0}
 
     def changes(self, fit: StoredFit) -> dict[str, "_Scale"]:
         return {name: _Scale(f["log"], f["mean"], f["deviation"] or 1.0) for name, f in fit.columns.items()}
@@ -57,11 +54,10 @@ class _Scale(NamedTuple):
     divisor: float
 
     def many(self, values: pa.Array) -> pa.Array:
-        """On the buffer itself, since Arrow is several times slower where there are nulls."""
         doubles = _prepared(values, self.log)
         if doubles.null_count == len(doubles):
             return doubles
-        numbers = np.frombuffer(doubles.buffers()[1], np.float64, len(doubles), 8 * doubles.offset)
+        numbers = numbers_in(doubles)
         with np.errstate(all="ignore"):
             scaled = (numbers - self.mean) / self.divisor
         # A far outlier must not become infinity when it is stored.
@@ -82,12 +78,11 @@ def _prepared(values: pa.Array, log: bool) -> pa.Array:
     doubles = as_doubles(values)
     if not log:
         return doubles
-    sizes, signs = (each.to_numpy(zero_copy_only=False) for each in (pc.log1p(pc.abs(doubles)), doubles))
-    return pa.array(np.copysign(sizes, signs), mask=~present(doubles) if doubles.null_count else None)
+    return with_gaps_of(doubles, np.copysign(numbers_in(pc.log1p(pc.abs(doubles))), numbers_in(doubles)))
 
 
 class Sums(NamedTuple):
-    """With no rounding at all, so that they come out the same in any order."""
+    """Exact sums of some numbers and of their squares, which come out the same in any order."""
 
     values: int = 0
     total: Fraction = Fraction(0)

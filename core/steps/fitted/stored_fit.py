@@ -94,12 +94,8 @@ class StoredFit:
         return cls(document.settings, document.columns, contents, document.summary)
 
     def to_json(self) -> bytes:
-        return (
-            msgspec.json.format(
-                msgspec.json.encode(_Document(self.settings, self.columns, self.summary)), indent=1
-            )
-            + b"\n"
-        )
+        document = _Document(self.settings, self.columns, self.summary)
+        return msgspec.json.format(msgspec.json.encode(document), indent=1) + b"\n"
 
     @property
     def checksum(self) -> str:
@@ -107,8 +103,17 @@ class StoredFit:
         return checksum(self.to_json())
 
     def files(self, path: str) -> dict[str, bytes]:
-        """Its own comes last, at `path`."""
+        """The vocabularies, and then the figures at `path`."""
         return {**{name: content.read() for name, content in self.contents.items()}, path: self.to_json()}
+
+    def figure(self, path: str, name: str) -> int:
+        """The `size` of the vocabulary in that file, or how many of its tokens were `added`."""
+        return int(next(each[name] for each in self.columns.values() if each["file"] == path))
+
+    def with_file(self, path: str, content: Content, size: int, added: int) -> StoredFit:
+        figures = {"size": size, "checksum": content.checksum, "added": added}
+        columns = {name: f | figures if f["file"] == path else f for name, f in self.columns.items()}
+        return StoredFit(self.settings, columns, {**self.contents, path: content})
 
     def digest_of(self, column: str) -> str:
         """Equal where two fits do the same to the column."""

@@ -1,8 +1,10 @@
-"""Tokens as bytes: taken from a column, written one to a line, and looked up."""
+"""Tokens as bytes: taken from a column, counted, written one to a line, and looked up."""
 
 import functools
+import secrets
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +14,65 @@ import pyarrow.compute as pc
 
 from shardwright import _kernel
 from shardwright.base.cached import lazy
-from shardwright.base.vectors import Integers
+from shardwright.base.vectors import Bytes, Integers
 from shardwright.example.decode import DecodedColumn, string_crcs
 from shardwright.steps.fitted.stored_fit import Content
-from shardwright.steps.fitted.token_table import ABSENT, TokenTable, added_up, buffers_of
 from shardwright.table.arrays import present, with_gaps_of
 
+ABSENT = -1  # The place of a token that a table lacks.
 FIRST_ID = 2
 UNKNOWN_ID = FIRST_ID + ABSENT
 
 _ESCAPES = ((b"%", b"%25"), (b"\n", b"%0A"), (b"\r", b"%0D"))
 _NOTHING = np.empty(0, np.int64)
+_SEED = secrets.randbits(64) | 1  # So that no input can be made to collide. No result depends on it.
+_FEW = 1 << 17  # Tokens that may wait to be added up.
+
+
+def buffers_of(tokens: pa.Array) -> tuple[Bytes, Integers]:
+    """The bytes and offsets of a large binary array."""
+    if not len(tokens):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = tokens.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(tokens) + 1, 8 * tokens.offset)
+    return np.frombuffer(data or b"", np.uint8), ends
+
+
+def added_up(tokens: pa.Array, counts: Integers) -> tuple[pa.Array, Integers]:
+    """Each token once, with the sum of its counts. Those with none are left out."""
+    sums = np.zeros(len(tokens), np.int64)
+    TokenTable(tokens, counts, sums)
+    firsts = np.flatnonzero(sums > 0)
+    return tokens.take(firsts), sums[firsts]
+
+
+class TokenTable:
+    """A hash table of tokens. Arrow's is several times slower, and cannot be kept from batch to batch."""
+
+    def __init__(self, tokens: pa.Array, counts: Integers, sums: Integers) -> None:
+        """Holds the tokens whose count is not 0, and adds each count to `sums` at the first equal token."""
+        slots = np.zeros(1 << (3 * len(tokens) // 2).bit_length(), np.uint32)
+        self._table = (slots, _SEED, *buffers_of(tokens))
+        _kernel.add_tokens(*self._table, np.ascontiguousarray(counts), sums)
+
+    @classmethod
+    def of(cls, distinct: pa.Array) -> "TokenTable":
+        ones = np.ones(len(distinct), np.int64)
+        return cls(distinct, ones, ones)  # Nobody needs the sums, so they take no memory of their own.
+
+    @classmethod
+    def of_lines(cls, lines: bytes) -> "TokenTable":
+        return cls.of(from_lines(lines))
+
+    def places(self, tokens: pa.Array) -> Integers:
+        places = np.empty(len(tokens), np.int64)
+        _kernel.find_tokens(*self._table, *buffers_of(tokens), places)
+        return places
+
+    def place(self, token: bytes) -> int:
+        places = np.empty(1, np.int64)
+        _kernel.find_tokens(*self._table, token, np.array([0, len(token)], np.int64), places)
+        return places.item()
 
 
 def as_token(value: str | bytes | int) -> bytes:
@@ -109,13 +159,12 @@ def from_lines(lines: bytes) -> pa.Array:
     return tokens
 
 
-def _table_of(content: Content) -> TokenTable:
-    return TokenTable.of(from_lines(content.read()))
+@functools.lru_cache(maxsize=256)
+def _table_of_file(content: Content) -> TokenTable:
+    return TokenTable.of_lines(content.read())
 
 
-_loading = threading.Lock()
-_table_of_file = functools.lru_cache(maxsize=256)(_table_of)
-forget_loaded = _table_of_file.cache_clear
+_loading, forget_loaded = threading.Lock(), _table_of_file.cache_clear
 
 
 class Lookup:
@@ -130,7 +179,7 @@ class Lookup:
     @lazy
     def _table(self) -> TokenTable:
         if isinstance(self._content.held, bytes):
-            return _table_of(self._content)
+            return TokenTable.of_lines(self._content.held)
         with _loading:
             return _table_of_file(self._content)
 
@@ -139,3 +188,77 @@ class Lookup:
 
     def one(self, value: Any) -> int:
         return self._table.place(as_token(value)) + FIRST_ID
+
+
+@dataclass
+class TokenCounts:
+    """Exact counts for one vocabulary. Unlike other summaries they grow with the data, so workers share them.
+
+    Parts are added up only once they have doubled, so that the work stays linear.
+    """
+
+    min_count: int = 1
+    max_size: int | None = None
+    nbytes: int = 0
+    _parts: list[tuple[pa.Array, Integers]] = field(default_factory=list)
+    _length: int = 0
+    _distinct: int = 0  # How many tokens there were when they were last added up.
+    _has_candidates: bool = False  # Each of those comes once, so they need no adding up.
+
+    def count(self, values: pa.Array) -> None:
+        self.add(*count_tokens(values))
+
+    def add(self, tokens: pa.Array, counts: Integers) -> None:
+        self._append(tokens, counts)
+        if self._length > 2 * self._distinct + _FEW or len(self._parts) > 1024:
+            self._append(*self.drain())
+            self._distinct = self._length
+
+    def merge(self, other: "TokenCounts") -> "TokenCounts":
+        for tokens, counts in other._parts:
+            self.add(tokens, counts)
+        return self
+
+    def drain(self) -> tuple[pa.Array, Integers]:
+        """Each token once, with its count. None is left here."""
+        return added_up(*self._take_all())
+
+    def candidates(self) -> tuple[pa.Array, Integers]:
+        """Drains it of those that may be in the vocabulary. It must hold all the counts of its tokens."""
+        tokens, counts = self.drain()
+        often = np.flatnonzero(counts >= self.min_count)
+        return self._best(tokens.take(often), counts[often])
+
+    def add_candidates(self, tokens: pa.Array, counts: Integers) -> None:
+        self._has_candidates = True
+        self._append(tokens, counts)
+        if self.max_size and self._length > 2 * self.max_size + _FEW:
+            self._append(*self._best(*self._take_all()))
+
+    def ranked(self) -> pa.Array:
+        """Drains it of the vocabulary."""
+        tokens, counts = self._take_all() if self._has_candidates else self.candidates()
+        return tokens.take(_ranks(tokens, counts)[: self.max_size])
+
+    def _best(self, tokens: pa.Array, counts: Integers) -> tuple[pa.Array, Integers]:
+        if self.max_size is None or len(tokens) <= self.max_size:
+            return tokens, counts
+        enough = np.flatnonzero(counts >= np.partition(counts, -self.max_size)[-self.max_size])
+        best = enough[_ranks(tokens.take(enough), counts[enough])[: self.max_size]]
+        return tokens.take(best), counts[best]
+
+    def _append(self, tokens: pa.Array, counts: Integers) -> None:
+        self._parts.append((tokens, counts))
+        self._length += len(tokens)
+        self.nbytes += tokens.nbytes + counts.nbytes
+
+    def _take_all(self) -> tuple[pa.Array, Integers]:
+        parts = self._parts or [(pa.array([], pa.large_binary()), np.empty(0, np.int64))]
+        self._parts, self._length, self._distinct, self.nbytes = [], 0, 0, 0
+        return pa.concat_arrays([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+
+def _ranks(tokens: pa.Array, counts: Integers) -> Integers:
+    both = pa.record_batch([pa.array(counts), tokens], ["count", "token"])
+    order: Integers = pc.sort_indices(both, [("count", "descending"), ("token", "descending")]).to_numpy()
+    return order

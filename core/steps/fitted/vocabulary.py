@@ -1,6 +1,6 @@
-"""Turning tokens into ids."""
+"""Turning tokens into ids. A vocabulary grows only at its end, so no id changes or is used again."""
 
-import dataclasses
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ from shardwright.dataset.layout import tokens_path
 from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.fitted.columnwise import TOKENS, ColumnSummarizer, Encoding, Fitted, scalars_of
-from shardwright.steps.fitted.counts import TokenCounts
-from shardwright.steps.fitted.growth import grown, with_columns
-from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
-from shardwright.steps.fitted.tokens import UNKNOWN_ID, Lookup, to_lines
-from shardwright.steps.nodes import Context, Keeper
+from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit, line_ends
+from shardwright.steps.fitted.tokens import UNKNOWN_ID, Lookup, TokenCounts, TokenTable, to_lines
+from shardwright.steps.nodes import Context, Keeper, Operator
 from shardwright.table.arrays import LIST_TYPES, present, to_mask, unnest
 from shardwright.table.rows import Rows
 
@@ -37,27 +36,24 @@ class Vocabulary(Fitted):
 
     takes, gives = TOKENS, "int64"
 
-    @property
-    def grows(self) -> bool:
-        return self.grow
-
     def lasting_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The limits of one that grows bear only on the tokens to come, so a full one can get more room."""
+        """If it grows, its limits bear only on the tokens to come, so a full one can be given more room."""
         return {name: value for name, value in settings.items() if name == "shared" or not self.grow}
 
     def keys(self, schema: Schema) -> dict[str, str]:
         keys = super().keys(schema)
         if self.shared and len({f.type == "int64" for f in schema.features if f.name in keys}) > 1:
-            raise self.error(
-                "a shared vocabulary cannot hold both integers and text. Declare the integers as string."
-            )
+            fix = "Declare the integers as string."
+            raise self.error(f"a shared vocabulary cannot hold both integers and text. {fix}")
         return keys
 
-    def bind(self, context: Context) -> "_Counting":
-        return _Counting(self, context)
+    def bind(self, context: Context) -> Operator:
+        return _Counting(self, context, None)
 
-    def bind_growth(self, fit: StoredFit, used: StoredFit | None, context: Context) -> "_Growing":
-        return _Growing(self, context, fit, used)
+    def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
+        if earlier.grows:
+            return _Counting(self, context, earlier)
+        return super().bind_earlier(fit, earlier, context)
 
     def changes(self, fit: StoredFit) -> dict[str, Lookup]:
         by_file = {path: Lookup(content) for path, content in fit.contents.items()}
@@ -100,9 +96,16 @@ class Vocabulary(Fitted):
 
 
 class _Counting(ColumnSummarizer):
-    """Its summary has the counts of each vocabulary, by its number."""
+    """Counts the tokens of each vocabulary, and appends the new ones to the earlier fit or to an empty one.
+
+    It needs only the commonest `max_size` tokens, since they hold all the new ones that have room.
+    """
 
     step: Vocabulary
+
+    def __init__(self, step: Vocabulary, context: Context, earlier: WithFit | None) -> None:
+        super().__init__(step, context)
+        self._earlier, self._used = (earlier.fit, earlier.used) if earlier else (None, None)
 
     def token_counts(self, summary: dict[int, TokenCounts] | None) -> dict[int, TokenCounts]:
         numbers = range(1 if self.step.shared else len(self.keys))
@@ -115,40 +118,52 @@ class _Counting(ColumnSummarizer):
         return summary
 
     def finish(self, summary: dict[int, TokenCounts], keep: Keeper | None) -> Encoding:
-        files, contents, is_shared = [], {}, self.step.shared
-        for number, counts in summary.items():
-            tokens, path = counts.ranked(), tokens_path(self.context.nth, number)
-            contents[path] = Content.of(to_lines(tokens), keep)
-            files.append({"size": len(tokens), "file": path, "checksum": contents[path].checksum})
-            files[-1] |= {"added": len(tokens)} if self.step.grow else {}
-        types = {f.name: f.type for f in self.context.schema.features if f.name in self.keys}
-        if is_shared and "bytes" in types.values():
-            types = dict.fromkeys(types, "bytes")
-        columns = {
-            name: {"type": types[name], **files[0 if is_shared else number]}
-            for number, name in enumerate(self.keys)
-        }
-        return self.step.bind_fit(StoredFit(self.step.fit_settings(), columns, contents), self.context)
-
-
-class _Growing(_Counting):
-    """It counts as usual, since the commonest `max_size` tokens hold all the new ones that have room."""
-
-    def __init__(self, step: Vocabulary, context: Context, fit: StoredFit, used: StoredFit | None) -> None:
-        super().__init__(step, context)
-        types = {f.name: f.type for f in context.schema.features}
-        fit = with_columns(fit, {name: types[name] for name in self.keys}, context.nth, step.shared)
-        self._fit, self._paths = dataclasses.replace(fit, settings=step.fit_settings()), list(fit.contents)
-        self._used = used
-
-    def finish(self, summary: dict[int, TokenCounts], keep: Keeper | None) -> Encoding:
-        fit = self._fit
-        for number, counts in summary.items():
-            fit = grown(fit, self._paths[number], counts.ranked(), self.step.max_size, self._used, keep)
+        fit = self._start()
+        for number, path in enumerate(fit.contents):
+            fit = grown(fit, path, summary[number].ranked(), self.step.max_size, self._used, keep)
+        for figures in () if self.step.grow else fit.columns.values():
+            del figures["added"]
         return self.step.bind_fit(fit, self.context)
 
-    def without_rows(self) -> Encoding:
-        return self.finish(self.token_counts(None), None)
+    def without_rows(self) -> Encoding | None:
+        return self.finish(self.token_counts(None), None) if self._earlier else None
+
+    def _start(self) -> StoredFit:
+        """The earlier fit of just these columns. A new one has no tokens yet, or those that all share."""
+        earlier, empty = self._earlier or StoredFit({}, {}), Content.of(b"")
+        types = {f.name: f.type for f in self.context.schema.features if f.name in self.keys}
+        if self.step.shared and "bytes" in types.values():
+            types = dict.fromkeys(types, "bytes")
+        paths = (tokens_path(self.context.nth, number) for number in itertools.count())
+        free, known = (path for path in paths if path not in earlier.contents), dict(earlier.columns)
+        for name in self.keys:
+            if self.step.shared and known:
+                known.setdefault(name, next(iter(known.values())))
+            elif name not in known:
+                known[name] = {"type": types[name], "size": 0, "file": next(free), "checksum": empty.checksum}
+        columns = {name: known[name] for name in self.keys}
+        contents = {each["file"]: earlier.contents.get(each["file"], empty) for each in columns.values()}
+        return StoredFit(self.step.fit_settings(), columns, contents)
+
+
+def grown(
+    fit: StoredFit, path: str, tokens: pa.Array, most: int | None, used: StoredFit | None, keep: Keeper | None
+) -> StoredFit:
+    """With those of the ranked tokens that the file lacks. `used` is what this day had in an earlier run."""
+    if not (size := fit.figure(path, "size")):
+        return fit.with_file(path, Content.of(to_lines(tokens), keep), len(tokens), len(tokens))
+    places = TokenTable.of_lines(lines := fit.contents[path].read()).places(tokens)
+    if len(new := tokens.filter(places < 0)[: None if most is None else max(most - size, 0)]):
+        return fit.with_file(path, Content.of(lines + to_lines(new), keep), size + len(new), len(new))
+    # A day that is run again keeps the tokens that it had, though later days have added more.
+    if (
+        used
+        and path in used.contents
+        and places.max(initial=-1) < (then := used.figure(path, "size")) <= size
+    ):
+        content = Content.of(lines[: line_ends(lines)[then]], keep)
+        return fit.with_file(path, content, then, used.figure(path, "added"))
+    return fit.with_file(path, fit.contents[path], size, 0)
 
 
 def unknown_shares(counts: Mapping[str, int]) -> dict[str, float]:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from shardwright.base.cached import lazy
 from shardwright.base.vectors import Integers, order_of
-from shardwright.steps.fitted.token_table import ABSENT, TokenTable
+from shardwright.steps.fitted.tokens import ABSENT, TokenTable
 from shardwright.table.arrays import Lists, present
 
 EARLIEST, LATEST = -(2**63), 2**63 - 1

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shardwright.errors import UsageError
 from shardwright.plan.plan import plan_of
 from shardwright.records.frames import masked_crc
-from shardwright.steps.fitted import bucketize, counts
+from shardwright.steps.fitted import bucketize
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import Lookup, from_lines, to_lines
 from shardwright.steps.registry import parse_steps
@@ -58,7 +58,7 @@ def test_a_vocabulary_is_exact_and_loses_no_token(tokens, min_count, max_size, c
 
 
 def test_counts_that_are_added_up_and_pruned_on_the_way_stay_exact(monkeypatch):
-    monkeypatch.setattr(counts, "_FEW", 4)
+    monkeypatch.setattr("shardwright.steps.fitted.tokens._FEW", 4)
     tokens = [b"%d" % n for n in np.random.default_rng(0).zipf(1.2, 3000) % 700]
     for max_size in (None, 5, 300):
         step = {"vocabulary": {"columns": "x", "max_size": max_size}}

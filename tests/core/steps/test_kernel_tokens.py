@@ -6,8 +6,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import _kernel
-from shardwright.steps.fitted.token_table import ABSENT, TokenTable, added_up
-from shardwright.steps.fitted.tokens import by_token, count_tokens
+from shardwright.steps.fitted.tokens import ABSENT, TokenTable, added_up, by_token, count_tokens
 
 
 def alike_tokens(count):
