@@ -11,7 +11,7 @@ import click
 from docs.python_reference import GENERATED, python_reference
 from shardwright.base.options import Option
 from shardwright.launch.cli import COMMANDS, cli
-from shardwright.launch.deploy.flex_metadata import flex_metadata
+from shardwright.launch.deploy.flex_main import flex_metadata
 from shardwright.launch.flags import in_groups
 from shardwright.pipelines.job import Job
 from shardwright.schema.files.schema_file import schema_json_schema

@@ -14,6 +14,7 @@ from typing import NoReturn
 import click
 
 import shardwright
+from shardwright.base.passwords import forgetting_passwords
 from shardwright.errors import ShardwrightError
 from shardwright.launch.console import outlive_reader, print_error, print_notice
 from shardwright.pipelines.runners import beam_start
@@ -68,6 +69,7 @@ class _PrintNotices(logging.Handler):
         print_notice(record.getMessage())
 
 
+@forgetting_passwords()
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     logger, handler = logging.getLogger("shardwright"), _PrintNotices()

@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from shardwright.base.arguments import JobArguments
 from shardwright.base.options import with_option_docs
+from shardwright.base.passwords import forgetting_passwords
 from shardwright.base.wording import name_arguments, naming_arguments
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job
@@ -24,6 +25,7 @@ from shardwright.steps.options import whole_columns
 
 @with_option_docs(Job.declared())
 @naming_arguments(Job.declared())
+@forgetting_passwords()
 def convert(
     inputs: Inputs | GivenTable | Mapping[str, Inputs | GivenTable],
     output: Location,
@@ -65,6 +67,7 @@ def convert(
 
 
 @naming_arguments(Job.declared())
+@forgetting_passwords()
 def backfill(inputs: Inputs, output: Location, **options: Unpack[JobArguments]) -> list[Summary]:
     """Run a dated job for each day or span of a range, going on past those that fail.
 
@@ -97,9 +100,8 @@ class GivenInputs:
         steps = list(job.steps)
         for number, step in enumerate(steps):
             if (other := table_in(step)) and other.is_in_memory:
-                self._tables.append(
-                    (other.inputs, table := MemoryTable(f"step {number + 1}"), options_of(other))
-                )
+                table = MemoryTable(f"step {number + 1}")
+                self._tables.append((other.inputs, table, options_of(other)))
                 steps[number] = step.with_table(inputs=(table.location,))
         return dataclasses.replace(job, steps=tuple(steps))
 

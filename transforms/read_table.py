@@ -52,9 +52,8 @@ class ReadTable(beam.PTransform):
         return _shown(self._inputs)
 
     def expand(self, begin: Any) -> Any:
-        return ScanInput(listed(self._inputs, self._options), Setting(runtime_for(begin.pipeline))).expand(
-            begin
-        )
+        setting = Setting(runtime_for(begin.pipeline))
+        return ScanInput(listed(self._inputs, self._options), setting).expand(begin)
 
 
 @naming_arguments(ARGUMENTS)
@@ -91,9 +90,8 @@ class ScanInput(beam.PTransform):
             chunks = spread_on_a_cluster(runtime, held, "Spread the map's output", place_of)
             mapped = AsSingleton(seen | "Merge the map's findings" >> MergeAll(Findings))
         scan = findings | "Resolve the schema" >> beam.Map(in_step(runtime, spec.scan), mapped, rows)
-        outline = Outline(
-            runtime, spec.nodes(), (), spec.recipe, spec.files.bytes, spec.splits, spec.files.count
-        )
+        size, count = spec.files.bytes, spec.files.count
+        outline = Outline(runtime, spec.nodes(), (), spec.recipe, size, spec.splits, count)
         return table_of(chunks, scan, outline)
 
 

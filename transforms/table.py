@@ -1,7 +1,7 @@
-"""What passes between the public transforms."""
+"""The table that passes between the public transforms, and adding steps to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import apache_beam as beam
@@ -12,6 +12,8 @@ from shardwright.plan.plan import TYPING
 from shardwright.plan.tables import Tables
 from shardwright.runtime.runtime import Runtime
 from shardwright.steps.nodes import JobStep, Node
+from shardwright.steps.own import as_job_step
+from shardwright.steps.protocols import AnyStep
 from shardwright.transforms.stages.plumbing import log_notices
 
 
@@ -64,3 +66,28 @@ def outline_of(table: Any, transform: str) -> Outline:
     if not (isinstance(table, Table) and isinstance(table.scan, _OutlinedScan)):
         raise UsageError(f"{transform} takes a Table. Put ReadTable or ToTable before it.")
     return table.scan.outline
+
+
+class Apply(beam.PTransform):
+    """Add steps to a `Table`. They run, in order, where the table is written or turned into batches.
+
+    Parameters
+    ----------
+    *steps : Step, Fitter or Regrouper
+        See `shardwright.steps`.
+    """
+
+    def __init__(self, *steps: AnyStep | JobStep) -> None:
+        super().__init__()
+        self._steps = tuple(map(as_job_step, steps))
+        self._names = ", ".join(step.name for step in self._steps)
+
+    def default_label(self) -> str:
+        return f"Apply({self._names})"
+
+    def display_data(self) -> dict[str, Any]:
+        return {"steps": self._names}
+
+    def expand(self, table: Any) -> Any:
+        outline = outline_of(table, "Apply")
+        return table_of(table.chunks, table.scan, replace(outline, steps=outline.steps + self._steps))

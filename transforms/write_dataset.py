@@ -1,37 +1,29 @@
 """Writing a table as a dataset."""
 
-import dataclasses
 from typing import Any, Unpack
 
 import apache_beam as beam
 
 from shardwright import storage
 from shardwright.base.arguments import WriteArguments
-from shardwright.base.notices import Notices, log_notice
+from shardwright.base.notices import log_notice
 from shardwright.base.options import with_option_docs
 from shardwright.base.wording import naming_arguments
 from shardwright.commit.destination import refuse_to_overwrite
 from shardwright.commit.folder import FolderState
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import UsageError
 from shardwright.plan.plan import is_worth_holding, plan_of
-from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables
-from shardwright.schema.model import Schema
 from shardwright.sources.table_options import Location
-from shardwright.steps.conform import Conform
 from shardwright.steps.nodes import recipe_of
-from shardwright.steps.stage import Stage
 from shardwright.storage.lock import new_owner
-from shardwright.table.rows import Rows
-from shardwright.transforms.stages.collect import Collect
-from shardwright.transforms.stages.elements import EXAMPLES_ADVICE
 from shardwright.transforms.stages.encode import EncodeFn
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, MergeAll, refuse_windows, runtime_for
+from shardwright.transforms.stages.plumbing import ARGUMENTS, MergeAll, runtime_for
 from shardwright.transforms.stages.scanning import Scanned, Setting
 from shardwright.transforms.stages.store import StoreBlocks
-from shardwright.transforms.table import Outline, Table, outline_of, table_of
-from shardwright.transforms.to_examples import ExampleBatch, contents_of
+from shardwright.transforms.table import Outline, outline_of
+from shardwright.transforms.to_table import table_of_examples
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally
@@ -69,7 +61,7 @@ class WriteDataset(beam.PTransform):
         if isinstance(given, beam.PCollection):
             outline = Outline(runtime_for(given.pipeline))
             output = self._claim(outline, tables := Tables())
-            given = _table_of_examples(given, outline, output)
+            given = table_of_examples(given, outline, output)
         else:
             outline = outline_of(given, "WriteDataset")
             output = self._claim(outline, tables := outline.other_tables(self._folder))
@@ -92,15 +84,8 @@ class WriteDataset(beam.PTransform):
         waiting = state.waiting_commit()
         replaces = state.digest if not waiting else waiting.digest if options.overwrite else None
         recipe = {**outline.recipe, **recipe_of(outline.steps), **tables.recipe, **options.recipe()}
-        owner = new_owner(of_this_process=False)
-        return Output(
-            self._folder,
-            owner,
-            replaces,
-            options=options,
-            input_splits=outline.input_splits,
-            recipe=recipe,
-        )
+        owner, splits = new_owner(of_this_process=False), outline.input_splits
+        return Output(self._folder, owner, replaces, options=options, input_splits=splits, recipe=recipe)
 
 
 def _with_notices_logged(folder: str) -> str:
@@ -126,9 +111,7 @@ class StoreTable(beam.PTransform):
         holds = is_worth_holding(outline.input_bytes, outline.runtime.is_local)
         plan = plan_of(outline.steps, output.options, outline.head, bool(outline.input_splits), holds)
         setting = Setting(outline.runtime, output)
-        scanned, tallies = run_passes(
-            Scanned(table.chunks, table.scan), plan, setting, self._tables, output.options
-        )
+        scanned, tallies = run_passes(Scanned(*table), plan, setting, self._tables, output.options)
         encoded = EncodeFn(setting).over(scanned, "Encode and sort")
         tallies = [*tallies, encoded.tally] | beam.Flatten() if tallies else encoded.tally
         parts = {"blocks": encoded.main, "tally": tallies | "Add up" >> MergeAll(Tally), "scan": scanned.scan}
@@ -138,37 +121,3 @@ class StoreTable(beam.PTransform):
 
 def _shown(folder: str, options: WriteOptions) -> dict[str, str]:
     return {"output": folder, **{name: str(value) for name, value in options.recipe().items()}}
-
-
-def _table_of_examples(batches: beam.PCollection, outline: Outline, output: Output) -> Table:
-    refuse_windows(batches, "WriteDataset")
-    chunks, seen = batches | Collect(_SeenExamples, outline.runtime, output)
-    return table_of(chunks, seen | "Agree on the schema" >> beam.Map(_SeenExamples.scan), outline)
-
-
-@dataclasses.dataclass
-class _SeenExamples:
-    schemas: list[Schema] = dataclasses.field(default_factory=list)
-    notices: Notices = dataclasses.field(default_factory=Notices)
-
-    def add(self, batch: Any) -> Rows:
-        if not isinstance(batch, ExampleBatch):
-            advice = EXAMPLES_ADVICE if isinstance(batch, bytes) else "Put ToTable() before it."
-            raise UsageError(f"WriteDataset got a {type(batch).__name__}. {advice}")
-        rows, schema, notices = contents_of(batch)
-        self.merge(_SeenExamples([schema], notices))
-        return rows
-
-    def merge(self, other: "_SeenExamples") -> "_SeenExamples":
-        self.schemas += [schema for schema in other.schemas if schema not in self.schemas]
-        self.notices.merge(other.notices)
-        return self
-
-    def scan(self) -> Scan:
-        if not self.schemas:
-            raise DataError("There are no rows to write.")
-        if len(self.schemas) > 1:
-            raise DataError(
-                "The batches have different schemas. Flatten the rows before ToExamples, not after."
-            )
-        return Scan(((Stage(Conform(self.schemas[0], is_typed=True), self.schemas[0]),),), self.notices)

@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from shardwright import keys
 from shardwright.errors import DataError, UsageError
-from shardwright.example.convert import as_list, dict_to_example, set_feature
+from shardwright.example.convert import as_list, dict_to_example
 from shardwright.example.images import ImageInfo, inspect_image, pillow, source_id_of
 from shardwright.example.proto import Example, serialize
 from shardwright.schema.conform.boxes import corners_of
@@ -26,8 +26,7 @@ class ExampleBuilder:
     """Each `add_` method returns the builder, and replaces its keys. One that fails changes nothing."""
 
     def __init__(self) -> None:
-        self._example = Example()
-        self._example.features.SetInParent()
+        self._features: dict[str, Any] = {}
 
     def build(self) -> Any:
         """A copy of the Example so far."""
@@ -35,11 +34,12 @@ class ExampleBuilder:
 
     def serialize(self) -> bytes:
         """The Example's bytes, with its keys in sorted order."""
-        return serialize(self._example)
+        return serialize(Example(features={"feature": self._features}))
 
     def add_row(self, row: Mapping[str, Any], *, prefix: str | None = None) -> Self:
         """Add values as `dict_to_example` converts them."""
-        return self._merge(dict_to_example({prefix: row} if prefix and row else row))
+        self._features.update(dict_to_example({prefix: row} if prefix and row else row).features.feature)
+        return self
 
     def add_bytes(
         self, key: str, values: str | bytes | Sequence[str | bytes], *, prefix: str | None = None
@@ -96,7 +96,9 @@ class ExampleBuilder:
         sides = {key.xmin: xmin, key.ymin: ymin, key.xmax: xmax, key.ymax: ymax}
         others = {key.label: labels, key.confidence: confidences}
         self._check_lengths(sides | others, keys.EncodedInstanceMaskFeatureKey(prefix).mask)
-        given = np.array([_of_kind(name, "float", side) for name, side in sides.items()], np.float64).T
+        given = np.array(
+            [_feature(name, "float", side).float_list.value for name, side in sides.items()], np.float64
+        ).T
         corners, faults = corners_of(given, Feature("", "boxes", pixels=None if normalized else "keep"))
         for box, fault in sorted(faults.items()):
             fix = " If the corners are in pixels, pass normalized=False." if given[box].max() > 1 else ""
@@ -120,7 +122,7 @@ class ExampleBuilder:
         files = [data for data, _ in encoded]
         if areas is None:
             pixels = (np.atleast_3d(pillow().open(io.BytesIO(data))) for data in files)
-            areas = [int(mask.any(axis=2).sum()) for mask in pixels]
+            areas = np.array([mask.any(axis=2).sum() for mask in pixels], np.float32)
         self._check_lengths({key.mask: files, key.area: areas}, keys.BoxFeatureKey(prefix).label)
         return self._set({key.mask: ("bytes", files), key.area: ("float", areas)})
 
@@ -150,23 +152,13 @@ class ExampleBuilder:
 
     def _set(self, values: Mapping[str, tuple[str, Any]]) -> Self:
         """None is a missing value, and so removes its key."""
-        added = Example()
-        for key, (kind, value) in values.items():
-            if value is not None:
-                set_feature(added, key, kind, _of_kind(key, kind, value))
-        for key in values.keys() & self._example.features.feature.keys():
-            del self._example.features.feature[key]
-        return self._merge(added)
-
-    def _merge(self, example: Any) -> Self:
-        for key, feature in example.features.feature.items():
-            self._example.features.feature[key].CopyFrom(feature)
+        added = {key: _feature(key, kind, each) for key, (kind, each) in values.items() if each is not None}
+        self._features = {key: held for key, held in self._features.items() if key not in values} | added
         return self
 
     def _held(self, key: str) -> Sequence[Any] | None:
-        features = self._example.features.feature
-        kind = features[key].WhichOneof("kind") if key in features else None
-        return None if kind is None else list(getattr(features[key], kind).value)
+        kind = self._features[key].WhichOneof("kind") if key in self._features else None
+        return None if kind is None else list(getattr(self._features[key], kind).value)
 
     def _check_lengths(self, lists: Mapping[str, Any], earlier: str) -> None:
         every = {**lists, earlier: self._held(earlier)}
@@ -189,15 +181,16 @@ def _prefixed(key: str, prefix: str | None) -> str:
     return f"{prefix}/{key}" if prefix else key
 
 
-def _of_kind(key: str, kind: str, values: Any) -> Sequence[Any]:
-    """The values as the one converter reads them, which must be as this kind."""
+def _feature(key: str, kind: str, values: Any) -> Any:
+    """The values as `dict_to_example` converts them, which must be to this kind of list."""
     items = as_list(values)
     if kind == "float":
         items = [float(item) if isinstance(item, int | np.integer) else item for item in items]
     features = dict_to_example({key: items}).features.feature
     if key not in features or features[key].WhichOneof("kind") not in (None, f"{kind}_list"):
         raise DataError(f"Key {key!r}: expected {kind} values, found {type(items[-1]).__name__}.")
-    return list(getattr(features[key], f"{kind}_list").value)
+    getattr(features[key], f"{kind}_list").SetInParent()  # An empty list has a kind too.
+    return features[key]
 
 
 def _encoded(image: Image, format: str) -> tuple[bytes, ImageInfo]:
@@ -215,9 +208,7 @@ def _encoded(image: Image, format: str) -> tuple[bytes, ImageInfo]:
     if format not in _CHANNELS:
         raise UsageError(f"Unknown image format {format!r}. Use PNG, JPEG, BMP or RAW.")
     if info.channels not in _CHANNELS[format]:
-        raise DataError(
-            f"A {format} image cannot have {info.channels} channels, found the shape {pixels.shape}."
-        )
+        raise DataError(f"A {format} image cannot have {info.channels} channels, found shape {pixels.shape}.")
     most = 65535 if format == "PNG" and info.channels == 1 else 255
     if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() > most:
         found = f"{pixels.dtype} from {pixels.min()} to {pixels.max()}"

@@ -1,6 +1,5 @@
 """One row as a `tf.train.Example`, on protobuf. The kernel gives the same bytes for whole batches."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +24,7 @@ from shardwright.table.rows import Rows
 
 _NUMBERS = {"bool", "int64", "float64"}
 _TEXT = {"string", "bytes"}
-_PLAIN_FLOATS = (2.0**-126, 2.0**24)  # Between these, rounding to float32 calls for no notice.
+_PLAIN_FLOATS = (2.0**-126, 2.0**24)  # Between these, rounding to float32 does no harm.
 
 
 def dict_to_example(
@@ -70,11 +69,13 @@ def _inferred(declared: Schema | None, rows: Rows) -> Schema:
     """One row must not decide on float64, or the records of a file would differ in their types."""
     wide = {f.name for f in declared.features if f.type == "float64"} if declared else set()
     schema = resolve_schema(declared, profile_rows(rows), Notices())
-    narrow = (
-        dataclasses.replace(f, type="float32") if f.type == "float64" and f.name not in wide else f
-        for f in schema.features
-    )
-    return dataclasses.replace(schema, features=tuple(narrow))
+    for feature in schema.features:
+        if feature.type == "float64" and feature.name not in wide:
+            raise DataError(
+                f"Key {feature.name!r}: float32 would change the value by a unit or more, or make it 0 or "
+                "infinity. Declare it as float64 in a schema, or round it yourself with numpy.float32."
+            )
+    return schema
 
 
 def _by_schema(row: Mapping[str, Any], schema: Schema | None) -> Iterator[Entry]:
@@ -122,9 +123,8 @@ def _entries_of(key: str | None, value: Any, depth: int) -> Iterator[Entry]:
 def as_list(value: Any) -> Sequence[Any]:
     """A list as it is, and a single value as a list of one."""
     if isinstance(value, np.ndarray):
-        return (
-            value.tolist() if value.ndim == 1 and value.dtype.kind in "biuf" else list(np.atleast_1d(value))
-        )
+        is_numbers = value.ndim == 1 and value.dtype.kind in "biuf"
+        return value.tolist() if is_numbers else list(np.atleast_1d(value))
     if value is None or (isinstance(value, Mapping) and not value):
         return []
     return value if isinstance(value, list | tuple) else [value]

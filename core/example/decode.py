@@ -1,5 +1,6 @@
 """Serialized Examples to dicts and columns. The kernel takes the regular ones, and protobuf the rest."""
 
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright import _kernel
-from shardwright.errors import DatasetError
+from shardwright.base.units import counted
+from shardwright.errors import DatasetError, excerpt
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
+from shardwright.table import VARIABLE
 
 NUMBER_TYPES: dict[str, Any] = {"int64": np.int64, "float32": np.float32, "float64": np.float64}
 _KERNEL_DTYPES = ("int64", "float32", "float64", "string", "bytes")
@@ -72,7 +75,8 @@ class Decoder:
         """Every key. A gap holds None, or its mask's filler."""
         row = _kernel.decode_row(self._plan, self._blank, payload)
         if row is None:
-            found = {key: value for key, value in self._on_protobuf(payload).items() if value is not None}
+            values = decode_row(payload, self.fields)
+            found = {key: value for key, value in values.items() if value is not None}
             return self._blank | found | {mask.key: key in found for key, mask in self._masks.items()}
         return row
 
@@ -100,7 +104,7 @@ class Decoder:
         rows = []
         for number, (buffer, start, end) in enumerate(places.tolist()):
             try:
-                rows.append(self._on_protobuf(buffers[buffer][start:end]))
+                rows.append(decode_row(buffers[buffer][start:end], self.fields))
             except BadExampleError as error:
                 error.row = number
                 raise
@@ -109,11 +113,6 @@ class Decoder:
     def _describe(self, field: Field) -> tuple[str, int, int, str | None]:
         length, mask = field.shape[0] if field.shape else _KERNEL_SCALAR, self._masks.get(field.key)
         return field.key, _KERNEL_DTYPES.index(field.dtype), length, mask.key if mask else None
-
-    def _on_protobuf(self, payload: bytes) -> dict[str, Any]:
-        from shardwright.example.decode_python import decode_row
-
-        return decode_row(payload, self.fields)
 
 
 def string_objects(column: DecodedColumn, as_text: bool) -> NDArray[np.object_]:
@@ -166,3 +165,52 @@ def _gather(field: Field, cells: list[Any]) -> DecodedColumn:
 
 def _offsets(items: list[Any]) -> NDArray[np.int64]:
     return np.cumsum([0, *map(len, items)], dtype=np.int64)
+
+
+def decode_row(payload: bytes, fields: Sequence[Field]) -> dict[str, Any]:
+    """What decoding means, on protobuf. The kernel must agree with it."""
+    from google.protobuf.message import DecodeError
+
+    from shardwright.example.proto import Example
+
+    try:
+        found = Example.FromString(payload).features.feature
+    except (DecodeError, UnicodeDecodeError):
+        raise BadExampleError("it is not a tf.train.Example") from None
+    return {field.key: _value(field, found[field.key]) if field.key in found else None for field in fields}
+
+
+def _value(field: Field, feature: Any) -> Any:
+    kind = feature.WhichOneof("kind")
+    if kind is None:
+        return None
+    if kind != f"{field.kind}_list":
+        raise _unlike_schema(field, f"a list of {kind.removesuffix('_list')}", field.dtype)
+    values = list(getattr(feature, kind).value)
+    if field.dtype == "float64":
+        values = _doubles(field, values)
+    elif field.dtype == "string":
+        values = [_text(field, value) for value in values]
+    (length,) = field.shape or (1,)
+    if length in (VARIABLE, len(values)):
+        return values if field.shape else values[0]
+    if not values:  # How TFX writes a gap.
+        return None
+    raise _unlike_schema(field, counted(len(values), "value"), length)
+
+
+def _unlike_schema(field: Field, found: str, expected: object) -> BadExampleError:
+    return BadExampleError(f"{field.key!r} holds {found}, where the schema says {expected}")
+
+
+def _doubles(field: Field, values: list[bytes]) -> list[float]:
+    if len(values) > 1 or any(len(value) % 8 for value in values):
+        raise BadExampleError(f"{field.key!r} does not hold the bytes of float64 values")
+    return [double for value in values for (double,) in struct.iter_unpack("<d", value)]
+
+
+def _text(field: Field, value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise BadExampleError(f"{field.key!r} holds {excerpt(value)}, which is not UTF-8") from None

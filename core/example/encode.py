@@ -76,9 +76,8 @@ def encode_rows(columns: Mapping[str, Any], rows: int) -> Iterator[Records]:
 
 def crcs_of(columns: Mapping[str, Any], rows: int) -> Keys:
     """The masked CRC of each row's Example."""
-    return np.concatenate(
-        [np.empty(0, np.uint64), *(records.crcs() for records in encode_rows(columns, rows))]
-    )
+    crcs = [records.crcs() for records in encode_rows(columns, rows)]
+    return np.concatenate([np.empty(0, np.uint64), *crcs])
 
 
 def hashes_of(records: Records, seed: int = 0) -> Keys:

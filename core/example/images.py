@@ -113,9 +113,8 @@ def _png_chunks_are_whole(data: memoryview) -> bool:
     while start + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, start)
         end = start + 8 + length
-        if end + 4 > len(data) or isal_zlib.crc32(data[start + 4 : end]) != int.from_bytes(
-            data[end : end + 4]
-        ):
+        crc = data[end : end + 4]
+        if len(crc) < 4 or isal_zlib.crc32(data[start + 4 : end]) != int.from_bytes(crc):
             return False
         if name == b"IEND":
             return True

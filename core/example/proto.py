@@ -31,13 +31,8 @@ def _describe() -> descriptor_pb2.FileDescriptorProto:
 
 
 def _add_message_field(message: descriptor_pb2.DescriptorProto, name: str, number: int, of: str) -> _Field:
-    return message.field.add(
-        name=name,
-        number=number,
-        type=_Field.TYPE_MESSAGE,
-        type_name=f".tensorflow.{of}",
-        label=_Field.LABEL_OPTIONAL,
-    )
+    kind, label = _Field.TYPE_MESSAGE, _Field.LABEL_OPTIONAL
+    return message.field.add(name=name, number=number, type=kind, type_name=f".tensorflow.{of}", label=label)
 
 
 _pool = descriptor_pool.DescriptorPool()

@@ -61,12 +61,13 @@ def short_digest(data: bytes | memoryview) -> str:
 class TailDigester:
     """Passes a shard's bytes on, and keeps the last of them for their digest."""
 
-    def __init__(self, file: Writer) -> None:
+    def __init__(self, file: Writer | None = None) -> None:
         self._file = file
         self._tail = b""
 
     def write(self, data: bytes | memoryview) -> None:
-        self._file.write(data)
+        if self._file is not None:
+            self._file.write(data)
         self._tail = (self._tail + memoryview(data)[-TAIL_BYTES:])[-TAIL_BYTES:]
 
     def digest(self) -> str:

@@ -1,7 +1,9 @@
-"""Reads one shard: all that was asked for, or an error that names the record."""
+"""Reads one shard by its index: all that was asked for, or an error that names the record."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import xxhash
@@ -10,58 +12,158 @@ from numpy.typing import NDArray
 from shardwright import _kernel
 from shardwright.base.cached import lazy
 from shardwright.errors import DatasetError
-from shardwright.records.files import ReadableFile, Shard, checksum_of, read_pieces
+from shardwright.records.files import (
+    DIGEST_DIGITS,
+    PAGE_BYTES,
+    ReadableFile,
+    Shard,
+    checksum_of,
+    read_pieces,
+    short_digest,
+)
 from shardwright.records.frames import BAD_PAYLOAD, CUT_SHORT, BrokenStreamError, gunzip, scan_frames
-from shardwright.records.index import CheckedIndexFile, Extent, ShardIndex
 from shardwright.records.payloads import Payloads, Stretch, record_error
 from shardwright.storage import is_local, join
 from shardwright.storage.base import Stat
 
 
-class ShardReader:
-    """For many threads. `stored` is None where there is no manifest."""
+class Extent(NamedTuple):
+    """Bytes `begin` to `end` of a shard hold exactly its records `first` to `stop`."""
 
-    def __init__(
-        self,
-        open_file: Callable[[str], ReadableFile],
-        folder: str,
-        url: str,
-        records: int,
-        stored: Shard | None,
-        *,
-        is_gzip: bool,
-        check_crcs: bool,
-        keep_index: bool,
-        is_the_one: Callable[[ReadableFile, Shard], bool],
-        sound_pages: dict[Stat, set[int]],
-    ) -> None:
-        """`sound_pages` is added to. It has the files that readers have checked, each with its pages."""
-        self._sound_pages = sound_pages
-        self._open_file = open_file
-        self._folder = folder
-        self._url = url
-        self._records = records
-        self._stored = stored
-        self._check_crcs = check_crcs
-        self._keep_index = keep_index
-        self._is_gzip = is_gzip
+    begin: int
+    end: int
+    first: int
+    stop: int
+
+
+class ShardIndex:
+    """`records + 1` offsets of frames; for gzip, pairs of each member's first record and offset follow.
+
+    No byte is used before it is checked against the manifest. An index with no digests is one page.
+    """
+
+    def __init__(self, file: ReadableFile, stored: Shard, is_gzip: bool, keep: bool, sound: set[int]) -> None:
+        """With `keep`, offsets stay in memory where that saves time.
+
+        Pages that pass their check are added to `sound`, which outlasts this object.
+        """
+        self._file, self._stored, self._is_gzip, self._keep, self._sound = file, stored, is_gzip, keep, sound
+        self._size, self._records, self._shard_bytes = file.stat.size, stored.records, stored.file.bytes
+        if self._size != stored.index.bytes:
+            raise self._damaged(f"it has {self._size:,} bytes, not {stored.index.bytes:,}")
+        self._keeps_pages = keep and not is_local(file.stat.url)
+        self._kept: dict[int, bytes] = {}
+
+    def extent(self, start: int, stop: int) -> Extent:
+        """The least that must be read for records `start` to `stop`."""
+        if not self._is_gzip:
+            return Extent(*self.bounds(start, stop, often=False), start, stop)
+        firsts, offsets = self._members
+        low, high = firsts.searchsorted(start, "right") - 1, firsts.searchsorted(stop, "left")
+        return Extent(int(offsets[low]), int(offsets[high]), int(firsts[low]), int(firsts[high]))
+
+    def bounds(self, start: int, stop: int, often: bool) -> tuple[int, int]:
+        """Where records `start` to `stop` begin and end in a shard that is not compressed."""
+        if often and self._keep:
+            begin, end = self._offsets[start], self._offsets[stop]
+        else:
+            offsets = self._read_offsets(start, stop)
+            begin, end = offsets[0], offsets[-1]
+        if not 0 <= begin < end <= self._shard_bytes:
+            raise self._damaged(f"it has no sound place for record {start}")
+        return begin, end
+
+    def unzipped_bytes(self) -> int:
+        return self._read_offsets(self._records, self._records)[0]
+
+    def record_at(self, offset: int) -> int:
+        """The first record that needs the byte at `offset`."""
+        if self._is_gzip:
+            firsts, offsets = self._members
+            return int(firsts[offsets.searchsorted(offset, "right") - 1])
+        return bisect_right(self._offsets, offset) - 1
+
+    @lazy
+    def _offsets(self) -> memoryview:
+        return self._read_offsets(0, self._records)
+
+    def _read_offsets(self, start: int, stop: int) -> memoryview:
+        data = self._read(8 * start, 8 * (stop + 1))
+        if len(data) != 8 * (stop + 1 - start):
+            raise self._damaged(f"it ends before record {stop}")
+        return np.frombuffer(data, "<i8").astype(np.int64, copy=False).data
+
+    @lazy
+    def _members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        data = self._read(8 * (self._records + 1), self._size)
+        pairs = np.frombuffer(data, "<i8", len(data) // 16 * 2).reshape(-1, 2)
+        ends = [[0, 0], [self._records, self._shard_bytes]]
+        if len(pairs) < 2 or pairs[[0, -1]].tolist() != ends or (pairs[1:] < pairs[:-1]).any():
+            raise self._damaged("its list of gzip members is not in order")
+        return pairs[:, 0].copy(), pairs[:, 1].copy()
+
+    def _read(self, start: int, end: int) -> bytes:
+        size = PAGE_BYTES if self._stored.index_pages else self._size
+        pages = range(start // size, -(-end // size))
+        begin = pages.start * size
+        if all(page in self._kept for page in pages):
+            return b"".join(self._kept[page] for page in pages)[start - begin : end - begin]
+        keep = self._keeps_pages and end - start < self._size  # Whoever reads it all keeps it.
+        if not keep and self._sound.issuperset(pages):
+            return self._file.read(start, end)
+        data = self._file.read(begin, min(pages.stop * size, self._size))
+        for page in pages:
+            content = data[page * size - begin : (page + 1) * size - begin]
+            if not self._is_sound(page, content):
+                raise self._damaged("its checksum is not the manifest's")
+            self._sound.add(page)
+            if keep:
+                self._kept[page] = content
+        return data[start - begin : end - begin]
+
+    def _is_sound(self, page: int, content: bytes) -> bool:
+        if digests := self._stored.index_pages:
+            return short_digest(content) == digests[page * DIGEST_DIGITS : (page + 1) * DIGEST_DIGITS]
+        return checksum_of(xxhash.xxh3_64(content)) == self._stored.index.checksum
+
+    def _damaged(self, problem: str) -> DatasetError:
+        advice = "Without that file the shard is scanned instead."
+        return DatasetError(f"The index {self._file.stat.url} is damaged: {problem}. {advice}")
+
+
+@dataclass(eq=False)
+class ShardReader:
+    """For many threads."""
+
+    open_file: Callable[[str], ReadableFile]
+    folder: str
+    url: str
+    records: int
+    stored: Shard | None  # None where there is no manifest.
+    is_gzip: bool
+    check_crcs: bool
+    keep_index: bool
+    is_the_one: Callable[[ReadableFile, Shard], bool]
+    sound_pages: dict[Stat, set[int]]  # Readers add the files that they check, each with its pages.
+
+    def __post_init__(self) -> None:
         self._last_member: tuple[int, list[bytes]] = (0, [])
-        self._file = open_file(url)
+        self._file = self.open_file(self.url)
         self.size = self._file.stat.size
-        if stored and self.size != stored.file.bytes:
-            raise self._wrong_size(stored.file.bytes)
-        if stored and check_crcs and self._file.stat not in sound_pages:
-            if not is_the_one(self._file, stored):
+        if self.stored and self.size != self.stored.file.bytes:
+            raise self._wrong_size(self.stored.file.bytes)
+        if self.stored and self.check_crcs and self._file.stat not in self.sound_pages:
+            if not self.is_the_one(self._file, self.stored):
                 self._refuse_another()
-            sound_pages[self._file.stat] = set()
+            self.sound_pages[self._file.stat] = set()
 
     def read(self, start: int, stop: int) -> Iterator[Payloads]:
         """Records `start` to `stop`."""
-        if (start, stop) == (0, self._records):
+        if (start, stop) == (0, self.records):
             extent = self._whole
         elif self._index:
             extent = self._index.extent(start, stop)
-        elif self._is_gzip or start == 0:
+        elif self.is_gzip or start == 0:
             extent = self._whole
         else:
             extent = Extent(int(self._scanned_offsets[start]), int(self._scanned_offsets[stop]), start, stop)
@@ -73,18 +175,18 @@ class ShardReader:
                 return
 
     def payload(self, record: int) -> bytes:
-        if self._is_gzip:
+        if self.is_gzip:
             return self._gzip_payload(record)
         if index := self._index:
             begin, end = index.bounds(record, record + 1, True)
         else:
             begin, end = self._scanned_offsets[record : record + 2].tolist()
         data = self._file.read(begin, end)
-        payload = _kernel.only_payload(data, self._check_crcs)
+        payload = _kernel.only_payload(data, self.check_crcs)
         if payload is None:
             is_frame = _kernel.only_payload(data, False) is not None
             raise record_error(
-                self._url, record, BAD_PAYLOAD if is_frame else "it is not where the index says"
+                self.url, record, BAD_PAYLOAD if is_frame else "it is not where the index says"
             )
         return payload
 
@@ -93,20 +195,18 @@ class ShardReader:
 
     @property
     def _whole(self) -> Extent:
-        return Extent(0, self.size, 0, self._records)
+        return Extent(0, self.size, 0, self.records)
 
     @lazy
     def _index(self) -> ShardIndex | None:
-        if self._stored is None:
+        if self.stored is None:
             return None
-        url = join(self._folder, self._stored.index.path)
         try:
-            file = self._open_file(url)
+            file = self.open_file(join(self.folder, self.stored.index.path))
         except FileNotFoundError:
             return None
-        sound_pages = self._sound_pages.setdefault(file.stat, set())
-        checked = CheckedIndexFile(file, self._stored, sound_pages, self._keep_index and not is_local(url))
-        return ShardIndex(checked, self._records, self._stored.file.bytes, self._is_gzip, self._keep_index)
+        sound_pages = self.sound_pages.setdefault(file.stat, set())
+        return ShardIndex(file, self.stored, self.is_gzip, self.keep_index, sound_pages)
 
     @lazy
     def _scanned_offsets(self) -> NDArray[np.int64]:
@@ -116,35 +216,33 @@ class ShardReader:
     def _gzip_payload(self, record: int) -> bytes:
         first, payloads = self._last_member
         if not 0 <= record - first < len(payloads):
-            _, _, first, stop = (
-                self._index.extent(record, record + 1) if self._index else (0, 0, record, record + 1)
-            )
+            first, stop = self._index.extent(record, record + 1)[2:] if self._index else (record, record + 1)
             payloads = [payload for records in self.read(first, stop) for payload in records.payloads()]
             self._last_member = first, payloads
         return payloads[record - first]
 
     def _stretches(self, extent: Extent) -> Iterator[Stretch]:
         """The last stretch comes only once the extent has been found whole."""
-        hasher = xxhash.xxh3_64() if self._stored and self._check_crcs and extent == self._whole else None
+        hasher = xxhash.xxh3_64() if self.stored and self.check_crcs and extent == self._whole else None
         pieces = read_pieces(self._file, extent.begin, extent.end, hasher)
         record, last = extent.first, None
         try:
-            for frames in scan_frames(gunzip(pieces) if self._is_gzip else pieces, self._check_crcs):
+            for frames in scan_frames(gunzip(pieces) if self.is_gzip else pieces, self.check_crcs):
                 if frames.damaged:
-                    raise record_error(self._url, record + frames.damaged[0], BAD_PAYLOAD)
-                stretch, record = Stretch(self._url, record, frames), record + frames.records
+                    raise record_error(self.url, record + frames.damaged[0], BAD_PAYLOAD)
+                stretch, record = Stretch(self.url, record, frames), record + frames.records
                 if record > extent.stop:
-                    raise record_error(self._url, extent.stop, "the metadata leaves no place for it")
+                    raise record_error(self.url, extent.stop, "the metadata leaves no place for it")
                 if last:
                     yield last
                 last = stretch
         except BrokenStreamError as error:
-            raise record_error(self._url, record, error) from None
+            raise record_error(self.url, record, error) from None
         if last is None or record < extent.stop:
-            raise record_error(self._url, record, f"it is missing, though there should be {self._records:,}")
-        if self._stored and hasher and checksum_of(hasher) != self._stored.file.checksum:
+            raise record_error(self.url, record, f"it is missing, though there should be {self.records:,}")
+        if self.stored and hasher and checksum_of(hasher) != self.stored.file.checksum:
             raise DatasetError(
-                f"{self._url} was altered: records 0 to {self._records - 1} pass their CRC checks, but the "
+                f"{self.url} was altered: records 0 to {self.records - 1} pass their CRC checks, but the "
                 "file's checksum is not the manifest's. Restore it from a copy, or write the dataset again."
             )
         yield last
@@ -153,14 +251,14 @@ class ShardReader:
         for _ in self._stretches(self._whole):  # Raises at the first record that is amiss, or at the end.
             pass
         raise DatasetError(
-            f"The manifest is damaged: {self._url} has its checksum, but not its digest. "
+            f"The manifest is damaged: {self.url} has its checksum, but not its digest. "
             "Write the dataset again."
         )
 
     def _wrong_size(self, expected: int) -> DatasetError:
         sizes = f"the file has {self.size:,} bytes, and the manifest says {expected:,}"
         if self.size < expected and self._index:
-            return record_error(self._url, self._index.record_at(self.size), f"{CUT_SHORT}: {sizes}")
+            return record_error(self.url, self._index.record_at(self.size), f"{CUT_SHORT}: {sizes}")
         for _ in self._stretches(self._whole):  # Raises at the first record that is amiss.
             pass
-        return record_error(self._url, self._records, sizes)
+        return record_error(self.url, self.records, sizes)

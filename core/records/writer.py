@@ -1,4 +1,4 @@
-"""The bytes of a shard and of its index, which `shard` and `index` read."""
+"""The bytes of a shard and of its index, which `shard` reads."""
 
 import zlib
 from collections.abc import Callable, Iterable

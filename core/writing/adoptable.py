@@ -62,11 +62,8 @@ def check_adoptable(schema: Schema) -> None:
         raise UsageError(f"The schema has `drop`, but adopted records stay as they are. {advice}")
     for feature in schema.features:
         plain = Feature(feature.name, feature.type, feature.shape, names=feature.names)
-        if (
-            feature != plain
-            or feature.type in (*FETCHED, "boxes")
-            or (feature.type == AUTO and feature.shape)
-        ):
+        needs_encoding = feature.type in (*FETCHED, "boxes")
+        if feature != plain or needs_encoding or (feature.type == AUTO and feature.shape):
             raise UsageError(
                 f"Feature {feature.name!r}: adopted records stay as they are, so it takes only a `type` "
                 f"other than image, file or boxes, and with that a `shape` and `names`. {advice}"

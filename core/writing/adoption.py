@@ -18,7 +18,7 @@ from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.decode_keys import Holdings, add_keys, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
-from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, gunzip
+from shardwright.records.frames import BrokenStreamError, gunzip
 from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.checks import check_schema
 from shardwright.schema.files.schema_file import schema_to_dict
@@ -33,6 +33,7 @@ _ONE_STREAM = (
     "These gzip files can be read only in order. For training_batches and source, "
     "convert this dataset with --compression gzip."
 )
+_MEND_SCHEMA = "Mend the schema, leave that key out, or have `shardwright convert` change its values."
 
 
 class ScannedFile(NamedTuple):
@@ -71,29 +72,36 @@ class Adoption(Target):
         if compression not in (None, "gzip"):
             raise DataError(f"{file.url} is compressed with {compression}. Use `shardwright convert` for it.")
         decoder = Decoder([each for f in self.declared if f.type != AUTO for each in f.fields()])
-        passing, keys, records, size = _Passing(file, after_piece), KeySurvey(), 0, 0
+        hasher, tail, keys, records, size = xxhash.xxh3_64(), TailDigester(), KeySurvey(), 0, 0
+
+        def pieces() -> Iterator[bytes]:
+            for piece in pieces_of(file):
+                hasher.update(piece)
+                tail.write(piece)
+                yield piece
+                after_piece(len(piece))
+
         with self.stage(layout.index_path(file.split or DEFAULT_SPLIT, number)) as staged:
             index = PageDigester(staged)
             try:
-                for frames in sound_frames(gunzip(passing.pieces()) if compression else passing.pieces()):
-                    run = Payloads.of(Stretch(file.url, records, frames))
+                for frames in sound_frames(gunzip(pieces()) if compression else pieces()):
+                    run, offsets = Payloads.of(Stretch(file.url, records, frames)), frames.offsets + size
                     survey_keys(keys.held, run)
-                    if decoder.fields:
-                        _hold_to_schema(decoder, run, file, records, size)
-                    index.write((frames.offsets[:-1] + size).astype("<u8").tobytes())
-                    records, size = records + frames.records, size + int(frames.offsets[-1])
+                    if misfit := _first_misfit(decoder, run):
+                        offset = int(offsets[misfit.row])
+                        raise unreadable(file, records + misfit.row, offset, misfit, _MEND_SCHEMA)
+                    index.write(offsets[:-1].astype("<u8").tobytes())
+                    records, size = records + frames.records, int(offsets[-1])
             except BrokenStreamError as error:
                 raise unreadable(file, records, size, error) from None
             except BadExampleError as error:
-                raise unreadable(
-                    file, records + error.row, size + int(frames.offsets[error.row]), error
-                ) from None
+                raise unreadable(file, records + error.row, int(offsets[error.row]), error) from None
             members = [0, 0, records, file.size] if compression else []  # The whole file counts as one.
             index.write(np.array([size, *members], "<u8").tobytes())
         within = file.url.removeprefix(f"{self.folder}/")
-        stored = StoredFile(within if is_inside(within) else file.url, file.size, checksum_of(passing.hasher))
+        stored = StoredFile(within if is_inside(within) else file.url, file.size, checksum_of(hasher))
         unzipped = size if compression else None
-        shard = Shard(records, stored, staged.result().file, passing.tail.digest(), index.digests(), unzipped)
+        shard = Shard(records, stored, staged.result().file, tail.digest(), index.digests(), unzipped)
         for key, held in keys.held.items():
             keys.first_files |= {(key, Field(key, dtype).kind): file.url for dtype in held.dtypes}
         return ScannedFile(file, shard, staged.result()), keys
@@ -133,11 +141,8 @@ class Adoption(Target):
             side_files=[inputs.file],
             notices=[_ONE_STREAM] if is_gzip else [],
         ).to_json()
-        staged = [
-            *(each.staged_index for each in scanned),
-            inputs,
-            self.stage_bytes(layout.MANIFEST, manifest),
-        ]
+        described = self.stage_bytes(layout.MANIFEST, manifest)
+        staged = [*(each.staged_index for each in scanned), inputs, described]
         return StagedDataset(staged, digest_of(manifest))
 
     def _schema(self, keys: KeySurvey) -> Schema:
@@ -145,48 +150,23 @@ class Adoption(Target):
             raise DataError("There is nothing to adopt: the files hold no record with a key.")
         for key in (each.key for feature in self.declared for each in feature.fields()):
             if key not in keys.held:
-                raise UsageError(
-                    f"The schema has {key!r}, which no record has. {suggest(key, keys.held, 'keys')}"
-                )
+                hint = suggest(key, keys.held, "keys")
+                raise UsageError(f"The schema has {key!r}, which no record has. {hint}")
         typed = [feature for feature in self.declared if feature.type != AUTO]
         others = keys.held.keys() - {each.key for feature in typed for each in feature.fields()}
-        schema = Schema(
-            tuple(sorted([*typed, *(_inferred(key, keys) for key in sorted(others))], key=lambda f: f.name))
-        )
+        features = [*typed, *(_inferred(key, keys) for key in sorted(others))]
+        schema = Schema(tuple(sorted(features, key=lambda feature: feature.name)))
         check_schema(schema)
         return schema
 
 
-class _Passing:
-    """Measures a file's bytes as they go by."""
-
-    def __init__(self, file: InputFile, after_piece: Callable[[int], None]) -> None:
-        self._file, self._after_piece = file, after_piece
-        self.hasher = xxhash.xxh3_64()
-        self.tail = TailDigester(self)
-
-    def write(self, data: Any) -> None:
-        self.hasher.update(data)
-
-    def pieces(self) -> Iterator[bytes]:
-        for piece in pieces_of(self._file):
-            self.tail.write(piece)
-            yield piece
-            self._after_piece(len(piece))
-
-
-def _hold_to_schema(decoder: Decoder, run: Payloads, file: InputFile, first: int, start: int) -> None:
+def _first_misfit(decoder: Decoder, run: Payloads) -> BadExampleError | None:
     try:
-        check_labels(decoder.fields, decoder.columns(run.buffers(), run.places))
+        if decoder.fields:
+            check_labels(decoder.fields, decoder.columns(run.buffers(), run.places))
     except BadExampleError as error:
-        offset = start + int(run.places[error.row, 1]) - HEADER_BYTES
-        raise unreadable(
-            file,
-            first + error.row,
-            offset,
-            error,
-            "Mend the schema, leave that key out, or have `shardwright convert` change its values.",
-        ) from None
+        return error
+    return None
 
 
 def _is_gzip(scanned: Sequence[ScannedFile]) -> bool:

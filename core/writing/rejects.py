@@ -95,19 +95,16 @@ class RejectLog:
         self._spend(bad_rows, self._output.options)
 
     def _spend(self, bad_rows: list[BadRow], options: WriteOptions) -> None:
-        tally = self.account
+        tally, earlier = self.account, self.earlier
         first = ((bad_rows[0].file_index, bad_rows[0].row), str(bad_rows[0]))
         tally.first_reject = min(first, tally.first_reject or first)
         tally.rejects.update(_reason(bad) for bad in bad_rows)
-        tally = Tally(
-            read=tally.read + self.earlier.read,
-            rejects=tally.rejects + self.earlier.rejects,
-            first_reject=min(tally.first_reject, self.earlier.first_reject or first),
-        )
+        so_far = Tally(read=tally.read + earlier.read, rejects=tally.rejects + earlier.rejects)
+        so_far.first_reject = min(tally.first_reject, earlier.first_reject or first)
         if isinstance(options.max_rejects, int):
-            check_budget(tally, options)
+            check_budget(so_far, options)
         elif self.input_rows is not None:  # Without that count, a percentage is checked only at the end.
-            check_budget(tally, options, self.input_rows)
+            check_budget(so_far, options, self.input_rows)
 
 
 class TrialLog(RejectLog):

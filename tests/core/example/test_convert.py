@@ -95,9 +95,15 @@ def test_an_unsupported_value_names_its_key(value, message):
         dict_to_example({"k": value})
 
 
-def test_a_float_that_overflows_warns():
-    with pytest.warns(UserWarning, match="'k' is stored as float32, which changes"):
-        assert values_in(dict_to_example({"k": 1e39})) == {"k": [math.inf]}
+@pytest.mark.parametrize("value", [1e39, 1e-50, 2.0**24 + 1, [2**24 + 1, 0.5], [[1e39]]])
+def test_a_number_that_float32_would_harm_is_refused(value):
+    with pytest.raises(DataError, match="'k': float32 would change the value"):
+        dict_to_example({"k": value})
+
+
+def test_large_numbers_that_float32_holds_are_kept():
+    row = {"a": np.float32(3e30), "b": 2.0**40, "c": math.inf}
+    assert values_in(dict_to_example(row)) == {key: [float(value)] for key, value in row.items()}
 
 
 def test_a_schema_gives_types_defaults_and_errors():

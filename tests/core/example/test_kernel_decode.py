@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardwright import _kernel
-from shardwright.example import decode_python
+from shardwright.example import decode
 from shardwright.example.decode import BadExampleError, Decoder, Mask, string_crcs, string_objects
 from shardwright.records.frames import BrokenStreamError, masked_crc, scan_frames
 from shardwright.schema.model import Field
@@ -55,7 +55,7 @@ def test_the_kernel_decodes_sound_records_itself(monkeypatch):
     expected = on_protobuf(
         monkeypatch, lambda: Decoder(EVERY_KIND).columns(tuple(PAYLOADS), places_of(PAYLOADS))
     )
-    monkeypatch.delattr(decode_python, "decode_row")
+    monkeypatch.delattr(decode, "decode_row")
     decoder = Decoder(EVERY_KIND)
     assert [decoder.row(payload) for payload in PAYLOADS] == [
         {f.key: row.get(f.key) for f in EVERY_KIND} for row in ROWS
@@ -72,7 +72,7 @@ def test_keys_and_strings_that_are_nearly_alike(monkeypatch):
     fields = [Field(word, "string", (-1,)) for word in dict.fromkeys(words)]
     row = {field.key: [field.key, *words] for field in fields}
     payload = encode(row, fields)
-    monkeypatch.delattr(decode_python, "decode_row")
+    monkeypatch.delattr(decode, "decode_row")
     assert Decoder(fields).row(payload) == row
     columns = Decoder(fields[::2]).columns((payload,), places_of([payload]))
     assert [string_objects(column, as_text=True).tolist() for column in columns] == list(row.values())[::2]

@@ -91,7 +91,7 @@ def test_the_gaps_of_tfx_stay_in_the_kernel(monkeypatch):
     decoder = Decoder([Field("a", "int64"), Field("b", "string", (-1,))])
     payloads = [example(a=None, b=None), example(a=int, b=bytes), example(a=1, b="x")]
     assert decoder.row(payloads[2] + payloads[0]) == {"a": None, "b": None}  # The last of a key counts.
-    monkeypatch.setattr(Decoder, "_on_protobuf", None)
+    monkeypatch.delattr("shardwright.example.decode.decode_row")
     rows = [{"a": None, "b": None}, {"a": None, "b": []}, {"a": 1, "b": ["x"]}]
     assert list(map(decoder.row, payloads)) == rows
     present = [column.present.tolist() for column in decoder.columns_of(in_a_run(payloads))]

@@ -226,6 +226,16 @@ def test_a_url_loses_its_secrets(given, shown, sent):
     assert with_password(shown.removeprefix("x=")) == (sent or given)
 
 
+def test_a_password_serves_each_day_of_its_job_and_no_later_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(snowflake.dbapi, "connect", connect := mock.MagicMock())
+    monkeypatch.delenv("SNOWFLAKE_PASSWORD", raising=False)
+    cursor = connect.return_value.__enter__().cursor().__enter__()
+    cursor.fetch_record_batch.side_effect = pa.table({"ID": [1]}).to_reader
+    for name, login in {"first": "ml:hunter", "second": "ml"}.items():
+        convert(f"snowflake://{login}@dated/shop_{{SPAN}}", tmp_path / name, table="t", span=7)
+        assert connect.call_args.args[0] == f"{login}@dated/shop_7"
+
+
 def test_snowflake_on_a_mock_of_its_driver(tmp_path, monkeypatch):
     rows = pa.table({"ID": pa.array([Decimal(2**60 + 1)], pa.decimal128(38, 0))})
     monkeypatch.setattr(snowflake.dbapi, "connect", connect := mock.MagicMock())

@@ -3,8 +3,7 @@ import os
 import re
 import tomllib
 
-from shardwright.launch.deploy.flex_main import job_of, main
-from shardwright.launch.deploy.flex_metadata import flex_metadata
+from shardwright.launch.deploy.flex_main import flex_metadata, job_of, main
 from shardwright.pipelines.runners.remote import parse_beam_flags
 from tests.support.installed import ROOT, run
 
