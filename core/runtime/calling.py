@@ -7,22 +7,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from shardwright.base.notices import Notices
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.progress import StoppedError
 from shardwright.runtime.shared import SharedInProcess
-
-if TYPE_CHECKING:
-    from shardwright.runtime.team import Team
-    from shardwright.runtime.worker import Worker
+from shardwright.runtime.team import Team
+from shardwright.runtime.worker import Worker, WorkerLostError, end
 
 Check = Callable[[], None]  # Raises once the run has ended.
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.
-
-
-class StoppedError(Exception):
-    """Ends a step because the run has failed elsewhere."""
 
 
 class Work(Protocol):
@@ -82,9 +77,6 @@ class Caller:
 
     def is_repeatable(self, tasks: Sequence[Any]) -> bool:
         """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
-        from shardwright.runtime.team import end
-        from shardwright.runtime.worker import Worker
-
         if self.work.stays_because:
             return False
         worker = Worker()
@@ -159,7 +151,7 @@ class LocalCaller(Caller, SharedInProcess):
                 self._team.close()
                 self._team = None
 
-    def _run_in(self, team: "Team", tasks: Iterator[Any]) -> Iterator[Any]:
+    def _run_in(self, team: Team, tasks: Iterator[Any]) -> Iterator[Any]:
         tickets: deque[Any] = deque()
         try:
             while True:
@@ -173,7 +165,7 @@ class LocalCaller(Caller, SharedInProcess):
             for ticket in tickets:
                 ticket.is_wanted = False
 
-    def _team_for(self, task: Any) -> "Team | None":
+    def _team_for(self, task: Any) -> Team | None:
         if self._count == 1:
             return None
         with self._lock:
@@ -185,9 +177,6 @@ class LocalCaller(Caller, SharedInProcess):
             return self._team
 
     def _start(self) -> None:
-        from shardwright.runtime.team import Team, end
-        from shardwright.runtime.worker import Worker, WorkerLostError
-
         workers: list[Worker] = []
         try:
             workers.extend(Worker() for _ in range(self._count))
@@ -204,14 +193,14 @@ class LocalCaller(Caller, SharedInProcess):
             if self._team is None:
                 end(workers)
 
-    def _difference(self, first: "Worker", second: "Worker") -> str | None:
+    def _difference(self, first: Worker, second: Worker) -> str | None:
         """A new process lacks whatever this one has set up, or has counted so far."""
 
         def here() -> list[str]:
             with _turns.of(self):
                 return list(self.work.sample(self._first_task, self.check))
 
-        def there(worker: "Worker") -> list[str]:
+        def there(worker: Worker) -> list[str]:
             return list(worker.call("sample", self._first_task, self.check))
 
         if (theirs := there(first)) == (ours := here()):

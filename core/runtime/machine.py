@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-# Two workers peak at under 0.6 GB, of which Python, Arrow and Beam take a part.
-_BASE_BYTES = 256 << 20
-_WORKER_BYTES = 256 << 20
+_BASE_BYTES = 256 << 20  # For Python, Arrow and Beam.
+_WORKER_BYTES = 384 << 20  # Enough for one that moves to a process of its own.
 _ROOT = Path("/")
 
 
@@ -23,6 +22,11 @@ def default_workers() -> int:
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             bounds += [(limit - _BASE_BYTES) // _WORKER_BYTES for limit in _numbers(group, name)]
     return max(1, min(bounds))
+
+
+def seconds_waited_for_a_core() -> float:
+    """By this thread, so far. Only Linux tells."""
+    return sum(int(line.split()[1]) for line in _lines("proc/thread-self/schedstat")) / 1e9
 
 
 def _cores() -> int:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from shardwright.base.options import Option
 from shardwright.base.wording import naming_arguments
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.calling import StoppedError
 from shardwright.runtime.shared import SharedInProcess
 
 # Is told a phase's name, how much of it is done, and how much there is.
@@ -16,6 +15,10 @@ OnProgress = Callable[[str, int, int], None]
 Place = tuple[int, int]  # A file's index, and any number that grows through the file.
 BEFORE_ALL: Place = (-1, -1)
 SURVEYING, CONVERTING, WRITING = "Surveying", "Converting", "Writing"
+
+
+class StoppedError(Exception):
+    """Ends a step because the run has failed elsewhere."""
 
 
 class Progress:

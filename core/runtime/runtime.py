@@ -1,11 +1,88 @@
-"""What a pipeline's work needs of whoever runs it."""
+"""What a pipeline's work needs of whoever runs it: progress, scratch space, and threads and processes."""
 
+import os
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from shardwright.runtime.calling import Caller, LocalCaller, Work
 from shardwright.runtime.checkpoints import Checkpoints
-from shardwright.runtime.executor import Executor, LocalExecutor
-from shardwright.runtime.progress import Progress
-from shardwright.runtime.scratch import Scratch
+from shardwright.runtime.pool import Pool
+from shardwright.runtime.progress import BEFORE_ALL, Progress
+from shardwright.runtime.shared import SharedInProcess
+
+Closeable = TypeVar("Closeable", bound=Any)
+
+
+class Scratch(SharedInProcess):
+    """What a run on this machine keeps between its passes."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        super().__init__()
+        self.folder = folder
+        self.resumable: tuple[str, str] | None = None  # The folder of the checkpoints, and the job's key.
+        self.passes: list[Checkpoints] = []
+        self._resources: defaultdict[str, ExitStack] = defaultdict(ExitStack)
+        self.close = weakref.finalize(self, _close_all, self._resources, os.getpid())
+
+    def keep(self, resource: Closeable, owner: str = "") -> Closeable:
+        """Until the run ends, or its owner releases it."""
+        return self._resources[owner].enter_context(closing(resource))
+
+    def reused(self) -> Counter[str]:
+        return sum((Counter({each.noun: each.reused}) for each in self.passes), Counter())
+
+    def release(self, owner: str) -> None:
+        self._resources[owner].close()
+
+
+class Executor:
+    """Who does the work on a cluster, which has a process for each core already."""
+
+    workers = 1
+    pool: Pool | None = None
+
+    def use(self, workers: int, prepare: Callable[[], object]) -> None:
+        """Each process that takes over the run's own tasks first calls `prepare`."""
+
+    def caller_of(self, work: Work) -> Caller:
+        """Where a user's Python runs."""
+        return Caller(work)
+
+    def rest(self) -> None:
+        """Ends the processes of users' Python that have nothing to do."""
+
+    def close(self) -> None:
+        pass
+
+
+class LocalExecutor(Executor, SharedInProcess):
+    """A thread for each worker, and as many processes where Python would hold the threads up."""
+
+    def __init__(self, progress: Progress, workers: int = 1) -> None:
+        SharedInProcess.__init__(self)
+        self._progress, self.workers = progress, workers
+        self._callers: list[LocalCaller] = []
+        self._resources = ExitStack()
+        self._close = weakref.finalize(self, _close_all, {"": self._resources}, os.getpid())
+
+    def use(self, workers: int, prepare: Callable[[], object]) -> None:
+        self.workers, self.pool = workers, self._resources.enter_context(closing(Pool(workers, prepare)))
+
+    def caller_of(self, work: Work) -> Caller:
+        progress = self._progress  # A caller that held the executor would keep it from being finalized.
+        self._callers.append(caller := LocalCaller(work, self.workers, lambda: progress.check(BEFORE_ALL)))
+        return self._resources.enter_context(closing(caller))
+
+    def rest(self) -> None:
+        for caller in self._callers:
+            caller.rest()
+
+    def close(self) -> None:
+        self._close()
 
 
 @dataclass(frozen=True)
@@ -23,13 +100,22 @@ class Runtime:
 
     @property
     def is_local(self) -> bool:
-        """Whether all workers are threads of this process."""
+        """Whether all of Beam's workers are threads of this process."""
         return self.scratch is not None
 
     def next_pass(self, noun: str) -> Checkpoints | None:
-        return self.scratch.next_pass(noun) if self.scratch else None
+        """Call it as the graph is built, and so after the passes that this one takes its rows from."""
+        if not ((scratch := self.scratch) and scratch.resumable):
+            return None
+        scratch.passes.append(scratch.keep(Checkpoints(*scratch.resumable, noun, tuple(scratch.passes))))
+        return scratch.passes[-1]
 
     def close(self) -> None:
         self.executor.close()
         if self.scratch:
             self.scratch.close()
+
+
+def _close_all(resources: Mapping[str, ExitStack], process: int) -> None:
+    for resource in list(resources.values()) if process == os.getpid() else ():  # Not in a forked child.
+        resource.close()

@@ -4,11 +4,11 @@ import os
 import weakref
 from typing import Any
 
-_living: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+living: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def _find(name: str) -> Any:
-    return _living[name]
+    return living[name]
 
 
 class SharedInProcess:
@@ -16,7 +16,7 @@ class SharedInProcess:
 
     def __init__(self, name: str | None = None) -> None:
         self._shared_as = name or os.urandom(8).hex()  # A count would mean another object in another process.
-        _living[self._shared_as] = self
+        living[self._shared_as] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _find, (self._shared_as,)

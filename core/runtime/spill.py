@@ -11,7 +11,7 @@ import xxhash
 
 from shardwright import storage
 from shardwright.errors import StorageError
-from shardwright.runtime.shared import SharedInProcess
+from shardwright.runtime.shared import SharedInProcess, living
 from shardwright.storage.local.store import LocalRangeReader, reporting
 
 _FILE_SPAN = 1 << 40  # The addresses that each file of a staged spill has to itself.
@@ -30,8 +30,8 @@ class Stretch(NamedTuple):
 class SpillFile(SharedInProcess):
     """One thread appends, and any may read.
 
-    Without a name, not even a kill leaves it behind. With one, a later process can open it again, and the
-    addresses that were pickled in this one hold there too.
+    Without a name, not even a kill leaves it behind. With one, a worker process or a later run can open it,
+    and the addresses that were pickled in this process hold there too.
     """
 
     closed = False  # Arrow asks, before it writes.
@@ -50,6 +50,9 @@ class SpillFile(SharedInProcess):
         self._reader = LocalRangeReader(self._place, self._file)
         self.size = self._sealed = self._reader.stat.size
         self._hash = xxhash.xxh3_64()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_reopened, (type(self), self.path)) if self.path else super().__reduce__()
 
     def append(self, pieces: Iterable[Any]) -> int:
         """Returns where the first piece starts."""
@@ -80,6 +83,13 @@ class SpillFile(SharedInProcess):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _reopened(kind: type[SpillFile], path: str) -> Any:
+    if found := living.get(path):
+        return found
+    os.stat(path)  # A file that is gone must not be made anew.
+    return kind(*os.path.split(path))
 
 
 def spill_beside(output: str | None, scratch: str | None) -> SpillFile:

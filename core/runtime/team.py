@@ -2,15 +2,13 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardwright.runtime.worker import POLL_SECONDS, Worker
+from shardwright.runtime.worker import POLL_SECONDS, Worker, end
 
 _RESULTS_AHEAD = 4  # Of one task. Its worker then waits for them to be taken.
-_SECONDS_TO_EXIT = 2.0
 
 
 class Ticket:
@@ -82,11 +80,3 @@ class Team:
                 break
             self._stalled.add(ticket)
         self._stalled.discard(ticket)
-
-
-def end(workers: Sequence[Worker]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_EXIT
-    for worker in workers:
-        worker.dismiss()
-    for worker in workers:
-        worker.reap(deadline)

@@ -1,4 +1,4 @@
-"""A process that runs users' Python, and its caller's end of the two pipes between them.
+"""A worker process, and its caller's end of the two pipes between them.
 
 It is started afresh, not forked from a process that has threads, and it never imports the caller's script.
 """
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,6 +22,7 @@ import pyarrow as pa
 from shardwright.errors import ShardwrightError
 
 POLL_SECONDS = 0.05
+_SECONDS_TO_EXIT = 2.0
 _START = f"import sys; sys.path[:] = sys.argv[5:]; from {__name__} import serve; serve(*sys.argv[1:5])"
 
 
@@ -38,12 +39,12 @@ class Worker:
         theirs = (their_in, their_out, lifeline)
         flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
         try:
-            # In a session of its own, since Ctrl-C is for the caller to answer.
+            # In a process group of its own, since Ctrl-C is for the caller to answer.
             self._process = subprocess.Popen(
                 [sys.executable, *flags, "-c", _START, *map(str, [*theirs, os.getpid(), *sys.path])],
                 stdin=subprocess.DEVNULL,
                 pass_fds=theirs,
-                start_new_session=True,
+                process_group=0,
             )
         finally:
             for descriptor in theirs:
@@ -102,6 +103,14 @@ class Worker:
             return WorkerLostError(f"exited with status {status}")
         names = {each.value: each.name for each in signal.Signals}
         return WorkerLostError(f"was killed by {names.get(-status, f'signal {-status}')}")
+
+
+def end(workers: Sequence[Worker]) -> None:
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    for worker in workers:
+        worker.dismiss()
+    for worker in workers:
+        worker.reap(deadline)
 
 
 def serve(*numbers: str) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -24,7 +23,6 @@ class Merger:
 
     def __init__(self) -> None:
         self._buffer: Bytes = np.empty(0, np.uint8)
-        self._twin: Merger | None = None
 
     def merge(self, blocks: Sequence[Block]) -> tuple[Keys, Records]:
         """Blocks that fit in memory together. The result is valid until the next merge."""
@@ -51,8 +49,7 @@ class Merger:
         spilled = [block.holding_entries() for block in held if isinstance(block, SpilledBlock)]
         if spilled and len(spilled) == len(held):
             window = min(max(_LEAST_WINDOW_BYTES, len(held) * _LEAST_READ_BYTES), WINDOW_BYTES)
-            windows = _in_windows(spilled, window)
-            yield from self._merge_ahead(windows) if 2 * window <= WINDOW_BYTES else self._merge_each(windows)
+            yield from self._merge_in_windows(spilled, window)
         elif held:
             yield self.merge(held)[1]
 
@@ -66,34 +63,17 @@ class Merger:
                     spilled.extend(spill.pack(block.keys, block.records()))
                 elif isinstance(block, SpilledBlock):
                     spilled.append(block)
-            yield from self._merge_each(_in_windows(spilled, WINDOW_BYTES))
+            yield from self._merge_in_windows(spilled, WINDOW_BYTES)
         finally:
             if spill:
                 spill.close()
 
-    def _merge_each(self, windows: Sequence[Sequence[Block]]) -> Iterator[Records]:
-        return (self.merge(window)[1] for window in windows)
-
-    def _merge_ahead(self, windows: Sequence[Sequence[Block]]) -> Iterator[Records]:
-        """Each window is fetched from the disk, into a second buffer, while the one before is used."""
-        self._twin = self._twin or Merger()
-        mergers = (self, self._twin)
-        with ThreadPoolExecutor(1) as thread:
-            ready = self.merge(windows[0])
-            for number, window in enumerate(windows[1:], 1):
-                following = thread.submit(mergers[number % 2].merge, window)
-                yield ready[1]
-                ready = following.result()
-            yield ready[1]
-
-
-def _in_windows(blocks: Sequence[SpilledBlock], window_bytes: int) -> list[list[Block]]:
-    cuts = _window_cuts(blocks, window_bytes)
-    windows = defaultdict(list)
-    for whole in blocks:
-        for number, part in whole.cut(cuts):
-            windows[number].append(part)
-    return [windows[number] for number in sorted(windows)]
+    def _merge_in_windows(self, blocks: Sequence[SpilledBlock], window_bytes: int) -> Iterator[Records]:
+        cuts, windows = _window_cuts(blocks, window_bytes), defaultdict(list)
+        for whole in blocks:
+            for number, part in whole.cut(cuts):
+                windows[number].append(part)
+        return (self.merge(windows[number])[1] for number in sorted(windows))
 
 
 def _drain(held: list[Block], rest: Iterator[Block]) -> Iterator[Block]:

@@ -65,12 +65,16 @@ class ShardWriter:
         closing, self._closing = self._closing, None
         return [closing.result()] if closing else []
 
-    def _close(self, files: ExitStack, shard: StagedShard, count: int) -> StagedShard:
-        files.close()
+    def keep(self, shard: StagedShard, count: int) -> StagedShard:
+        """Notes a shard that is durable, for the next run to find."""
         if self._checkpoints:
             name = f"{shard.split} {shard.number} {count}"
             self._checkpoints.keep([name], shard, [shard.file.stretch, shard.index.stretch])
         return shard
+
+    def _close(self, files: ExitStack, shard: StagedShard, count: int) -> StagedShard:
+        files.close()
+        return self.keep(shard, count)
 
     def _copy(self, staged: StagedFile) -> StagedFile:
         url = self._target.new_staged_url()

@@ -1,5 +1,6 @@
 """Starting Beam and Arrow quietly and quickly. For a small file, its start is nearly all of the time."""
 
+import gc
 import importlib
 import logging
 import sys
@@ -42,6 +43,16 @@ def import_arrow_without_pandas() -> None:
     """Arrow loads pandas when it first converts a value, in case that is a Series. Only maps make those."""
     with _Hiding("pandas"):
         importlib.import_module("pyarrow").array([])
+
+
+def start_worker_process() -> None:
+    """For one that takes over tasks. Only its parent knows how fsspec is set up, so it must not use that."""
+    global may_skip_connectors
+    may_skip_connectors = True
+    gc.set_threshold(500_000, 20, 20)
+    sys.meta_path.insert(0, _Hiding("fsspec"))
+    import_arrow_without_pandas()
+    import_beam(for_local_run=True)
 
 
 class _Hiding:

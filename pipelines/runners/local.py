@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
 from shardwright.pipelines.runners import Build, Submission
-from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam
+from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam, start_worker_process
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import SupervisedProgress
 
@@ -24,7 +24,7 @@ _LOCAL_FLAGS = ("--direct_num_workers", "--direct_runner_bundle_repeat", "--prof
 
 
 class LocalRunner:
-    """Threads beat processes here, since the kernel and Arrow release the GIL. Only a map gets processes."""
+    """The kernel and Arrow release the GIL. Where threads still wait for it, the executor adds processes."""
 
     def __init__(self, job: Job, runtime: Runtime) -> None:
         assert isinstance(runtime.progress, SupervisedProgress)
@@ -53,7 +53,8 @@ class LocalRunner:
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-            self._runtime.executor.workers = workers = job.workers or default_workers()
+            workers = job.workers or default_workers()
+            self._runtime.executor.use(workers, start_worker_process)
             flags = [f"--direct_num_workers={workers}", "--no_pipeline_type_check", *job.beam]
             pipeline = new_pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
             build(pipeline)

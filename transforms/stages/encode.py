@@ -6,15 +6,9 @@ from typing import Any
 from shardwright.plan.scan import Scan
 from shardwright.shuffle.blocks import InShuffle
 from shardwright.shuffle.sorter import Sorter
-from shardwright.steps.map.step import RowMap
-from shardwright.steps.stage import Stage
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.scanning import ScanFn
+from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
 from shardwright.writing.encoder import BlockEncoder, SplitBlock
-
-
-def _runs_users_code(stage: Stage) -> bool:
-    return isinstance(stage.operator, RowMap) or bool(stage.step and stage.step.effects.is_own)
 
 
 class EncodeFn(ScanFn):
@@ -25,7 +19,7 @@ class EncodeFn(ScanFn):
         assert self.output is not None
         if self._encoder is None:
             # A user's code may fill the buffers that it has handed over again.
-            joins = not any(_runs_users_code(stage) for stage in scan.stages)
+            joins = not any(map(runs_users_code, scan.stages))
             self._sorter = self._sorter or Sorter()
             carrier = self.spill() or InShuffle()
             self._encoder = BlockEncoder(

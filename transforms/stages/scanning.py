@@ -1,11 +1,12 @@
 """One pass over a table's rows."""
 
+import copy
 import dataclasses
 import functools
 import itertools
 import pickle
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -17,11 +18,14 @@ from apache_beam.transforms.window import GlobalWindows
 from shardwright.base.pickling import dumps_by_value
 from shardwright.plan.scan import AnyChunk, Scan
 from shardwright.runtime.checkpoints import Checkpoints
+from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import CONVERTING, Place
 from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.spill import Stretch
 from shardwright.shuffle.blocks import InStaging, OnDisk
 from shardwright.sources.model import Chunk
 from shardwright.steps.map.step import RowMap
+from shardwright.steps.stage import Stage
 from shardwright.storage.reads import Reads, first_changed, lines_in
 from shardwright.table.account import RowPlace
 from shardwright.table.rows import ROW_BITS, Rows
@@ -30,6 +34,8 @@ from shardwright.transforms.stages.plumbing import count, log_notices, new_spill
 from shardwright.transforms.stages.sharing import Share
 from shardwright.writing.output import Output
 from shardwright.writing.rejects import RejectLog, Tally
+
+_SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
 
 
 def place_of(chunk: Any) -> Place:
@@ -55,10 +61,19 @@ class Scanned(NamedTuple):
     scan: beam.PCollection
 
 
+class _Finished(NamedTuple):
+    """What a pass made of some whole chunks. A checkpoint holds one, and a worker process sends one back."""
+
+    made: list[bytes]  # Pickled.
+    tally: Tally
+    rows: int
+
+
 class ScanFn(beam.DoFn):
     """Scans each chunk up to the node `until`, and gives the rows to `use`.
 
     At a checkpoint it calls `finish` and then `start_bundle`, just as if one bundle ended and another began.
+    The chunks between two checkpoints may go to a copy of it in a worker process.
     """
 
     phase = CONVERTING
@@ -97,6 +112,9 @@ class ScanFn(beam.DoFn):
         scanning = beam.ParDo(self, AsSingleton(table.scan)).with_outputs("tally", main="main")
         return table.chunks | f"{label}: share" >> Share(self.runtime, place_of) | label >> scanning
 
+    def setup(self) -> None:
+        self._unused = copy.copy(self)
+
     def teardown(self) -> None:
         self.runtime.executor.rest()
 
@@ -104,42 +122,81 @@ class ScanFn(beam.DoFn):
         self.log = RejectLog(self.output, self.is_final)
         self._names: list[str | None] = []  # Of the chunks since the last checkpoint.
         self._made: list[bytes] = []
-        self._started = time.monotonic()
+        self._rows, self._started = 0, time.monotonic()
 
     def process(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
-        name, checkpoints = None if isinstance(chunk, Rows) else chunk.name, self._checkpoints
+        name, checkpoints = _name_of(chunk), self._checkpoints
         with self.runtime.progress.step(place_of(chunk)):
             self.runtime.progress.check(place_of(chunk))
-            self._total = self._total or Tally()
+            if self._total is None:
+                self._begin(scan)
             if checkpoints:
                 checkpoints.begin(scan.outline, lambda kept: self._trusts(kept, chunk, scan))
                 if found := checkpoints.find(name):
                     yield from self._take_up(found.value()) if name == found.names[0] else ()
                     return
-            self._names.append(None)  # Until the chunk is whole, since a failure may not end the bundle.
-            yield from self._noted(self._scan(chunk, scan))
-            self._names[-1] = name
-            if checkpoints and time.monotonic() - self._started >= self.checkpoint_seconds:
-                yield from self._checkpoint()
+            if name and not self._names and self._delegate.is_ready():
+                self._waiting.append(chunk)
+            else:
+                yield from self._scan_here(chunk)
+        if len(self._waiting) >= self._chunks_together:
+            yield from self._send()
 
-    def _scan(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
-        runtime, place, self.chunk = self.runtime, place_of(chunk), chunk
+    def finish_bundle(self) -> Iterator[Any]:
+        if self._total is None:
+            return
+        yield from map(GlobalWindows.windowed_value, self._send())
+        if self._names:
+            with self.runtime.progress.step():
+                yield from map(GlobalWindows.windowed_value, self._checkpoint())
+        tally, self._total, self._spill = self._total, None, None
+        self._delegate.close()
+        del self._scan  # It may hold a whole table to look rows up in.
+        pa.default_memory_pool().release_unused()  # Or it would add to the peak of the next pass.
+        if self.is_final:
+            count("rows_read", tally.read)
+            count("rows_rejected", tally.rejects.total())
+            count("rows_dropped", tally.dropped)
+            if self.output is None:
+                log_notices(tally.notices)
+            yield TaggedOutput("tally", GlobalWindows.windowed_value(tally))
+
+    def _begin(self, scan: Scan) -> None:
+        self._scan, self._total = scan, Tally()
+        self._waiting: list[AnyChunk] = []  # For the worker process.
+        self._chunks_together = 1
+        may_send = self._checkpoints and not any(map(runs_users_code, scan.stages))
+        self._delegate = Delegate(self.runtime.executor.pool if may_send else None, self._twin)
+        self._delegate.stop_unless_local(*(file.url for file in scan.input_files))
+        self._delegate.stop_unless_local(*[self.output.folder] if self.output else [])
+
+    def _scan_here(self, chunk: AnyChunk) -> Iterator[Any]:
+        self._names.append(None)  # Until the chunk is whole, since a failure may not end the bundle.
+        with self._delegate.measuring():
+            yield from self._noted(self._scan_chunk(chunk))
+        self._names[-1] = _name_of(chunk)
+        if self._checkpoints and time.monotonic() - self._started >= self.checkpoint_seconds:
+            yield from self._checkpoint()
+
+    def _scan_chunk(self, chunk: AnyChunk) -> Iterator[Any]:
+        progress, scan, place, self.chunk = self.runtime.progress, self._scan, place_of(chunk), chunk
         if any(isinstance(stage.operator, RowMap) for stage in scan.stages):
             leave_random_to_users()
 
         def after_batch(rows: int) -> None:
             self.log.after_batch()
-            runtime.progress.advance(self.phase, rows)
+            self._rows += rows
+            progress.advance(self.phase, rows)
 
         def after_piece(last: RowPlace | None) -> None:
             if last:
                 self.log.after_batch(last)
-            runtime.progress.check(place)
+            progress.check(place)
 
         def batches() -> Generator[Rows, None, None]:
             for rows in scan.rows(chunk, self.log.account, self.until, after_batch):
                 yield rows
-                runtime.progress.check(place)
+                progress.check(place)
 
         self.log.account.after_piece = after_piece
         self.log.kept_columns = self.kept_columns(scan)
@@ -151,9 +208,9 @@ class ScanFn(beam.DoFn):
             self.put_reads_aside()
         del self.chunk
 
-    def _trusts(self, kept: Iterator[tuple[list[bytes], Tally]], chunk: AnyChunk, scan: Scan) -> bool:
+    def _trusts(self, kept: Iterator[_Finished], chunk: AnyChunk, scan: Scan) -> bool:
         """One changed file voids the whole pass, since a map may have read it once for all its chunks."""
-        reads = functools.reduce(Reads.merge, (tally.reads for _, tally in kept), Reads())
+        reads = functools.reduce(Reads.merge, (each.tally.reads for each in kept), Reads())
         try:
             changed = first_changed(itertools.chain(reads.lines, *map(lines_in, reads.parts)))
         except (FileNotFoundError, ValueError):
@@ -167,34 +224,66 @@ class ScanFn(beam.DoFn):
             yield each
 
     def _checkpoint(self) -> Iterator[Any]:
-        assert self._total is not None
         names, self._names = self._names, [None]
         yield from self._noted(self.finish())
+        finished, stretches = self._sealed()
         if self._checkpoints:
-            stretches = [each.stretch for each in self.log.staged]
-            stretches += [self._spill.seal()] if isinstance(self._spill, OnDisk) else []
-            self._checkpoints.keep(names, (self._made, self.log.account), stretches)
-        self._total.merge(self.log.account)
-        self.start_bundle()
+            self._checkpoints.keep(names, finished, stretches)
 
-    def _take_up(self, kept: tuple[list[bytes], Tally]) -> Iterator[Any]:
+    def _sealed(self) -> tuple[_Finished, list[Stretch]]:
         assert self._total is not None
-        self._total.merge(kept[1])
-        self.runtime.progress.advance(self.phase, kept[1].read)
-        return map(pickle.loads, kept[0])
+        stretches = [each.stretch for each in self.log.staged]
+        stretches += [self._spill.seal()] if isinstance(self._spill, OnDisk) else []
+        finished = _Finished(self._made, self.log.account, self._rows)
+        self._total.merge(finished.tally)
+        self.start_bundle()
+        return finished, stretches
 
-    def finish_bundle(self) -> Iterator[Any]:
-        if self._names:
-            with self.runtime.progress.step():
-                yield from map(GlobalWindows.windowed_value, self._checkpoint())
-        tally, self._total, self._spill = self._total, None, None
-        if tally is None:
+    def _take_up(self, finished: _Finished) -> Iterator[Any]:
+        assert self._total is not None
+        self._total.merge(finished.tally)
+        self.runtime.progress.advance(self.phase, finished.rows)
+        return map(pickle.loads, finished.made)
+
+    def _send(self) -> Iterator[Any]:
+        """Has the worker process scan the waiting chunks. If it fails, they are scanned here."""
+        progress, started = self.runtime.progress, time.monotonic()
+        chunks, self._waiting = self._waiting, []
+        if not (chunks and self._checkpoints):
             return
-        pa.default_memory_pool().release_unused()  # Or it would add to the peak of the next pass.
-        if self.is_final:
-            count("rows_read", tally.read)
-            count("rows_rejected", tally.rejects.total())
-            count("rows_dropped", tally.dropped)
-            if self.output is None:
-                log_notices(tally.notices)
-            yield TaggedOutput("tally", GlobalWindows.windowed_value(tally))
+        first = min(map(place_of, chunks))
+        with progress.step(first):
+            if answer := self._delegate.call(lambda: progress.check(first), chunks):
+                self._checkpoints.keep(list(map(_name_of, chunks)), *answer)
+                yield from self._take_up(answer[0])
+                is_quick = time.monotonic() - started < _SECONDS_TOGETHER
+                self._chunks_together = 2 * len(chunks) if is_quick else len(chunks) // 2 + 1
+                return
+        for chunk in chunks:
+            with progress.step(place_of(chunk)):
+                progress.check(place_of(chunk))
+                yield from self._scan_here(chunk)
+
+    def _twin(self) -> Callable[[list[AnyChunk]], Any]:
+        """What a worker process calls: a copy of this that shares nothing, with a scratch file of its own."""
+        assert self._checkpoints is not None
+        pa.default_memory_pool().release_unused()  # This thread has no more use for its batches' memory.
+        twin = copy.copy(self._unused)
+        twin.runtime, twin._checkpoints, twin._scan, twin._total = Runtime(), None, self._scan, Tally()
+        twin._spill = self._checkpoints.new_spill(OnDisk)
+        return twin._scan_alone
+
+    def _scan_alone(self, chunks: list[AnyChunk]) -> tuple[_Finished, list[Stretch]]:
+        self.start_bundle()
+        for chunk in chunks:
+            self._made += map(dumps_by_value, self._scan_chunk(chunk))
+        self._made += map(dumps_by_value, self.finish())
+        return self._sealed()
+
+
+def runs_users_code(stage: Stage) -> bool:
+    return isinstance(stage.operator, RowMap) or bool(stage.step and stage.step.effects.is_own)
+
+
+def _name_of(chunk: AnyChunk) -> str | None:
+    return None if isinstance(chunk, Rows) else chunk.name

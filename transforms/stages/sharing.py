@@ -7,10 +7,8 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
-from shardwright.runtime.executor import Executor
 from shardwright.runtime.machine import default_workers
-from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.scratch import Scratch
+from shardwright.runtime.runtime import Executor, Runtime, Scratch
 from shardwright.runtime.shared import SharedInProcess
 
 Key = Callable[[Any], Any]

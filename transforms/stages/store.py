@@ -1,6 +1,6 @@
 """From sorted blocks to a committed dataset."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,11 @@ from shardwright.errors import DataError
 from shardwright.example.compact import RecordFramer
 from shardwright.plan.scan import Scan
 from shardwright.records.records import Records
+from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import WRITING
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
+from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import Block, Carrier, InShuffle, carrying
 from shardwright.shuffle.merge import Merger
 from shardwright.shuffle.sorter import RUN_BYTES
@@ -27,7 +29,7 @@ from shardwright.writing.options import OTHERS
 from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally
 from shardwright.writing.sharding import ShardPlan, plan_shards
-from shardwright.writing.shards import ShardWriter, StagedShard
+from shardwright.writing.shards import ShardWriter, StagedShard, stage_shard
 
 # With more shards than this, a run's share of one shard is so small that two rounds cost less than one.
 MOST_SHARDS_IN_ONE_ROUND = 1024
@@ -150,30 +152,47 @@ class _WriteShardFn(_MergingFn):
     def start_bundle(self) -> None:
         super().start_bundle()
         self._writer = ShardWriter(self._target, self._checkpoints)
+        self._delegate = Delegate(self._runtime.executor.pool if self._checkpoints else None, self._twin)
+        self._delegate.stop_unless_local(self._target.folder)
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: ShardPlan, scan: Scan) -> Iterator[Any]:
         (split, number), blocks = group
-        with self._runtime.progress.step():
-            if earlier := self._writer.find(split, number, plan.splits[split].shards):
-                self._runtime.progress.advance(WRITING, earlier.records)
-                return iter([earlier])
-            pieces = self._pieces(blocks, RecordFramer(scan.schema))
-            durable = self._writer.write(split, number, plan.splits[split].shards, pieces)
+        place, progress = (split, number, plan.splits[split].shards), self._runtime.progress
+        with progress.step():
+            shard = self._writer.find(*place)
+            if not shard and self._delegate.is_ready():
+                shard = self._delegate.call(progress.check, place, blocks := list(blocks), scan.schema)
+                shard = shard and self._writer.keep(shard, place[2])
+            if shard:
+                progress.advance(WRITING, shard.records)
+            durable = [shard] if shard else self._writer.write(*place, self._pieces(blocks, scan.schema))
         return map(_counted, durable)
 
     def finish_bundle(self) -> Iterator[Any]:
         super().finish_bundle()
+        self._delegate.close()
         with self._runtime.progress.step():
             durable = self._writer.finish()
         del self._writer  # Ends its thread.
         return map(GlobalWindows.windowed_value, map(_counted, durable))
 
-    def _pieces(self, blocks: Iterable[Block], expander: RecordFramer) -> Iterator[Records]:
+    def _pieces(self, blocks: Iterable[Block], schema: Schema) -> Iterator[Records]:
+        framer = RecordFramer(schema)
         for run in self._merger.merge_all(self._at_hand(blocks)):
-            for piece in expander.pieces(run):
+            for piece in framer.pieces(run):
                 self._runtime.progress.check()
                 yield piece
                 self._runtime.progress.advance(WRITING, len(piece))
+
+    def _twin(self) -> Callable[..., StagedShard]:
+        """What a worker process calls."""
+        twin = _WriteShardFn(self._target, Runtime())
+        twin._merger = Merger()
+        return twin._write_alone
+
+    def _write_alone(self, place: tuple[str, int, int], blocks: list[Block], schema: Schema) -> StagedShard:
+        with stage_shard(self._target, *place, self._pieces(blocks, schema)) as shard:
+            return shard
 
 
 def _counted(shard: StagedShard) -> StagedShard:

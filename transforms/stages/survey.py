@@ -1,13 +1,15 @@
 """The first pass over the input: exact chunks, and what their columns hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
+from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import CONVERTING, SURVEYING, Place
 from shardwright.runtime.runtime import Runtime
 from shardwright.sources.model import Chunk, Reading
@@ -17,8 +19,9 @@ from shardwright.transforms.stages.plumbing import MergeAll, in_step
 from shardwright.transforms.stages.scanning import place_of
 from shardwright.transforms.stages.sharing import Share, spread_on_a_cluster
 
-_FILES_TOGETHER = 256
 LEAST_BYTES_KEPT = 1 << 20  # A smaller file is surveyed again sooner than its survey is kept.
+
+_FILES_TOGETHER, _FILES_SENT_TOGETHER = 256, 32
 
 
 class SurveyFiles(beam.PTransform):
@@ -29,112 +32,127 @@ class SurveyFiles(beam.PTransform):
         self._reading, self._runtime = reading, runtime
 
     def expand(self, files: beam.PCollection) -> Any:
-        runtime = self._runtime
-        survey = _FileSurvey(self._reading, runtime)
-        if self._reading.options.limit:
-            gathered = (
+        runtime, reading = self._runtime, self._reading
+        if reading.options.limit:
+            grouped = (
                 files | "By split" >> beam.Map(lambda file: (file.split or "", file)) | beam.GroupByKey()
             )
-            settle: Any = survey.first_rows
         else:
             files = spread_on_a_cluster(runtime, files, "Spread files", lambda file: file.index)
-            planned = files | "Cut into chunks" >> beam.FlatMap(in_step(runtime, survey.plan))
-            gathered = (
-                spread_on_a_cluster(runtime, planned, "Spread chunks", _Planned.place)
-                | "Share chunks" >> Share(runtime, _Planned.place)
-                | "Survey chunks" >> beam.ParDo(_SurveyFn(self._reading, runtime))
+            parts = files | "Cut into chunks" >> beam.FlatMap(in_step(runtime, _parts_of), reading, runtime)
+            grouped = (
+                spread_on_a_cluster(runtime, parts, "Spread chunks", _place)
+                | "Share chunks" >> Share(runtime, _place)
+                | "Survey chunks" >> beam.ParDo(_SurveyFn(reading, runtime))
                 | "Gather by file" >> beam.GroupByKey()
             )
-            settle = survey.settle
-        settling = beam.FlatMap(in_step(runtime, settle)).with_outputs("findings", main="chunks")
-        settled = gathered | "Settle chunks" >> settling
+        combining = beam.FlatMap(in_step(runtime, _combined), reading, runtime)
+        surveyed = grouped | "Combine surveys" >> combining.with_outputs("findings", main="chunks")
         return (
-            spread_on_a_cluster(runtime, settled.chunks, "Spread settled chunks", place_of),
-            settled.findings | "Merge findings" >> MergeAll(Findings),
+            spread_on_a_cluster(runtime, surveyed.chunks, "Spread surveyed chunks", place_of),
+            surveyed.findings | "Merge findings" >> MergeAll(Findings),
         )
 
 
-class _Planned(NamedTuple):
-    chunk: Chunk
-    is_whole_file: bool
+def _parts_of(file: InputFile, reading: Reading, runtime: Runtime) -> Sequence[InputFile | Chunk]:
+    """A small file stays whole, and is planned where it is surveyed."""
+    parts = [file] if file.size < LEAST_BYTES_KEPT and not file.database else plan_file(file, reading)
+    runtime.progress.expect(SURVEYING, len(parts))
+    return parts
 
-    def place(self) -> Place:
-        return place_of(self.chunk)
+
+def _place(part: InputFile | Chunk) -> Place:
+    return place_of(part) if isinstance(part, Chunk) else (part.index, 0)
 
 
 @dataclass
-class _Settled:
+class _SmallFiles:
+    """Many travel together, since their findings are dear to pickle."""
+
+    indices: list[int] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
 
+    def merge(self, other: "_SmallFiles") -> "_SmallFiles":
+        self.indices += other.indices
+        self.chunks += other.chunks
+        self.findings.merge(other.findings)
+        return self
+
+
+def _surveyed(reading: Reading, parts: Sequence[Any]) -> Any:
+    """Of one chunk, its survey in a list. Of whole files, all that they tell."""
+    if isinstance(parts[0], Chunk):
+        return [survey_chunk(parts[0], reading)]
+    small = _SmallFiles()
+    for file in parts:
+        surveys = [(chunk, survey_chunk(chunk, reading)) for chunk in plan_file(file, reading)]
+        small.merge(_SmallFiles([file.index], *combine_surveys(surveys, reading)))
+    return small
+
 
 class _SurveyFn(beam.DoFn):
-    """A file of one chunk is settled at once. Many such travel together, since a survey is dear to pickle."""
-
     def __init__(self, reading: Reading, runtime: Runtime) -> None:
         self._reading, self._runtime = reading, runtime
         self._checkpoints = runtime.next_pass("surveyed chunk")
 
     def start_bundle(self) -> None:
-        self._settled, self._files = _Settled(), list[int]()
+        self._small, self._waiting = _SmallFiles(), list[InputFile]()
+        self._delegate = Delegate(self._runtime.executor.pool, lambda: partial(_surveyed, self._reading))
 
-    def process(self, planned: _Planned) -> Iterator[tuple[int, Any]]:
-        chunk = planned.chunk
-        with self._runtime.progress.step():
-            self._runtime.progress.check()
-            surveyed = chunk, self._survey(chunk)
-            self._runtime.progress.advance(SURVEYING, 1)
-            if planned.is_whole_file:
-                chunks, findings = combine_surveys([surveyed], self._reading)
-                self._settled.chunks += chunks
-                self._settled.findings.merge(findings)
-                self._files.append(chunk.file.index)
-        if not planned.is_whole_file:
-            yield chunk.file.index, surveyed
-        elif len(self._files) == _FILES_TOGETHER:
-            yield self._take()
+    def process(self, part: InputFile | Chunk) -> Iterator[tuple[int, Any]]:
+        self._delegate.stop_unless_local((part.file if isinstance(part, Chunk) else part).url)
+        if isinstance(part, Chunk):
+            yield part.file.index, (part, self._survey_of(part))
+            return
+        self._waiting.append(part)
+        if len(self._waiting) == _FILES_SENT_TOGETHER or not self._delegate.is_ready():
+            yield from self._survey_waiting(_FILES_TOGETHER)
 
     def finish_bundle(self) -> Iterator[Any]:
-        if self._files:
-            yield GlobalWindows.windowed_value(self._take())
+        yield from map(GlobalWindows.windowed_value, self._survey_waiting(1))
+        self._delegate.close()
 
-    def _survey(self, chunk: Chunk) -> Any:
-        if self._checkpoints is None or chunk.file.size < LEAST_BYTES_KEPT:
-            return survey_chunk(chunk, self._reading)
-        self._checkpoints.begin()
-        name = ascii((chunk.file, chunk.name))
-        if found := self._checkpoints.find(name):
-            return found.value()
-        if (survey := survey_chunk(chunk, self._reading)) is not None:
-            self._checkpoints.keep([name], survey)
+    def _survey_of(self, chunk: Chunk) -> Any:
+        name, checkpoints = ascii((chunk.file, chunk.name)), self._checkpoints
+        with self._runtime.progress.step():
+            if checkpoints:
+                checkpoints.begin()
+                if found := checkpoints.find(name):
+                    self._runtime.progress.advance(SURVEYING, 1)
+                    return found.value()
+            if (survey := self._survey([chunk])[0]) is not None and checkpoints:
+                checkpoints.keep([name], survey)
         return survey
 
-    def _take(self) -> tuple[int, _Settled]:
-        taken = self._files[0], self._settled
-        self.start_bundle()
-        return taken
+    def _survey_waiting(self, least: int) -> Iterator[tuple[int, _SmallFiles]]:
+        """Hands the surveyed files on, once there are `least` of them."""
+        if self._waiting:
+            self._small.merge(self._survey(self._waiting))
+            self._waiting = []
+        if len(self._small.indices) >= least:
+            yield self._small.indices[0], self._small
+            self._small = _SmallFiles()
+
+    def _survey(self, parts: Sequence[InputFile | Chunk]) -> Any:
+        progress = self._runtime.progress
+        with progress.step():
+            progress.check()
+            if not (found := self._delegate.call(progress.check, parts)):
+                with self._delegate.measuring():
+                    found = _surveyed(self._reading, parts)
+            progress.advance(SURVEYING, len(parts))
+        return found
 
 
-@dataclass
-class _FileSurvey:
-    reading: Reading
-    runtime: Runtime
-
-    def plan(self, file: InputFile) -> list[_Planned]:
-        chunks = plan_file(file, self.reading)
-        self.runtime.progress.expect(SURVEYING, len(chunks))
-        return [_Planned(chunk, len(chunks) == 1) for chunk in chunks]
-
-    def settle(self, of_a_file: tuple[int, Iterable[Any]]) -> Iterator[Any]:
-        match list(of_a_file[1]):
-            case [_Settled(chunks, findings)]:
-                return self._outputs(chunks, findings)
-            case surveys:
-                return self._outputs(*combine_surveys(surveys, self.reading))
-
-    def first_rows(self, files_of_a_split: tuple[Any, Iterable[Any]]) -> Iterator[Any]:
-        return self._outputs(*survey_first_rows(files_of_a_split[1], self.reading))
-
-    def _outputs(self, chunks: list[Chunk], findings: Findings) -> Iterator[Any]:
-        self.runtime.progress.expect(CONVERTING, sum(chunk.rows for chunk in chunks))
-        return iter([*chunks, TaggedOutput("findings", findings)])
+def _combined(group: tuple[Any, Iterable[Any]], reading: Reading, runtime: Runtime) -> list[Any]:
+    """Takes a split's files under --limit, and otherwise one file's surveys or some small files."""
+    match list(group[1]):
+        case files if reading.options.limit:
+            chunks, findings = survey_first_rows(files, reading)
+        case [_SmallFiles(_, chunks, findings)]:
+            pass
+        case surveys:
+            chunks, findings = combine_surveys(surveys, reading)
+    runtime.progress.expect(CONVERTING, sum(chunk.rows for chunk in chunks))
+    return [*chunks, TaggedOutput("findings", findings)]
