@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright import _kernel
@@ -236,19 +237,29 @@ def weigh_backslashes(data: Any, grammar: Grammar) -> int:
 
 def first_swallowing(data: memoryview, places: Edges, lines: int, grammar: Grammar) -> int | None:
     """The line of the first row whose own lines would each be a row, as between two stray quotes."""
-    spans = np.diff(places[:, LINE].astype(np.int64), append=lines)
-    for start, end, line in places[spans > 1][:, [START, END, LINE]].tolist():
+    long = places[np.diff(places[:, LINE].astype(np.int64), append=lines) > 1]
+    for start, end, line in long[_has_cells_enough(data, long, grammar)][:, [START, END, LINE]].tolist():
         if _is_rows(bytes(data[start:end]), grammar):
             return int(line)
     return None
 
 
+def _has_cells_enough(data: memoryview, places: Edges, grammar: Grammar) -> npt.NDArray[np.bool_]:
+    """Which records have the delimiters of two rows. Those of prose, with a space after them, are no sign."""
+    text = np.frombuffer(data, np.uint8)
+    delimiters = np.flatnonzero(text == ord(grammar.delimiter))
+    spaced = delimiters[text.take(delimiters + 1, mode="clip") == ord(" ")]
+    count, in_prose = (
+        np.diff(np.searchsorted(found, places[:, [START, END]])).ravel() for found in (delimiters, spaced)
+    )
+    is_prose = (2 * in_prose >= count) & (grammar.delimiter != "\t" and not grammar.trim)
+    enough: npt.NDArray[np.bool_] = (count >= 2 * (grammar.width - 1)) & ~is_prose
+    return enough
+
+
 def _is_rows(text: bytes, grammar: Grammar) -> bool:
     delimiter, quote = grammar.delimiter.encode(), grammar.quote.encode()
-    is_tabbed, count = delimiter == b"\t", text.count(delimiter)
-    # Prose puts a space after its commas, and a writer that quotes its cells doubles the quotes in them.
-    is_prose = not (is_tabbed or grammar.trim) and 2 * text.count(delimiter + b" ") >= count
-    if count < 2 * (grammar.width - 1) or is_prose or quote * 2 in text or quote not in text:
+    if quote * 2 in text or quote not in text:  # A writer that quotes its cells doubles the quotes in them.
         return False
     rows = [line.split(delimiter) for line in text.splitlines() if line]
     numbers = [place for place, cell in enumerate(rows[0]) if _NUMBER.fullmatch(cell)]
@@ -258,4 +269,4 @@ def _is_rows(text: bytes, grammar: Grammar) -> bool:
         and all(_NUMBER_OR_GAP.fullmatch(row[place]) for place in numbers if place < len(row))
         for row in rows
     )
-    return fitting >= _FITTING * len(rows) and len(rows) > (1 if is_tabbed or numbers else 2)
+    return fitting >= _FITTING * len(rows) and len(rows) > (1 if delimiter == b"\t" or numbers else 2)
