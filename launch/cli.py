@@ -94,11 +94,8 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    # Importing Beam makes a great many objects and no garbage.
-    gc.set_threshold(500_000, 20, 20)
+    beam_start.claim_process()
     logging.getLogger().addHandler(logging.NullHandler())  # Beam and its job servers log there too.
-    beam_start.may_skip_connectors = True
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that only spin.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:

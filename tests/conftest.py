@@ -1,6 +1,7 @@
 """Keeps every test on loopback, and holds the fixtures that all suites share."""
 
 import gc
+import math
 import os
 from pathlib import Path
 
@@ -20,6 +21,16 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def work_stays_in_threads():
+    """A test's patches would not reach a worker process, and whether one starts depends on timing."""
+    from shardwright.runtime import pool
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "SECONDS_MEASURED", math.inf)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """Starting Beam and Arrow quietly and quickly. For a small file, its start is nearly all of the time."""
 
+import ctypes
 import gc
 import importlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,9 +23,23 @@ _CONNECTORS = (
     "pandas",
     "pymongo",
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-# Set by the command line. A library call leaves Beam whole, since its caller may want the rest.
-may_skip_connectors = False
+# A library call leaves Beam whole, since its caller may want the rest.
+_may_skip_connectors = False
+
+
+def claim_process() -> None:
+    """Tunes a process that is ours alone: the command's, or a worker's."""
+    global _may_skip_connectors
+    _may_skip_connectors = True
+    gc.set_threshold(500_000, 20, 20)  # Importing Beam makes a great many objects and no garbage.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that only spin.
+    # Memory that goes back to the system after a batch costs a fault for each page of the next.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def import_beam(for_local_run: bool) -> None:
@@ -47,9 +63,7 @@ def import_arrow_without_pandas() -> None:
 
 def start_worker_process() -> None:
     """For one that takes over tasks. Only its parent knows how fsspec is set up, so it must not use that."""
-    global may_skip_connectors
-    may_skip_connectors = True
-    gc.set_threshold(500_000, 20, 20)
+    claim_process()
     sys.meta_path.insert(0, _Hiding("fsspec"))
     import_arrow_without_pandas()
     import_beam(for_local_run=True)
@@ -59,7 +73,7 @@ class _Hiding:
     """Makes modules that are not loaded yet seem absent. Cython would take None in `sys.modules` for one."""
 
     def __init__(self, *names: str) -> None:
-        self._names = names if may_skip_connectors else ()
+        self._names = names if _may_skip_connectors else ()
 
     def __enter__(self) -> None:
         sys.meta_path.insert(0, self)

@@ -1,13 +1,14 @@
-"""The bytes do not depend on chunking, merge order, workers or runner."""
+"""The bytes do not depend on chunking, merge order, workers, processes or runner."""
 
 from shardwright.plan import holding, plan
 from shardwright.shuffle import groups, lookup
 from shardwright.sources import model
 from shardwright.steps.registry import parse_steps
 from shardwright.transforms import Apply, ReadTable, WriteDataset
-from shardwright.transforms.stages import plumbing
+from shardwright.transforms.stages import plumbing, survey
 from tests.support.jobs import files_in
 from tests.support.pipelines import pipeline
+from tests.support.resuming import in_processes
 
 
 def test_small_chunks_on_other_workers_give_the_same_bytes(job, written, monkeypatch):
@@ -17,7 +18,10 @@ def test_small_chunks_on_other_workers_give_the_same_bytes(job, written, monkeyp
     monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
     monkeypatch.setattr(plan, "_HELD_INPUT_BYTES", range(1 << 30))
     if len(job.rows) % 3 == 0:
+        monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
+        calls = in_processes(monkeypatch)
         job.run("cut", workers=2)
+        assert calls and all(calls)
     else:
         if len(job.rows) % 3 == 1:  # As on Flink and Spark, where rows and records wait in staging.
             monkeypatch.setattr(plumbing, "PortableRunner", object)

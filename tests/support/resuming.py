@@ -1,11 +1,13 @@
-"""Stand-ins for a kill that need no new process. tests/integration/test_kills.py has real ones."""
+"""Control over checkpoints and worker processes. tests/integration/test_kills.py has real kills."""
 
 import itertools
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
 
 from shardwright.runtime.checkpoints import Checkpoints
+from shardwright.runtime.pool import Delegate, Pool
 from shardwright.transforms.stages import fit, scanning, survey
 
 
@@ -19,6 +21,29 @@ def at_every_chunk(monkeypatch, rng=None):
     monkeypatch.setattr(scanning.ScanFn, "checkpoint_seconds", seconds)
     monkeypatch.setattr(fit._SummarizeFn, "checkpoint_seconds", seconds)
     monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
+
+
+def in_processes(monkeypatch, before_call=lambda delegate: None):
+    """All that may go to a worker process does. Gives a list that says of each call whether it succeeded."""
+    take, call, calls = Pool.take, Delegate.call, []
+
+    def wait_and_take(pool):
+        pool.is_wanted, deadline = True, time.monotonic() + 60
+        while not (worker := take(pool)) and all(calls):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return worker
+
+    def noted(delegate, *given):
+        if not delegate.is_ready():
+            return None
+        before_call(delegate)
+        calls.append(bool(result := call(delegate, *given)))
+        return result
+
+    monkeypatch.setattr(Pool, "take", wait_and_take)
+    monkeypatch.setattr(Delegate, "call", noted)
+    return calls
 
 
 @contextmanager

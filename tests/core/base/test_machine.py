@@ -39,10 +39,10 @@ def workers_with(tmp_path, monkeypatch):
         ({"cpu.max": "250000 100000"}, 3),
         ({"cpu.max": "10000 100000"}, 1),
         ({"cpu.max": "12800000 100000"}, 64),
-        ({"memory.max": 2 * GIB}, 7),
-        ({"memory.max": 8 * GIB, "memory.high": GIB}, 3),
+        ({"memory.max": 2 * GIB}, 4),
+        ({"memory.max": 8 * GIB, "memory.high": GIB}, 2),
         ({"memory.max": GIB // 8}, 1),
-        ({"cpu.max": "800000 100000", "memory.max": GIB}, 3),
+        ({"cpu.max": "800000 100000", "memory.max": GIB}, 2),
         ({"cpu.max": "", "memory.max": "plenty"}, 64),
     ],
 )
@@ -60,7 +60,7 @@ def test_a_limit_on_a_group_above_holds_and_one_beside_does_not(workers_with):
 
 
 @pytest.mark.parametrize(
-    ("quota", "memory", "workers"), [(-1, 9223372036854771712, 64), (200000, 64 * GIB, 2), (-1, GIB, 3)]
+    ("quota", "memory", "workers"), [(-1, 9223372036854771712, 64), (200000, 64 * GIB, 2), (-1, GIB, 2)]
 )
 def test_limits_of_version_1(workers_with, quota, memory, workers):
     groups = "5:memory:/docker/abc\n4:cpu,cpuacct:/docker/abc\n3:cpuset:/docker/abc\n0::/"

@@ -1,0 +1,107 @@
+"""A local run's tasks in worker processes. tests/laws/test_chunks.py also sends drawn jobs there."""
+
+import itertools
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from shardwright import DataError
+from shardwright.pipelines import convert
+from shardwright.runtime import pool
+from shardwright.sources import model
+from shardwright.steps import Step
+from shardwright.transforms.stages import survey
+from tests.support.jobs import files_in, numbered, write_csv
+from tests.support.resuming import at_every_chunk, in_processes, killed_at
+
+JOB = {"split": "train=3,test=1", "shards": 3, "steps": ["vocabulary: user"], "workers": 2}
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    """A file of many chunks, with two bad rows, and many small files."""
+    monkeypatch.setattr(model, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 2000)
+    lines = write_csv(tmp_path / "in/large.csv", numbered(900)).read_text().splitlines(keepends=True)
+    lines[400] = lines[700] = "1,2,3,4\n"
+    (tmp_path / "in/large.csv").write_text("".join(lines))
+    for number in range(40):
+        write_csv(tmp_path / f"in/small-{number}.csv", numbered(3, 1000 + 3 * number))
+    return tmp_path / "in"
+
+
+def test_processes_give_the_bytes_of_threads_and_a_rerun_takes_up_their_work(inputs, tmp_path, monkeypatch):
+    convert(inputs, tmp_path / "threads", max_rejects=2, **JOB)
+    kinds = set()
+    calls = in_processes(monkeypatch, lambda delegate: kinds.add(delegate._make_function.__qualname__))
+    at_every_chunk(monkeypatch)
+    with killed_at(2, "shard") as killed:
+        convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
+    assert killed and all(calls)
+    assert {kind.partition(".")[0] for kind in kinds} == {"_SurveyFn", "ScanFn", "_WriteShardFn"}
+    monkeypatch.setattr(pool.Pool, "take", lambda _: None)
+    summary = convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
+    assert " chunks, 1 fit, " in summary.notices[0]
+    assert files_in(tmp_path / "processes") == files_in(tmp_path / "threads")
+
+
+def test_the_work_of_a_process_that_dies_is_done_again(inputs, tmp_path, monkeypatch):
+    convert(inputs, tmp_path / "threads", max_rejects=2, **JOB)
+    scans = itertools.count(1)
+
+    def kill_one(delegate):
+        if delegate._make_function.__qualname__ == "ScanFn._twin" and next(scans) == 3:
+            delegate._worker._kill()
+
+    calls = in_processes(monkeypatch, kill_one)
+    convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
+    assert calls.count(False) == 1
+    assert files_in(tmp_path / "processes") == files_in(tmp_path / "threads")
+
+
+def test_the_first_bad_row_is_reported_and_no_process_is_left(inputs, tmp_path, monkeypatch):
+    processes = set()
+    in_processes(monkeypatch, lambda delegate: processes.add(delegate._worker._process))
+    with pytest.raises(DataError, match=r"large\.csv, line 401"):
+        convert(inputs, tmp_path / "out", **JOB)
+    assert processes and all(process.poll() is not None for process in processes)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_step_of_ones_own_stays_in_the_callers_process(inputs, tmp_path, monkeypatch):
+    class Here(Step):
+        def apply(self, rows):
+            (tmp_path / f"ran-in-{os.getpid()}").touch()
+            yield rows
+
+    calls = in_processes(monkeypatch)
+    convert(inputs, tmp_path / "out", steps=[Here()], max_rejects=2, workers=1)
+    assert calls and [path.name for path in tmp_path.glob("ran-*")] == [f"ran-in-{os.getpid()}"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "busy", "is_wanted"),
+    [
+        (2, 2, 1.0, True),
+        (16, 16, 7.0, True),
+        (2, 2, 1.8, False),
+        (2, 2, 0.4, False),  # The threads wait for a disk.
+        (16, 2, 1.9, False),
+        (1, 16, 1.0, False),
+    ],
+)
+def test_processes_are_wanted_where_busy_threads_leave_cores_idle(
+    monkeypatch, workers, cores, busy, is_wanted
+):
+    now = 0.0
+    monkeypatch.setattr(pool, "SECONDS_MEASURED", 1.0)
+    monkeypatch.setattr(pool, "default_workers", lambda: cores)
+    monkeypatch.setattr(pool, "seconds_waited_for_a_core", float)
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: now * busy))
+    measured = pool.Pool(workers, print)
+    for _ in range(2 * workers):
+        assert not measured.is_wanted
+        with measured.measuring():
+            now += 0.5
+    assert measured.is_wanted == is_wanted
