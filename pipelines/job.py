@@ -71,7 +71,7 @@ class Job(_Dates, TableOptions, StepOptions, WriteOptions, _Ends):
     workers: int | None = option(
         integer(1),
         None,
-        "How many workers to use. Locally, one for each core, or just one for many tiny files.",
+        "How many workers to use. Locally, one for each core.",
     )
     scratch: str | None = option(
         TEXT, None, "Where a local run keeps its shuffle. By default, on the output's disk.", "DIR"

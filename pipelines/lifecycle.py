@@ -114,11 +114,13 @@ class Run(ABC, Generic[T]):
         finished = finished or self._finish_commit()
         self.list_inputs()
         state = self._read_folder()
-        identity = self.identity() if self.runtime.is_local and not self.job.force else None
+        identity = self.identity() if self.runtime.is_local else None
         self._checkpoints = CheckpointFolder(self.target, self.job.scratch, identity)
         with closing(self._checkpoints):
             if not self.job.dry_run:
-                clear_leftovers(self.folder, self.target.shares_folder, self._checkpoints.look())
+                clear_leftovers(
+                    self.folder, self.target.shares_folder, self._checkpoints.look(self.job.force)
+                )
             if (summary := self._keep(state, finished)) and self._checkpoints.is_held:
                 self._tidy()
             summary = summary or self._make(state)

@@ -31,7 +31,6 @@ from shardwright.writing.options import WriteOptions
 from shardwright.writing.output import Output
 
 _UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
-_MANY_FILES, _TINY_BYTES = 100, 64 << 10
 
 
 class Day(NamedTuple):
@@ -111,8 +110,6 @@ class Conversion(Run[Output]):
         check_steps_early(self.spec, self._plan.steps)
         if self.job.max_drift:
             self.target = dataclasses.replace(self.target, last_good=self._last_good())
-        if self.job.is_local and not self.job.workers and self._is_all_python():
-            self.runner.job = dataclasses.replace(self.job, workers=1)
 
     def identity(self) -> str | None:
         reads_unknown_files = any(spec.may_read for spec in self._tables.specs())
@@ -149,10 +146,3 @@ class Conversion(Run[Output]):
                 return place
         self.notices.add("--max-drift has no earlier dataset to compare this one with.")
         return None
-
-    def _is_all_python(self) -> bool:
-        """Whether its work is to open many tiny files, over which threads would only fight for the GIL."""
-        spec, files, gzip = self.spec, self.spec.files.all, self.target.options.gzip
-        if len(files) < _MANY_FILES or spec.row_map or spec.fetches or self._plan.steps or gzip:
-            return False
-        return all(file.size < _TINY_BYTES and storage.is_local(file.url) for file in files)

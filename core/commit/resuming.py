@@ -49,7 +49,7 @@ class CheckpointFolder:
     def key(self) -> str:
         return xxhash.xxh3_128_hexdigest(ascii((self._job, _release())).encode())
 
-    def look(self) -> list[str]:
+    def look(self, starts_afresh: bool) -> list[str]:
         """Clears what no run will take up. Gives the staging folders that the rest needs."""
         for other in Path(self.path).parent.glob(f"{_ELSEWHERE}*"):
             with suppress(OSError, ValueError):
@@ -61,7 +61,7 @@ class CheckpointFolder:
             self._claim = _claimed(self.path)
             self._claim.seek(0)
             lines = self._claim.read().decode(errors="replace").split()
-            if self._job is not None and lines[:1] == [self.key]:
+            if self._job is not None and not starts_afresh and lines[:1] == [self.key]:
                 self.stagings = [line for line in lines if line.startswith(STAGING_PREFIX)]
             else:
                 self.clear()

@@ -73,7 +73,9 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch, o
     assert files_in(tmp_path / "plain") == files_in(tmp_path / "small") == files_in(tmp_path / "two-rounds")
 
 
-def test_many_tiny_files_keep_their_order_on_one_worker_or_on_those_asked_for(tmp_path, monkeypatch):
+def test_many_tiny_files_keep_their_order_on_a_worker_for_each_core_or_on_those_asked_for(
+    tmp_path, monkeypatch
+):
     for number in range(120):
         write_csv(tmp_path / f"in/{number:03}.csv", [{"id": 3 * number + i, "word": "w"} for i in range(3)])
     monkeypatch.setattr(survey, "_FILES_TOGETHER", 7)
@@ -83,9 +85,9 @@ def test_many_tiny_files_keep_their_order_on_one_worker_or_on_those_asked_for(tm
         local.LocalRunner, "_run", lambda it, p: workers.append(it._runtime.executor.workers) or run(it, p)
     )
     convert(tmp_path / "in", tmp_path / "one", shuffle=False, shards=3)
-    assert (workers, ids(tmp_path / "one")) == ([1], list(range(360)))
+    assert (workers, ids(tmp_path / "one")) == ([2], list(range(360)))
     convert(tmp_path / "in", tmp_path / "three", shuffle=False, shards=3, workers=3)
-    assert (workers, files_in(tmp_path / "three")) == ([1, 3], files_in(tmp_path / "one"))
+    assert (workers, files_in(tmp_path / "three")) == ([2, 3], files_in(tmp_path / "one"))
 
 
 def test_a_step_of_ones_own_may_reuse_the_buffer_that_it_yields(tmp_path):
@@ -113,6 +115,7 @@ def test_the_kernels_oracles_give_the_same_bytes(tmp_path, table, monkeypatch):
 def test_workers_really_run_at_once_and_open_no_socket(tmp_path, table, monkeypatch):
     meeting, original = threading.Barrier(2, timeout=60), survey.survey_chunk
     monkeypatch.setattr(model, "CHUNK_BYTES", table.stat().st_size * 2 // 3)
+    monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
     monkeypatch.setattr(survey, "survey_chunk", lambda *args: (meeting.wait(), original(*args))[1])
     for method in ("bind", "connect"):
         monkeypatch.setattr(socket.socket, method, lambda *args: pytest.fail("a socket was used"))

@@ -45,7 +45,7 @@ def test_finished_chunks_fits_and_shards_are_not_made_again(scratch, tmp_path, m
     kill(2, "shard", steps=STEPS, scratch=scratch)
     kept = list(tmp_path.glob("**/*checkpoints*/*"))
     assert kept and not any(path.stat().st_mode & 0o077 for path in kept)
-    monkeypatch.setattr(ScanFn, "_scan", None)
+    monkeypatch.setattr(ScanFn, "_scan_chunk", None)
     assert run(steps=STEPS, scratch=scratch, workers=2) == "4 surveyed chunks, 8 chunks, 1 fit, 2 shards."
     assert files_in("out") == files_in("whole")
     assert not list(tmp_path.glob("**/*checkpoints*")) + list(tmp_path.glob("out/.*"))
