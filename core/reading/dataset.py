@@ -323,21 +323,23 @@ class Dataset:
         map: str | Callable[[Any], Any] | None = None,
         steps: Sequence[Any] = (),
         file_root: str | os.PathLike[str] | None = None,
-        check_map: bool = True,
+        check_code: bool = True,
+        leave_out: Sequence[str] = (),
     ) -> Preprocessor:
         """A function that gives a raw row or Arrow table the values that training saw, for serving.
 
         No code is stored in a dataset, so give the job's `map` and the `steps` of your own again. `file_root`
         is the one folder from which rows may name images and files. Of several folders, the last is followed.
-        A map whose code has changed is refused, unless `check_map` is false.
+        Code that has changed is refused, unless `check_code` is false. So is a column that is derived from
+        what `group` or `pack` makes, unless `leave_out` names it.
         """
         from shardwright.reading.serving.preprocessor import Preprocessor
-        from shardwright.reading.serving.stages import serving_stages
+        from shardwright.reading.serving.stages import Given, serving_stages
 
         root = None if file_root is None else storage.normalize(file_root)
+        given = Given(map, steps, check_code, [leave_out] if isinstance(leave_out, str) else leave_out)
         with self._unreplaced():
-            stages = serving_stages(self._folders[-1], self._lineage.files, map, steps, check_map)
-            return Preprocessor(stages, root)
+            return Preprocessor(serving_stages(self._folders[-1], self._lineage.files, given), root)
 
     @lazy
     def _lineage(self) -> Lineage:

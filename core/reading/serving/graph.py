@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from shardwright.errors import UsageError, suggest
-from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, divided, translate
-from shardwright.reading.serving.requests import ReadRequests
+from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
+from shardwright.reading.serving.requests import ReadRequests, is_narrow
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.columns import typed_default, typed_item_default
 from shardwright.schema.model import TEMPORAL, Feature
@@ -25,12 +25,11 @@ from shardwright.steps.stage import Stage
 from shardwright.table import VARIABLE
 
 Columns = dict[str, Value]
+Needed = dict[str, str]  # The columns that are needed, each with an output that needs it.
 
-_TAKEN = {"float32": tf.float64, "float64": tf.float64, "bool": tf.bool} | dict.fromkeys(
-    ("int64", *TEMPORAL), tf.int64
-)
+_TAKEN = {"float32": tf.float64, "float64": tf.float64, "bool": tf.bool}
+_TAKEN |= dict.fromkeys(("int64", *TEMPORAL), tf.int64)
 _TAKEN |= dict.fromkeys(("string", "bytes", "label"), tf.string)
-_STORED = {"int64": tf.int64, "float32": tf.float32, "float64": tf.float64}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -42,13 +41,13 @@ def module_of(stages: Sequence[Stage], columns: Sequence[str] | None) -> Any:
     graph = _Graph(stages, [made[name] for name in names])
     module: Any = _Preprocessor(name="preprocessor")
     module.tables = list(graph.tables.values())
-    module.input_signature = graph.signature(graph.inputs)
+    module.input_signature = _signature(graph.inputs, {})
     module.__call__ = tf.function(graph.run, autograph=False)
-    module.serve = tf.function(graph.run, [graph.signature(graph.inputs)], autograph=False)
+    module.serve = tf.function(graph.run, [_signature(graph.inputs, {})], autograph=False)
     # A SavedModel takes only what was traced: floats of either width, and integers as floats with gaps.
     for inputs in (graph.inputs, [f for f in stages[0].schema.features if _is_taken(f)]):
         for changed in ({}, {"float32": tf.float32}, {"int64": tf.float64}):
-            module.__call__.get_concrete_function(graph.signature(inputs, changed))
+            module.__call__.get_concrete_function(_signature(inputs, changed))
     return module
 
 
@@ -70,12 +69,21 @@ def _is_taken(feature: Feature) -> bool:
     return feature.type in _TAKEN and len(feature.shape) < 2 and feature.weight_separator is None
 
 
+def _signature(features: Sequence[Feature], changed: Mapping[str, Any]) -> dict[str, Any]:
+    """`changed` has other types to take. A list of integers has no gaps, and so keeps its own."""
+    specs = {}
+    for f in features:
+        dtype = tf.int64 if f.shape and f.type == "int64" else changed.get(f.type, _TAKEN[f.type])
+        spec = tf.RaggedTensorSpec if f.shape == (VARIABLE,) else tf.TensorSpec
+        specs[f.source] = spec([None, *(None if size == VARIABLE else size for size in f.shape)], dtype)
+    return specs
+
+
 class _Graph:
     def __init__(self, stages: Sequence[Stage], outputs: Sequence[Feature]) -> None:
         self._reading, self._outputs = cast(ReadRequests, stages[0].operator), outputs
         self.tables: dict[Any, Any] = {}
         self._steps: list[Callable[[Columns, Any], Columns]] = []
-        # From the last step back: the columns that are needed, each with an output that needs it.
         needed = {feature.name: feature.name for feature in outputs}
         for before, stage in reversed(list(itertools.pairwise(stages))):
             needed = self._add(stage, {f.name: f for f in before.schema.features}, needed)
@@ -85,36 +93,18 @@ class _Graph:
                 kind = feature.type if feature.type not in _TAKEN else "weighted or nested"
                 raise _refusal(needed[feature.name], f"the {kind} column {feature.name!r}")
             if feature.names:
-                self._table(feature.names, lambda f=feature: list(f.names), 0, -1)  # type: ignore[misc]
+                self._table(feature.names, functools.partial(list, feature.names))
         self._changed = tf.function(self._change, autograph=False)
 
-    def signature(
-        self, features: Sequence[Feature], changed: Mapping[str, Any] | None = None
-    ) -> dict[str, Any]:
-        types = _TAKEN | dict(changed or {})
-        return {
-            f.source: tf.RaggedTensorSpec(
-                [None, None], _TAKEN[f.type] if f.type == "int64" else types[f.type]
-            )
-            if f.shape == (VARIABLE,)
-            else tf.TensorSpec(
-                [None, *f.shape], _TAKEN[f.type] if f.shape and f.type == "int64" else types[f.type]
-            )
-            for f in features
-        }
-
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        given = {
-            name: tf.RaggedTensor.from_sparse(x) if isinstance(x, tf.SparseTensor) else x
-            for name, x in inputs.items()
-        }
+    def run(self, inputs: Mapping[str, Any]) -> Any:
+        given = dict(inputs)
+        for name in (name for name in inputs if isinstance(inputs[name], tf.SparseTensor)):
+            given[name] = tf.RaggedTensor.from_sparse(inputs[name])
         first = next(iter(given.values()))
-        rows = tf.reshape(
-            first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0], [1]
-        )
+        count = first.nrows(tf.int32) if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+        rows = tf.reshape(count, [1])
         read = {f.name: self._read(f, given.get(f.source), rows)[:2] for f in self.inputs}
-        made: dict[str, Any] = self._changed(read, rows)
-        return made
+        return self._changed(read, rows)
 
     def _change(self, read: Mapping[str, tuple[Any, Any]], rows: Any) -> dict[str, Any]:
         columns, made = {name: Value(*parts) for name, parts in read.items()}, {}
@@ -122,22 +112,19 @@ class _Graph:
             columns |= step(columns, rows)
         for feature in self._outputs:
             values, present = columns[feature.name][:2]
-            values = (
-                values if values.dtype == tf.string else tf.cast(values, _STORED[feature.fields()[0].dtype])
-            )
+            if values.dtype != tf.string:
+                values = tf.cast(values, feature.fields()[0].dtype)
             filler = tf.constant("" if values.dtype == tf.string else feature.pad_value or 0, values.dtype)
             made[feature.name] = values if feature.shape else tf.where(present, values, filler)
             made[f"{feature.name}/present"] = present
         return made
 
-    def _add(self, stage: Stage, had: Mapping[str, Feature], needed: dict[str, str]) -> dict[str, str]:
+    def _add(self, stage: Stage, had: Mapping[str, Feature], needed: Needed) -> Needed:
         """Gives the columns that are needed before the stage."""
         operator, step = stage.operator, stage.step
         if isinstance(operator, Encoding):
             changes = {name: self._encoding(operator, had[name]) for name in operator.keys if name in needed}
-            self._steps.insert(
-                0, lambda columns, _: {name: change(columns[name]) for name, change in changes.items()}
-            )
+            self._steps.insert(0, lambda columns, _: {name: changes[name](columns[name]) for name in changes})
         elif isinstance(operator, Deriving):
             return self._add_derived(operator, had, needed)
         elif step is None or step.effects.is_own:
@@ -148,9 +135,7 @@ class _Graph:
                 raise _refusal(needed[name], f"the step {stage.name}")
         return needed
 
-    def _add_derived(
-        self, step: Deriving, had: Mapping[str, Feature], needed: dict[str, str]
-    ) -> dict[str, str]:
+    def _add_derived(self, step: Deriving, had: Mapping[str, Feature], needed: Needed) -> Needed:
         wanted, earlier, kept = dict(needed), dict[str, str](), list[tuple[Feature, SqlExpression, str]]()
         for feature, expression in reversed(step.expressions):
             if (output := wanted.pop(feature.name, None)) is not None:
@@ -173,17 +158,12 @@ class _Graph:
 
     def _encoding(self, step: Encoding, feature: Feature) -> Callable[[Value], Value]:
         figures, name = step.fit.columns[feature.name], step.owner.name
-        change: Callable[[Any], Any]
         if name == "vocabulary":
-            content = step.fit.contents[figures["file"]]
-            table = self._table(
-                content.checksum, lambda: from_lines(content.read()).to_pylist(), FIRST_ID, UNKNOWN_ID
-            )
-            change = table.lookup
+            file = step.fit.contents[figures["file"]]
+            change = self._table(file.checksum, lambda: from_lines(file.read()).to_pylist()).lookup
         else:
-            change = functools.partial(
-                {"hash": _hashed, "standardize": _scaled, "bucketize": _bucketed}[name], figures
-            )
+            changes = {"hash": _hashed, "standardize": _scaled, "bucketize": _bucketed}
+            change = functools.partial(changes[name], figures)
 
         def encoded(value: Value) -> Value:
             values, present = value[:2]
@@ -199,12 +179,13 @@ class _Graph:
 
         return encoded
 
-    def _table(self, key: Any, tokens: Callable[[], Sequence[Any]], first: int, unknown: int) -> Any:
+    def _table(self, key: Any, tokens: Callable[[], Sequence[Any]]) -> Any:
+        """Gives each token its id in a vocabulary."""
         if key not in self.tables:
             keys = list(tokens())
-            ids = tf.constant(np.arange(first, first + len(keys)) if keys else [unknown], tf.int64)
+            ids = tf.constant(np.arange(len(keys)) + FIRST_ID if keys else [UNKNOWN_ID], tf.int64)
             filling = tf.lookup.KeyValueTensorInitializer(tf.constant(keys or [""], tf.string), ids)
-            self.tables[key] = tf.lookup.StaticHashTable(filling, unknown)
+            self.tables[key] = tf.lookup.StaticHashTable(filling, UNKNOWN_ID)
         return self.tables[key]
 
     def _read(self, feature: Feature, given: Any, rows: Any) -> Value:
@@ -216,21 +197,15 @@ class _Graph:
         if given is None:
             given = tf.RaggedTensor.from_row_lengths(tf.zeros([0], dtype), tf.zeros(rows, tf.int64))
         if feature.shape:
-            given = (
-                given
-                if isinstance(given, tf.RaggedTensor) or VARIABLE not in feature.shape
-                else tf.RaggedTensor.from_tensor(given)
-            )
-            return Value(
-                _flat(lambda items: self._typed(feature, items, tf.fill(tf.shape(items), True)), given),
-                present,
-            )
+            if VARIABLE in feature.shape and not isinstance(given, tf.RaggedTensor):
+                given = tf.RaggedTensor.from_tensor(given)
+            lists = _flat(lambda items: self._typed(feature, items, tf.fill(tf.shape(items), True)), given)
+            return Value(lists, present)
         if isinstance(given, tf.RaggedTensor):
             present, given = given.row_lengths() > 0, given.to_tensor(shape=[None, 1])
         given = tf.reshape(given, [-1])
-        if given.dtype == tf.string and self._reading.rules.trims:
+        if (is_text := given.dtype == tf.string) and self._reading.rules.trims:
             given = tf.strings.strip(given)
-        is_text = given.dtype == tf.string
         if gaps := [gap for gap in self._reading.gaps if isinstance(gap, str) == is_text]:
             present &= ~_is_in(given if is_text else tf.cast(given, tf.float64), gaps)
         if is_text and feature.type not in ("string", "bytes"):
@@ -239,51 +214,36 @@ class _Graph:
             present &= ~_is_in(tf.strings.lower(given), sorted(markers))
         if given.dtype.is_floating and not (self._reading.target.is_literal and dtype.is_floating):
             present &= ~tf.math.is_nan(given)
-        values = self._typed(
-            feature, given if is_text else tf.where(present, given, tf.zeros_like(given)), present
-        )
+        given = given if is_text else tf.where(present, given, tf.zeros_like(given))
+        values = self._typed(feature, given, present)
         if feature.default is None:
             return Value(values, present)
         default = typed_default(feature)
-        default = (
-            default.view("int32" if feature.type == "date" else "int64")
-            if feature.type in TEMPORAL
-            else default
-        )
-        return Value(
-            tf.where(present, values, tf.constant(default[0].as_py(), values.dtype)), tf.fill(rows, True)
-        )
+        if feature.type in TEMPORAL:
+            default = default.view("int32" if feature.type == "date" else "int64")
+        filled = tf.where(present, values, tf.constant(default[0].as_py(), values.dtype))
+        return Value(filled, tf.fill(rows, True))
 
     def _typed(self, feature: Feature, given: Any, present: Any) -> Any:
-        dtype = _TAKEN[feature.type]
-        if feature.names:
-            if given.dtype != tf.string and not any(
-                name.removeprefix("-").isdecimal() for name in feature.names
-            ):
-                found = tf.cast(given, tf.int64)
+        dtype, is_text, style = _TAKEN[feature.type], given.dtype == tf.string, self._reading.rules.cells
+        if names := feature.names:
+            if is_text or any(name.removeprefix("-").isdecimal() for name in names):
+                found = self.tables[names].lookup(given if is_text else tf.as_string(given)) - FIRST_ID
             else:
-                found = self.tables[feature.names].lookup(
-                    given if given.dtype == tf.string else tf.as_string(given)
-                )
-            known = ~present | ((found >= 0) & (found < len(feature.names)))
-            return _asserting(
-                known, f"{feature.name!r} holds what is none of the label's names.", tf.maximum(found, 0)
-            )
+                found = tf.cast(given, tf.int64)
+            known = ~present | ((found >= 0) & (found < len(names)))
+            problem = f"{feature.name!r} holds what is none of the label's names."
+            return asserting(known, problem, tf.maximum(found, 0))
         if dtype == tf.string:
-            return given if given.dtype == tf.string else tf.strings.as_string(tf.cast(given, tf.int64))
-        if given.dtype == tf.string:
-            if (self._reading.rules.cells and self._reading.rules.cells.decimal != ".") or feature.type in (
-                *TEMPORAL,
-                "bool",
-            ):
+            return given if is_text else tf.strings.as_string(tf.cast(given, tf.int64))
+        if is_text:
+            if (style and style.decimal != ".") or feature.type in (*TEMPORAL, "bool"):
                 raise UsageError(f"to_tensorflow: give {feature.source!r} as {dtype.name}, and not as text.")
             given = tf.strings.to_number(tf.where(present, given, "0"), dtype)
         if given.dtype.is_floating and not dtype.is_floating:
-            given = _asserting(
-                ~present | (given == tf.floor(given)), f"{feature.name!r} must be whole.", given
-            )
-        is_narrow = feature.meaning and feature.meaning.type == "float32"
-        return tf.cast(tf.cast(given, tf.float32) if is_narrow else given, dtype)
+            is_whole = ~present | (given == tf.floor(given))
+            given = asserting(is_whole, f"{feature.name!r} must be whole.", given)
+        return tf.cast(tf.cast(given, tf.float32) if is_narrow(feature) else given, dtype)
 
 
 def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Columns, rows: Any) -> Value:
@@ -321,20 +281,14 @@ def _is_in(values: Any, choices: Sequence[Any]) -> Any:
     return tf.reduce_any(values[:, None] == tf.constant(choices, values.dtype), axis=1)
 
 
-def _asserting(holds: Any, problem: str, values: Any) -> Any:
-    with tf.control_dependencies([tf.Assert(tf.reduce_all(holds), [problem])]):
-        return tf.identity(values)
-
-
 def _with_usable_items(lists: Any, usable: Callable[[Any], Any], feature: Feature) -> Any:
     if feature.drop_null_items and isinstance(lists, tf.RaggedTensor):
         return tf.ragged.boolean_mask(lists, _flat(usable, lists))
     if feature.item_default is not None:
         filler = tf.constant(typed_item_default(feature)[0].as_py(), tf.float64)
         return _flat(lambda items: tf.where(usable(items), items, filler), lists)
-    return _flat(
-        lambda items: _asserting(usable(items), f"{feature.name!r} holds NaN or infinity.", items), lists
-    )
+    problem = f"{feature.name!r} holds NaN or infinity."
+    return _flat(lambda items: asserting(usable(items), problem, items), lists)
 
 
 def _scaled(figures: Mapping[str, Any], values: Any) -> Any:
@@ -363,9 +317,8 @@ def _hashed(figures: Mapping[str, Any], tokens: Any) -> Any:
 
     def next_byte(at: Any, crcs: Any) -> tuple[Any, Any]:
         places = tf.cast((crcs ^ tf.cast(data[:, at], tf.uint64)) & tf.constant(255, tf.uint64), tf.int32)
-        return at + 1, tf.reshape(
-            tf.where(at < lengths, tf.gather(table, places) ^ right(crcs, 8), crcs), [-1]
-        )
+        updated = tf.gather(table, places) ^ right(crcs, 8)
+        return at + 1, tf.reshape(tf.where(at < lengths, updated, crcs), [-1])
 
     start = tf.ensure_shape(tf.fill(tf.shape(tokens), ones), [None])
     shapes = (tf.TensorShape([]), tf.TensorShape([None]))

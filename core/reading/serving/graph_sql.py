@@ -18,12 +18,9 @@ _COMPARISONS = {
     "COMPARE_GREATERTHAN": tf.greater,
     "COMPARE_GREATERTHANOREQUALTO": tf.greater_equal,
 }
+_NAMED_ALIKE = ("sqrt", "exp", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
 _OF_DOUBLES: dict[tuple[str, int], Callable[..., Any]] = {
-    **{
-        (name, 1): getattr(tf.math, name)
-        for name in ("sqrt", "exp", "sin", "cos", "tan", "asin", "acos", "atan")
-    },
-    **{(name, 1): getattr(tf.math, name) for name in ("sinh", "cosh", "tanh")},
+    **{(name, 1): getattr(tf.math, name) for name in _NAMED_ALIKE},
     ("ln", 1): tf.math.log,
     **dict.fromkeys([("log", 1), ("log10", 1)], lambda x: _logarithm(x, 10)),
     ("log2", 1): lambda x: _logarithm(x, 2),
@@ -34,15 +31,7 @@ _OF_DOUBLES: dict[tuple[str, int], Callable[..., Any]] = {
     ("degrees", 1): lambda x: x * (180 / math.pi),
 }
 _FLOATS = {"double": tf.float64, "float8": tf.float64, "float": tf.float32, "real": tf.float32}
-_INTEGER_BITS = {
-    "bigint": 63,
-    "int64": 63,
-    "int8": 63,
-    "integer": 31,
-    "int": 31,
-    "smallint": 15,
-    "tinyint": 7,
-}
+_INT_BITS = {"bigint": 63, "int64": 63, "int8": 63, "integer": 31, "int": 31, "smallint": 15, "tinyint": 7}
 _MOST_SCALE = 9
 
 
@@ -92,9 +81,9 @@ def translate(node: Node, columns: Mapping[str, Value], rows: Any) -> Value:
         return _cast(given[0], node["type_expr"]["type_name"].lower())
     if kind != "FUNCTION" or node.get("schema"):
         raise NoOpError(f"{name}()" if name else kind.removeprefix("OPERATOR_").replace("_", " "))
-    return (
-        Value(tf.fill(rows, tf.constant(math.pi, tf.float64)), always) if name == "pi" else _call(name, given)
-    )
+    if name == "pi":
+        return Value(tf.fill(rows, tf.constant(math.pi, tf.float64)), always)
+    return _call(name, given)
 
 
 def as_float(value: Value, dtype: Any = tf.float64) -> Any:
@@ -110,6 +99,11 @@ def divided(dividends: Any, divisors: Any) -> Any:
     return tf.math.xdivy(dividends, tf.convert_to_tensor(divisors, dividends.dtype))
 
 
+def asserting(holds: Any, problem: str, values: Any) -> Any:
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(holds), [problem])]):
+        return tf.identity(values)
+
+
 def _constant(node: Node, rows: Any) -> Value:
     kind, text, always = node["literal"]["kind"], node["literal"].get("text", ""), tf.fill(rows, True)
     if kind == "NULL_LITERAL":
@@ -119,11 +113,8 @@ def _constant(node: Node, rows: Any) -> Value:
     if kind not in ("INTEGER", "NUMERIC"):
         raise NoOpError(f"the constant {text}")
     scale = len(text.partition(".")[2])
-    if (
-        "e" in text.lower()
-        or scale > _MOST_SCALE
-        or abs(digits := int(decimal.Decimal(text).scaleb(scale))) >> 63
-    ):
+    is_exact = "e" not in text.lower() and scale <= _MOST_SCALE
+    if not is_exact or abs(digits := int(decimal.Decimal(text).scaleb(scale))) >> 63:
         return Value(tf.fill(rows, tf.constant(float(text), tf.float64)), always)
     return Value(tf.fill(rows, tf.constant(digits, tf.int64)), always, scale)
 
@@ -140,9 +131,8 @@ def _alike(given: Sequence[Value]) -> list[Value]:
         if each.is_null:
             return tf.zeros(tf.shape(each.values), dtype)
         if dtype == tf.int64 and each.scale < scale:
-            return _checked(
-                tf.multiply, tf.cast(each.values, dtype), tf.constant(10 ** (scale - each.scale), dtype)
-            )
+            factor = tf.constant(10 ** (scale - each.scale), dtype)
+            return _checked(tf.multiply, tf.cast(each.values, dtype), factor)
         return as_float(each, dtype) if dtype.is_floating else tf.cast(each.values, dtype)
 
     return [Value(converted(each), each.present, scale) for each in given]
@@ -153,8 +143,7 @@ def _checked(operation: Callable[..., Any], *operands: Any) -> Any:
     if operands[0].dtype != tf.int64:
         return operation(*operands)
     size = tf.abs(operation(*(tf.cast(operand, tf.float64) for operand in operands)))
-    with tf.control_dependencies([tf.Assert(tf.reduce_all(size < 2.0**63), ["A derived number overflows."])]):
-        return operation(*operands)
+    return asserting(size < 2.0**63, "A derived number overflows.", operation(*operands))
 
 
 def _present(given: Sequence[Value]) -> Any:
@@ -185,28 +174,23 @@ def _compared(kind: str, first: Value, second: Value) -> Value:
 def _first(conditions: Sequence[Any], choices: Sequence[Value]) -> Value:
     *others, found = _alike(choices)
     for holds, choice in reversed(list(zip(conditions, others, strict=False))):
-        found = Value(
-            tf.where(holds, choice.values, found.values),
-            tf.where(holds, choice.present, found.present),
-            found.scale,
-        )
+        values = tf.where(holds, choice.values, found.values)
+        found = Value(values, tf.where(holds, choice.present, found.present), found.scale)
     return found
 
 
 def _cast(value: Value, type: str) -> Value:
     dtype = value.values.dtype
     if type == "varchar" and dtype in (tf.string, tf.int64, tf.bool) and not value.scale:
-        return Value(
-            value.values if dtype == tf.string else tf.strings.as_string(value.values), value.present
-        )
+        return value if dtype == tf.string else Value(tf.strings.as_string(value.values), value.present)
     if dtype != tf.string and type in _FLOATS:
         return Value(as_float(value, _FLOATS[type]), value.present)
     if dtype != tf.string and type in ("boolean", "bool"):
         return Value(tf.cast(value.values, tf.bool), value.present)
-    if dtype == tf.string or type not in _INTEGER_BITS:
+    if dtype == tf.string or type not in _INT_BITS:
         raise NoOpError(f"a cast {'of text ' * (dtype == tf.string)}to {type.upper()}")
     whole = tf.math.rint(value.values) if dtype.is_floating else _rounded("round", value).values
-    fits = tf.abs(tf.cast(whole, tf.float64)) < 2.0 ** _INTEGER_BITS[type]
+    fits = tf.abs(tf.cast(whole, tf.float64)) < 2.0 ** _INT_BITS[type]
     return Value(tf.where(fits, tf.cast(whole, tf.int64), tf.constant(0, tf.int64)), value.present & fits)
 
 
@@ -220,18 +204,16 @@ def _rounded(name: str, value: Value) -> Value:
     else:
         x = tf.cast(x, tf.int64)
         away = tf.sign(x) * ((tf.abs(x) + unit // 2) // unit)
-        whole = {"floor": x // unit, "trunc": tf.sign(x) * (tf.abs(x) // unit), "round": away}.get(
-            name, -(-x // unit)
-        )
+        cut = tf.sign(x) * (tf.abs(x) // unit)
+        whole = {"floor": x // unit, "trunc": cut, "round": away}.get(name, -(-x // unit))
     return Value(whole, value.present)
 
 
 def _logarithm(x: Any, base: int) -> Any:
     """Exact at the powers of its base, so that floor() of it is right."""
     found = divided(tf.math.log(x), math.log(base))
-    return tf.where(
-        tf.pow(tf.constant(base, tf.float64), tf.math.rint(found)) == x, tf.math.rint(found), found
-    )
+    nearest = tf.math.rint(found)
+    return tf.where(tf.pow(tf.constant(base, tf.float64), nearest) == x, nearest, found)
 
 
 def _call(name: str, given: list[Value]) -> Value:
@@ -243,9 +225,8 @@ def _call(name: str, given: list[Value]) -> Value:
     present, first = _present(given), given[0]
     if form in _OF_DOUBLES:
         found = _OF_DOUBLES[form](*map(as_float, given))
-        return Value(
-            tf.where(is_nan := tf.math.is_nan(found), tf.zeros_like(found), found), present & ~is_nan
-        )
+        is_nan = tf.math.is_nan(found)
+        return Value(tf.where(is_nan, tf.zeros_like(found), found), present & ~is_nan)
     if form in (("-", 1), ("+", 1), ("abs", 1), ("@", 1)):
         return first._replace(values={"-": tf.negative, "+": tf.identity}.get(name, tf.abs)(first.values))
     if form == ("sign", 1):
@@ -277,10 +258,8 @@ def _arithmetic(name: str, left: Value, right: Value) -> Value:
     if operation := {"+": tf.add, "-": tf.subtract, "*": tf.multiply}.get(name):
         return Value(_checked(operation, left.values, right.values), present, left.scale)
     is_zero = right.values == 0
-    right, present = (
-        right._replace(values=tf.where(is_zero, tf.ones_like(right.values), right.values)),
-        present & ~is_zero,
-    )
+    right = right._replace(values=tf.where(is_zero, tf.ones_like(right.values), right.values))
+    present &= ~is_zero
     if name in ("%", "mod"):
         return Value(tf.raw_ops.TruncateMod(x=left.values, y=right.values), present, left.scale)
     if name == "//" and left.values.dtype == tf.int64 and not left.scale:

@@ -1,8 +1,8 @@
 """Raw rows through the schema and the steps that made a dataset, for serving."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast, overload
 
 import numpy as np
@@ -13,8 +13,7 @@ from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_schema
 from shardwright.errors import DataError, UsageError, excerpt, suggest
 from shardwright.reading.for_tensorflow import import_tensorflow
-from shardwright.reading.serving.requests import ReadRequests
-from shardwright.reading.serving.routes import NotPlainError, divided, root_of
+from shardwright.reading.serving.requests import NotPlainError, ReadRequests, divided, root_of
 from shardwright.schema.conform.json_features import nesting_of
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import FETCHED, Schema
@@ -46,10 +45,9 @@ class Preprocessor:
         self._keys = self._whole.arrow_schema.names
         self._sources = stages[0].schema.sources
         self._roots = set(map(root_of, self._sources))
-        for stage in stages:
-            if isinstance(stage.operator, Encoding):
-                for change in stage.operator.changes.values():
-                    change.one(0)  # So that the first request does not wait for a vocabulary's index.
+        for step in (stage.operator for stage in stages if isinstance(stage.operator, Encoding)):
+            for change in step.changes.values():
+                change.one(0)  # So that the first request does not wait for a vocabulary's index.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Preprocessor, (self._whole.stages, self._whole.file_root)
@@ -114,9 +112,7 @@ class _Stages:
         self.sources, self._nesting = source.sources, nesting_of(source)
         self.arrow_schema = arrow_schema(made.fields())
         # Readers unpack float64 again, so it passes as it is, which is how text is stored.
-        unpacked = (
-            dataclasses.replace(f, type="string") if f.type == "float64" else f for f in made.features
-        )
+        unpacked = (replace(f, type="string") if f.type == "float64" else f for f in made.features)
         self._stored = Schema(tuple(unpacked))
 
     def row(self, raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,7 +142,7 @@ class _Stages:
                 _refuse_paths(batches, stage.schema)
             batches = [made for rows in batches if len(rows) for made in stage.run(rows, account)]
         for bad in account.take_rejected():
-            raise DataError(str(dataclasses.replace(bad, file=None)))
+            raise DataError(str(replace(bad, file=None)))
         return batches
 
     def _columns(self, rows: Rows) -> list[pa.Array]:

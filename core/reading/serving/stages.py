@@ -1,24 +1,33 @@
-"""The stages that a raw row goes through at serving, rebuilt from a dataset's metadata."""
+"""The stages that a raw row goes through at serving, rebuilt from a dataset's metadata.
 
-import dataclasses
+Serving looks nothing up, so a request brings the columns that `join`, `history` and `future` added.
+"""
+
 import functools
 import itertools
+import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 from shardwright.base.notices import log_notice
 from shardwright.dataset.folder import REMEDY, Folder
 from shardwright.dataset.manifest import InputRules, JobRecord, StepRecord
 from shardwright.errors import DatasetError, UsageError, excerpt
-from shardwright.reading.serving.requested import around_map, needed, requested_in
-from shardwright.reading.serving.requests import ReadRequests
-from shardwright.reading.serving.routes import is_among, is_columnwise, used_by, within
+from shardwright.reading.serving.requests import (
+    ReadRequests,
+    is_among,
+    is_columnwise,
+    used_by,
+    widened,
+    within,
+)
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.meanings import with_meanings
-from shardwright.schema.model import Meaning, Schema
+from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.conform import Conform
-from shardwright.steps.features import as_float64, with_features
+from shardwright.steps.features import columns_of, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
@@ -26,56 +35,55 @@ from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.options import whole_columns
 from shardwright.steps.own import as_job_step
+from shardwright.steps.protocols import Step
 from shardwright.steps.registry import STEPS, step_class
 from shardwright.steps.rowwise.select import Drop, Select
 from shardwright.steps.stage import Stage
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Hidden, Rows, with_hidden
 
-Function = str | Callable[[Any], Any]
+_PURPOSE = "requested"
 
 
-def serving_stages(
-    folder: Folder,
-    files: Mapping[str, Content],
-    function: Function | None,
-    own_steps: Sequence[Any],
-    check_map: bool,
-) -> list[Stage]:
+class Given(NamedTuple):
+    """The arguments of `Dataset.preprocessor`."""
+
+    map: str | Callable[[Any], Any] | None
+    steps: Sequence[Any]
+    check_code: bool
+    leave_out: Collection[str]
+
+
+def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -> list[Stage]:
     """Those of each job that lies between raw rows and the dataset. `files` are what their steps stored."""
     if folder.manifest is None or not folder.manifest.schema.get("features"):
         raise DatasetError(f"{folder.url} was not converted by Shardwright, so it has no preprocessor.")
-    jobs = folder.manifest.jobs
+    url, jobs = folder.url, folder.manifest.jobs
     rules = jobs[0].input_rules or InputRules()
     mapper, *others = [job for job in jobs if job.options.keys() & {"map", "map_batches"}] or jobs[:1]
     if others:
-        raise UsageError(
-            f"Several jobs on the way to {folder.url} had a map, and a preprocessor takes only one."
-        )
-    mapping, handed = (
-        _map_stages(folder.url, mapper, function, check_map),
-        _handed(folder.url, jobs, own_steps),
-    )
-    chains = [list(_steps(folder.url, job, files, handed)) for job in jobs]
-    requested = waiting = requested_in(steps := list(itertools.chain(*chains)))
-    stages = around_map(mapping, requested) if mapper is jobs[0] else []
+        raise UsageError(f"Several jobs on the way to {url} had a map, and a preprocessor takes only one.")
+    mapping, own_steps = _map_stages(url, mapper, given), _own_steps(url, jobs, given)
+    chains = [list(_steps(url, job, files, own_steps)) for job in jobs]
+    requested = waiting = _requested_in(steps := list(itertools.chain(*chains)))
+    stages = _around_map(mapping, requested) if mapper is jobs[0] else []
     for job, chain in zip(jobs, chains, strict=True):
         meanings = job.input_rules.meanings if job.input_rules else {}
         trained = _lenient(job.schema_before_steps, meanings, job)  # As it was, where no step was skipped.
         typed = with_features(trained, *waiting)
         if job is jobs[0]:
-            typed = dataclasses.replace(typed, whole=whole_columns(chain))
+            typed = replace(typed, whole=whole_columns(chain))
             stages.append(Stage(Conform(typed) if stages else ReadRequests(typed, rules=rules), typed))
             stages += [Stage(Fetch(typed, ()), typed)] * names_files(typed)
         elif job is mapper:
-            _check_served(mapping[0].schema, stages[-1].schema)
+            had = {(feature.name, len(feature.shape)) for feature in stages[-1].schema.features}
+            if lacking := [f.name for f in mapping[0].schema.features if (f.name, len(f.shape)) not in had]:
+                raise UsageError(f"The map needs what a step makes that serving skips: {excerpt(lacking)}.")
             typing = Stage(Conform(mapping[0].schema), mapping[0].schema)
-            stages += [*around_map([typing, mapping[1]], waiting), Stage(Conform(typed), typed)]
+            stages += [*_around_map([typing, mapping[1]], waiting), Stage(Conform(typed), typed)]
         else:
             stages += _read_again(stages[-1].schema, typed)
-            served = dataclasses.replace(
-                with_meanings(stages[-1].schema, meanings), is_literal=typed.is_literal
-            )
-            stages[-1] = dataclasses.replace(stages[-1], schema=served)
+            served = replace(with_meanings(stages[-1].schema, meanings), is_literal=typed.is_literal)
+            stages[-1] = replace(stages[-1], schema=served)
         for step in chain:
             if isinstance(step, FromRequest):
                 waiting = waiting[len(step.features) :]
@@ -83,20 +91,23 @@ def serving_stages(
                 for part in _servable(step, trained, stages[-1].schema, [f.name for f in waiting]):
                     stages.append(Stage.of(part, Context(stages[-1].schema)))
             trained = step.schema(trained)
+        _check_derived(chain, trained, stages[-1].schema, given.leave_out)
     if requested:
         made, source = stages[-1].schema, stages[0].schema
         in_order = [f.name for f in trained.features if any(each.name == f.name for each in made.features)]
         stages.append(Stage.of(Select(in_order), Context(made)))
-        stages[0] = Stage(ReadRequests(source, rules=rules, needs_given=needed(steps, made)), source)
-    # Only the job's rows could tell which derived numbers need float64.
-    wide = [f.name for f in load_schema(folder.manifest.schema).features if f.type == "float64"]
-    return [*stages[:-1], dataclasses.replace(stages[-1], schema=as_float64(stages[-1].schema, wide))]
+        stages[0] = Stage(ReadRequests(source, rules=rules, needs_given=_needed(steps, made)), source)
+    return widened(stages, load_schema(folder.manifest.schema))
 
 
-def _check_served(map_input: Schema, served: Schema) -> None:
-    shapes = {feature.name: len(feature.shape) for feature in served.features}
-    if lacking := [f.name for f in map_input.features if shapes.get(f.name) != len(f.shape)]:
-        raise UsageError(f"The map needs what a step makes that serving skips: {excerpt(lacking)}.")
+def _check_derived(steps: list[JobStep], trained: Schema, served: Schema, absent: Collection[str]) -> None:
+    derived = {name for step in steps if step.name == "derive" for name in step.settings()}
+    derived -= {*absent, *(feature.name for feature in served.features)}
+    if lost := [feature.name for feature in trained.features if feature.name in derived]:
+        raise UsageError(
+            f"A preprocessor cannot give {', '.join(map(repr, lost))}, which the job derived from what a "
+            f"step makes that serving skips. Compute that yourself, and give preprocessor(leave_out={lost})."
+        )
 
 
 def _read_again(served: Schema, declared: Schema) -> list[Stage]:
@@ -106,7 +117,7 @@ def _read_again(served: Schema, declared: Schema) -> list[Stage]:
         if (old := had.get(feature.source)) is None:
             continue
         if (old.name, old.type, None) != (feature.name, feature.type, feature.default) and old.type != "file":
-            changed.append(old := dataclasses.replace(feature, shape=old.shape))
+            changed.append(old := replace(feature, shape=old.shape))
         features.append(old)
     if not changed and features == list(served.features):
         return []
@@ -116,25 +127,24 @@ def _read_again(served: Schema, declared: Schema) -> list[Stage]:
 class _ConformSome(Conform):
     def apply(self, rows: Rows) -> Iterator[Rows]:
         for made in super().apply(rows):
-            yield made if made.rejected else dataclasses.replace(rows, columns=rows.columns | made.columns)
+            yield made if made.rejected else replace(rows, columns=rows.columns | made.columns)
 
 
 def _lenient(stored: Mapping[str, Any], meanings: Mapping[str, Meaning], job: JobRecord) -> Schema:
     """A request may leave out any column, such as the label."""
     schema = with_meanings(load_schema(stored), meanings)
-    features = (dataclasses.replace(each, required=False, parallel_to=None) for each in schema.features)
-    return dataclasses.replace(schema, features=tuple(features), is_literal=job.input_rules is None)
+    features = (replace(each, required=False, parallel_to=None) for each in schema.features)
+    return replace(schema, features=tuple(features), is_literal=job.input_rules is None)
 
 
-def _map_stages(url: str, job: JobRecord, function: Function | None, check_map: bool) -> list[Stage]:
+def _map_stages(url: str, job: JobRecord, given: Given) -> list[Stage]:
     batches, rules = "map_batches" in job.options, job.input_rules or InputRules()
-    stored = job.options.get("map_batches" if batches else "map")
-    if stored is None:
-        if function is not None:
+    if (stored := job.options.get("map_batches" if batches else "map")) is None:
+        if given.map is not None:
             raise UsageError(f"{url} was made without a map, so its preprocessor takes none.")
         return []
     name = stored.rpartition(" (")[0]
-    if function is None:
+    if given.map is None:
         raise UsageError(
             f"{url} was made with the map {name}, and loading a dataset runs no code. "
             "Give that function again, as in preprocessor(map=FUNCTION)."
@@ -143,31 +153,48 @@ def _map_stages(url: str, job: JobRecord, function: Function | None, check_map: 
         raise DatasetError(
             f"An earlier release wrote {url}, without the schema of the map's input. Convert it with --force."
         )
-    row_map, source = RowMap.load(function, batches), _lenient(job.map_input_schema, rules.map_meanings, job)
-    if check_map and not row_map.is_code_of(stored):
-        if job.input_rules:  # Earlier releases hashed code in a way that is gone, so theirs proves nothing.
-            raise UsageError(
-                f"The code of {row_map.name} is not that of the map {name} as it made {url}. Give that "
-                "code, or convert again. If both give the same results, pass check_map=False."
-            )
-        log_notice(f"The code of {row_map.name} may differ from that of the map {name} as it made {url}.")
-    row_map = dataclasses.replace(row_map, source=source)
+    source = _lenient(job.map_input_schema, rules.map_meanings, job)
+    row_map = replace(RowMap.load(given.map, batches), source=source)
+    if given.check_code and not row_map.is_code_of(stored):
+        _refuse_other_code(job, row_map.name, f"the map {name} as it made {url}")
     return [Stage(ReadRequests(source, rules=rules), source), Stage(row_map, row_map.schema(source))]
 
 
-def _handed(url: str, jobs: Sequence[JobRecord], own_steps: Sequence[Any]) -> Iterator[JobStep]:
-    wanted = [record.name for job in jobs for record in job.steps if _is_own(record)]
-    if len(wanted) != len(own_steps):
+def _own_steps(url: str, jobs: Sequence[JobRecord], given: Given) -> Iterator[JobStep]:
+    records = [(job, record) for job in jobs for record in job.steps if _is_own(record)]
+    names, steps = [record.name for _, record in records], list(map(as_job_step, given.steps))
+    # A step of another name may be what a fitter's `finish` returned, of which the manifest keeps nothing.
+    is_out_of_order = any(s.name != name and s.name in names for s, name in zip(steps, names, strict=False))
+    if len(names) != len(steps) or is_out_of_order:
         raise UsageError(
-            f"The steps of your own that made {url} are: {', '.join(wanted) or 'none'}. Loading a "
+            f"The steps of your own that made {url} are: {', '.join(names) or 'none'}. Loading a "
             "dataset runs no code, so give just those again, in order, as in preprocessor(steps=[STEP])."
         )
-    return map(as_job_step, own_steps)
+    for (job, record), step in zip(records, steps, strict=True):
+        if given.check_code and step.name == record.name and not _has_settings(step, record.settings):
+            _refuse_other_code(job, step.name, f"the step of that name as it made {url}")
+    return iter(steps)
 
 
-def _steps(
-    url: str, job: JobRecord, files: Mapping[str, Content], handed: Iterator[JobStep]
-) -> Iterator[JobStep]:
+def _has_settings(step: JobStep, stored: Any) -> bool:
+    settings = json.loads(json.dumps(step.settings()))
+    if stored != settings and isinstance(stored, dict) and "fitted" in stored:  # As `WithFit` stores them.
+        stored = {name: value for name, value in stored.items() if name != "fitted"}
+        return stored in (settings, {"settings": settings})
+    return bool(stored == settings)
+
+
+def _refuse_other_code(job: JobRecord, name: str, original: str) -> None:
+    if job.input_rules:
+        raise UsageError(
+            f"The code of {name} is not that of {original}. Give that code with the same settings, or "
+            "convert again. If both give the same results, pass check_code=False."
+        )
+    # Earlier releases hashed code in a way that is gone, so their hash proves nothing.
+    log_notice(f"The code of {name} may differ from that of {original}.")
+
+
+def _steps(url: str, job: JobRecord, files: Mapping[str, Content], own: Iterator[Any]) -> Iterator[JobStep]:
     @functools.cache
     def read(path: str) -> bytes:
         if job.prefix + path not in files:
@@ -176,7 +203,7 @@ def _steps(
 
     before = Counter[str]()
     for record in job.steps:
-        kind = next(handed) if _is_own(record) else step_class(record.name)
+        kind = next(own) if _is_own(record) else step_class(record.name)
         yield kind.from_stored(record.settings, before[record.name], read)
         before[record.name] += 1
 
@@ -209,9 +236,72 @@ def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[
     kept, replaced, derive = {}, [], step_class("derive").from_settings
     for name, text in step.settings().items():
         if any(is_among(each, used_by(derive({name: text}))) for each in lacking):
-            log_notice(f"The preprocessor leaves out {name!r}, which is derived from what serving skips.")
             lacking.append(name)
             replaced += [name] * (name in shapes)
         else:
             kept[name] = text
     return [*([derive(kept)] if kept else ()), *([Drop(tuple(replaced))] if replaced else ())]
+
+
+def _requested_in(steps: Sequence[JobStep]) -> list[Feature]:
+    """Raises UsageError where a request would need two columns of one name."""
+    added = [(at, f) for at, step in enumerate(steps) if isinstance(step, FromRequest) for f in step.features]
+    for at, feature in added:
+        for step in (step for step in steps[:at] if not step.effects.is_own):
+            if feature.name in (*used_by(step), *step.effects.adds):
+                raise UsageError(
+                    f"{step.name} uses a column {feature.name!r}, and {steps[at].name} later adds another of "
+                    f"that name, so a request cannot bring both. Give {steps[at].name} a `prefix`."
+                )
+    return [feature for _, feature in added]
+
+
+def _needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
+    """Those that the result depends on, but for the labels that `future` makes.
+
+    Raises UsageError for one whose source was encoded already, since a raw value would look just as valid.
+    """
+    found = [
+        (step, feature.name)
+        for at, step in enumerate(steps)
+        if isinstance(step, FromRequest) and step.name != "future"
+        for feature in step.features
+        if any(f.name == feature.name for f in made.features)
+        or any(is_among(feature.name, used_by(each)) for each in steps[at:] if each.effects.rows != "fewer")
+    ]
+    for step, name in found:
+        if fit := step.fitted.get(name):
+            raise UsageError(
+                f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's raw value "
+                f"would pass unchanged. Give {step.name} the raw values, and put {fit} after it."
+            )
+    return tuple(name for _, name in found)
+
+
+def _around_map(stages: Sequence[Stage], requested: Sequence[Feature]) -> list[Stage]:
+    """The map never saw those columns, so they go past it."""
+    if not (stages and requested):
+        return list(stages)
+    (typing, mapping), names = stages, [name for feature in requested for name in columns_of(feature)]
+    source = with_features(typing.schema, *requested)
+    aside = _SetAside(names, [name for feature in typing.schema.features for name in columns_of(feature)])
+    reading = Stage(replace(cast(Conform, typing.operator), target=source), source)
+    return [reading, Stage(aside, typing.schema), mapping, Stage(_TakeBack(names), mapping.schema)]
+
+
+@dataclass(frozen=True)
+class _SetAside(Step):
+    names: Sequence[str]
+    staying: Sequence[str]
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        rows = with_hidden(rows, {Hidden(_PURPOSE, name): rows.columns[name] for name in self.names})
+        yield replace(rows, columns={name: rows.columns[name] for name in self.staying})
+
+
+@dataclass(frozen=True)
+class _TakeBack(Step):
+    names: Sequence[str]
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        yield rows.with_columns({name: rows.hidden[Hidden(_PURPOSE, name)] for name in self.names})

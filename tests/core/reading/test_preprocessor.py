@@ -1,6 +1,7 @@
 """A raw row through the preprocessor must give the stored record."""
 
 import csv
+import dataclasses
 import datetime
 import pickle
 import shutil
@@ -174,9 +175,9 @@ def test_a_map_and_steps_of_ones_own_must_be_handed_over(tmp_path, caplog):
         prepare({"text": "a b", "time": times[0]})
     assert "may differ" not in caplog.text
     edited = {"map": lambda row: words_of(row | {"text": "a"}), "steps": [Doubled()]}
-    with pytest.raises(UsageError, match=r"is not that of the map .* check_map=False"):
+    with pytest.raises(UsageError, match=r"is not that of the map .* check_code=False"):
         dataset.preprocessor(**edited)
-    assert dataset.preprocessor(**edited, check_map=False)({"text": "b", "time": times[0]})["word"] == 3
+    assert dataset.preprocessor(**edited, check_code=False)({"text": "b", "time": times[0]})["word"] == 3
 
 
 @pytest.mark.parametrize("made_with", ["file", "module", "object"])
@@ -209,7 +210,7 @@ def test_a_request_reads_files_only_from_a_folder_that_was_named(tmp_path):
         dataset.preprocessor(file_root=tmp_path / "out")({"image": "../a.png"})
 
 
-def test_after_a_group_each_event_gets_the_id_that_it_has_in_the_history(tmp_path, caplog):
+def test_after_a_group_each_event_gets_the_id_that_it_has_in_the_history(tmp_path):
     events = [{"user": n % 3, "item": f"i{n % 4}", "time": n} for n in range(10)]
     steps = [
         "group: {by: user, order_by: time}",
@@ -220,6 +221,28 @@ def test_after_a_group_each_event_gets_the_id_that_it_has_in_the_history(tmp_pat
     convert(write_csv(tmp_path / "t.csv", events), tmp_path / "out", steps=steps)
     dataset = shardwright.load(tmp_path / "out")
     (stored,) = (row for row in dataset.rows() if row["user"] == 0)
-    served = dataset.preprocessor()(pa.Table.from_pylist(events[::3]))
+    with pytest.raises(UsageError, match=r"leave_out=\['time', 'count'\]"):
+        dataset.preprocessor()  # Of one event, that would be the length of its text.
+    with pytest.raises(UsageError, match="cannot give 'count', which"):
+        dataset.preprocessor(leave_out=["time"])
+    served = dataset.preprocessor(leave_out=["count", "time"])(pa.Table.from_pylist(events[::3]))
     assert served.to_pydict() == {"user": [0] * 4, "item": stored["item"], "next": [1] * 4}
-    assert "leaves out 'count'" in caplog.text  # Of one event, that would be the length of its text.
+
+
+@dataclasses.dataclass
+class Plus(Step):
+    amount: int
+
+    def apply(self, rows):
+        yield rows.with_columns({"hour": pc.add(rows.columns["hour"], self.amount)})
+
+
+def test_steps_of_ones_own_are_refused_in_another_order_or_with_other_settings(tmp_path):
+    convert([{"hour": 1}], tmp_path / "out", steps=[Doubled(), Plus(1)])
+    dataset = shardwright.load(tmp_path / "out")
+    assert dataset.preprocessor(steps=[Doubled(), Plus(1)])({"hour": 1}) == next(dataset.rows())
+    with pytest.raises(UsageError, match="are: doubled, plus"):
+        dataset.preprocessor(steps=[Plus(1), Doubled()])
+    with pytest.raises(UsageError, match="code of plus is not that of the step"):
+        dataset.preprocessor(steps=[Doubled(), Plus(2)])
+    assert dataset.preprocessor(steps=[Doubled(), Plus(2)], check_code=False)({"hour": 1}) == {"hour": 4}
