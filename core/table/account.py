@@ -1,10 +1,9 @@
 """What became of the rows that were read."""
 
-import dataclasses
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from shardwright.base.notices import Notices
@@ -37,12 +36,8 @@ class Account:
         self.dropped += rows.dropped
         self.added += rows.added
         file = rows.file
-        self.rejected += (
-            dataclasses.replace(bad, file_index=file.index) if file else bad for bad in rows.rejected
-        )
-        return dataclasses.replace(
-            rows, rejected=[], dropped=0, added=0, notices=self.notices, reads=self.reads
-        )
+        self.rejected += (replace(bad, file_index=file.index) if file else bad for bad in rows.rejected)
+        return replace(rows, rejected=[], dropped=0, added=0, notices=self.notices, reads=self.reads)
 
     def take_rejected(self, last: RowPlace | None = None) -> list[BadRow]:
         """In input order, as far as the `last` row."""

@@ -25,11 +25,7 @@ class Copier:
         if (size := _kernel.plain_size(result)) >= 0:
             self.bytes += size + _VALUE_BYTES * (len(result) + 2)
             return [result.copy()]
-        if (
-            type(result) is dict
-            or isinstance(result, Mapping | str | bytes)
-            or not isinstance(result, Iterable)
-        ):
+        if isinstance(result, (dict, Mapping, str, bytes)) or not isinstance(result, Iterable):
             return [self.copy(result)]
         return [self.copy(row) for row in result if row is not None]
 

@@ -56,10 +56,8 @@ class Piece:
         first_bad = min((bad.id for bad in rows.rejected), default=0)
         shell = tuple(getattr(rows, name) for name in _SHELL)
         for first, last in pairwise(bounds):
-            batch, first_id = (
-                whole[first:last],
-                first_bad if ids is None or first == last else int(ids[first]),
-            )
+            batch = whole[first:last]
+            first_id = first_bad if ids is None or first == last else int(ids[first])
             if spill is None:
                 data = _as_ipc(batch, pa.BufferOutputStream(), "lz4").getvalue().to_pybytes()
                 yield cls(shell, data, batch.nbytes, first_id)
@@ -71,8 +69,7 @@ class Piece:
 
     @property
     def dropped(self) -> int:
-        count: int = self.shell[_SHELL.index("dropped")]
-        return count
+        return int(self.shell[_SHELL.index("dropped")])
 
     def batch(self) -> pa.RecordBatch:
         options = pa.ipc.IpcReadOptions(use_threads=False)

@@ -13,6 +13,7 @@ from shardwright.table.arrays import LIST_TYPES, Lists, decoded, kind_of, unnest
 from shardwright.table.rows import Hidden, Rows
 
 _LONG_LIST = 128
+_USUAL = {"float32": pa.float64(), "string": pa.string(), "bytes": pa.binary()}
 
 
 def as_usual(column: pa.Array) -> pa.Array:
@@ -29,9 +30,7 @@ def _usual(type: pa.DataType) -> pa.DataType:
     """One Arrow type for each feature type, however a file happened to hold it."""
     if isinstance(type, LIST_TYPES):
         return pa.list_(_usual(type.value_type))
-    return {"float32": pa.float64(), "string": pa.string(), "bytes": pa.binary()}.get(
-        str(kind_of(type)), type
-    )
+    return _USUAL.get(str(kind_of(type)), type)
 
 
 def joined(batches: Sequence[Rows]) -> Rows:
@@ -103,6 +102,5 @@ def _vector(batches: Sequence[Rows], name: str) -> Any:
     vectors = [getattr(each, name) for each in batches]
     if all(vector is None for vector in vectors):
         return None
-    return np.concatenate(
-        [np.zeros(len(b), np.int64) if v is None else v for b, v in zip(batches, vectors, strict=True)]
-    )
+    pairs = zip(batches, vectors, strict=True)
+    return np.concatenate([np.zeros(len(rows), np.int64) if each is None else each for rows, each in pairs])

@@ -1,5 +1,7 @@
 """Which logical types are known. Any other is refused, since its stored parts do not mean what it does."""
 
+import re
+
 import pyarrow as pa
 
 from shardwright.errors import DataError
@@ -7,15 +9,9 @@ from shardwright.errors import DataError
 EXTENSION = b"ARROW:extension:name"
 
 # The stored form of each of these is a value in its own right: a document, a tensor's numbers or two bounds.
-_KNOWN = (
-    *("arrow.bool8", "arrow.json", "arrow.uuid", "geoarrow.wkb", "geoarrow.wkt", "pandas.interval"),
-    *(
-        "arrow.fixed_shape_tensor",
-        "arrow.variable_shape_tensor",
-        "ray.data.arrow_tensor",
-        "datasets.features.",
-    ),
-    *("google:sqlType:datetime", "google:sqlType:geography", "google:sqlType:json"),
+_KNOWN = re.compile(
+    r"arrow\.(bool8|json|uuid|(fixed|variable)_shape_tensor)|geoarrow\.(wkb|wkt)|pandas\.interval"
+    r"|ray\.data\.arrow_tensor|datasets\.features\.|google:sqlType:(datetime|geography|json)"
 )
 
 
@@ -26,7 +22,7 @@ def unknown_type(field: pa.Field) -> str | None:
         return "encrypted"  # ORC gives a reader that has no key a mask in place of the values.
     # An extension that no library has registered shows only in the metadata.
     name = getattr(type, "extension_name", metadata.get(EXTENSION, b"").decode(errors="replace"))
-    if name and not name.startswith(_KNOWN):
+    if name and not _KNOWN.match(name):
         return f"{type.vendor_name} {type.type_name}" if isinstance(type, pa.OpaqueType) else str(name)
     if isinstance(type, pa.BaseExtensionType | pa.DictionaryType):
         inner = type.value_type if isinstance(type, pa.DictionaryType) else type.storage_type

@@ -18,11 +18,11 @@ _BYTES = {
 
 def without_views(batch: Batch) -> Batch:
     """Arrow has few functions for views, and a slice of them holds on to all their bytes."""
-    return _cast(batch, _unviewed)
+    return _cast(batch, lambda type: PLAIN_FOR_VIEW.get(type.id, type))
 
 
 def without_dictionaries(batch: Batch) -> Batch:
-    return _cast(without_views(batch), _decoded)
+    return _cast(without_views(batch), lambda type: type.value_type if pa.types.is_dictionary(type) else type)
 
 
 def in_one_table(batches: Sequence[pa.RecordBatch]) -> pa.Table:
@@ -34,19 +34,7 @@ def in_one_table(batches: Sequence[pa.RecordBatch]) -> pa.Table:
 
 
 def text_as_bytes(column: pa.Array) -> pa.Array:
-    return column.view(_retyped(column.type, _as_bytes))
-
-
-def _unviewed(type: pa.DataType) -> pa.DataType:
-    return PLAIN_FOR_VIEW.get(type.id, type)
-
-
-def _decoded(type: pa.DataType) -> pa.DataType:
-    return type.value_type if isinstance(type, pa.DictionaryType) else type
-
-
-def _as_bytes(type: pa.DataType) -> pa.DataType:
-    return _BYTES.get(type.id, type)
+    return column.view(_retyped(column.type, lambda type: _BYTES.get(type.id, type)))
 
 
 def _cast(batch: Batch, change: Callable[[pa.DataType], pa.DataType]) -> Batch:

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 # A row's id has its number in the low bits, and above them the index of its file among all the files of
 # the job. A second table numbers its files after those of the first, so ids never collide.
 ROW_BITS = 40
-
 _PART_BITS = 20
 
 
@@ -135,9 +134,7 @@ class Rows:
         parts = np.arange(len(parents)) - np.searchsorted(parents, parents)
         if made.parts is not None and len(parents):
             if parts.max() >> _PART_BITS or made.parts.max() >> (63 - _PART_BITS):
-                raise DataError(
-                    "Too many rows were made of one, in several steps. Make them in a single step."
-                )
+                raise DataError("Too many rows were made of one, in several steps. Make them in one step.")
             parts += made.parts << _PART_BITS
         dropped, added = self.dropped + len(self) - fruitful, self.added + len(parents) - fruitful
         return dataclasses.replace(made, parts=parts, dropped=int(dropped), added=int(added))
@@ -146,9 +143,7 @@ class Rows:
         """Set aside the rows at these indices of the batch."""
         if not faults:
             return self
-        keep = np.ones(len(self), bool)
-        keep[list(faults)] = False
-        kept = self.take(np.flatnonzero(keep))
+        kept = self.take(np.delete(np.arange(len(self)), list(faults)))
         kept.rejected = self.rejected + [self._bad_row(i, faults[i]) for i in sorted(faults)]
         return kept
 

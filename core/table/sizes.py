@@ -58,7 +58,6 @@ def row_bytes(column: pa.Array) -> Integers:
     elif isinstance(column, _VARIABLE_WIDTH):
         sizes = values_of(pc.binary_length(column)).astype(np.int64)
     else:
-        sizes = np.full(
-            len(column), column.type.byte_width if isinstance(column, pa.FixedSizeBinaryArray) else 8
-        )
+        width = column.type.byte_width if isinstance(column, pa.FixedSizeBinaryArray) else 8
+        sizes = np.full(len(column), width)
     return sizes

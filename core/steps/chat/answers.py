@@ -82,10 +82,8 @@ class Answers:
                     raise UnprovedError("starts an answer otherwise than its prompt for generation does")
                 start = len(prompt)
             trailers = (after for token, after in frame.trailers if text.endswith(token + after, start, end))
-            if (trailer := next(trailers, None)) is not None:
-                spans.append((start, end - len(trailer)))
-            else:
-                spans.append((start, self._ended(text, start, end)))
+            trailer = next(trailers, None)
+            spans.append((start, self._ended(text, start, end) if trailer is None else end - len(trailer)))
         return spans
 
     def _opening(self, text: str, variables: dict[str, Any], frame: _Frame) -> int:
@@ -100,9 +98,7 @@ class Answers:
         # It does not simply loop over the messages, so shorter conversations must show where the turn lies.
         before, through = (self.template.render(messages[:end], variables).text for end in (at, at + 1))
         if not (whole.text.startswith(through) and through.startswith(before)):
-            raise UnprovedError(
-                "rewrites earlier turns, and does not write each in one loop over the messages"
-            )
+            raise UnprovedError("rewrites earlier turns, and does not write each in one loop over messages")
         return len(before), len(through)
 
     def _ended(self, text: str, start: int, end: int) -> int:

@@ -46,11 +46,8 @@ def conversation_of(given: Mapping[str, Any]) -> Conversation:
         raise BadRowError("the tools are no list of objects", tools)
     if tools and whole and "from" in whole[0]:  # ShareGPT lists bare functions.
         tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
-    answers = [
-        at
-        for at, each in enumerate(rest, len(prompt))
-        if each["role"] == "assistant" and each.get("weight") != 0
-    ]
+    weighted = ((at, each) for at, each in enumerate(rest, len(prompt)) if each.get("weight") != 0)
+    answers = [at for at, each in weighted if each["role"] == "assistant"]
     return Conversation(prompt + rest, {"tools": tools} | variables, answers)
 
 

@@ -2,11 +2,9 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -16,33 +14,28 @@ from shardwright.steps.chat.answers import ASKED, QUESTION, Answers
 from shardwright.steps.chat.conversations import BadRowError, Conversation
 from shardwright.steps.chat.template import Span, Template
 from shardwright.steps.chat.words import WordCache, keeps_words_apart
-from shardwright.steps.text.tokenizer import CONTROL, IGNORED, Tokenizer, TokenizerFile, any_of, beside
+from shardwright.steps.text.tokenizer import CONTROL, IGNORED, Tokenizer, TokenizerFile, any_of, file_of_model
 
 CONFIG = "tokenizer_config.json"
 
 
-@dataclass(frozen=True)
-class ChatFiles:
-    tokenizer: TokenizerFile
-    config: bytes  # As transformers reads it, with the templates in it.
-
-    @classmethod
-    def fetched(cls, location: str, template: str | None) -> Self:
-        tokenizer, config = TokenizerFile.fetched(location), dict[str, Any]()
-        for name in ("special_tokens_map.json", CONFIG):
-            try:
-                config |= json.loads(beside(location, name) or "{}")
-            except (ValueError, TypeError):
-                raise UsageError(f"The {name} of {location} is no JSON object.") from None
-        if template:
-            config["chat_template"] = template
-        elif default := beside(location, "chat_template.jinja"):
-            for_tools = beside(location, "additional_chat_templates/tool_use.jinja")
-            named = {"default": default, "tool_use": for_tools}
-            config["chat_template"] = [{"name": n, "template": t.decode()} for n, t in named.items() if t]
-        if "default" not in _templates_in(config):
-            raise UsageError(f"{location} has no chat template. Name a chat model, or give `template`.")
-        return cls(tokenizer, json.dumps(config, indent=1).encode())
+def config_of(location: str, template: str | None) -> bytes:
+    """The model's config as transformers reads it, with its templates in it or else this one."""
+    config = dict[str, Any]()
+    for name in ("special_tokens_map.json", CONFIG):
+        try:
+            config |= json.loads(file_of_model(location, name) or "{}")
+        except (ValueError, TypeError):
+            raise UsageError(f"The {name} of {location} is no JSON object.") from None
+    if template:
+        config["chat_template"] = template
+    elif default := file_of_model(location, "chat_template.jinja"):
+        for_tools = file_of_model(location, "additional_chat_templates/tool_use.jinja")
+        named = {"default": default, "tool_use": for_tools}
+        config["chat_template"] = [{"name": n, "template": t.decode()} for n, t in named.items() if t]
+    if "default" not in _templates_in(config):
+        raise UsageError(f"{location} has no chat template. Name a chat model, or give `template`.")
+    return json.dumps(config, indent=1).encode()
 
 
 def _templates_in(config: dict[str, Any]) -> dict[str, str]:
@@ -53,12 +46,13 @@ def _templates_in(config: dict[str, Any]) -> dict[str, str]:
 
 
 class ChatModel:
-    def __init__(self, files: ChatFiles) -> None:
-        config, added = json.loads(files.config), files.tokenizer.added_tokens()
+    def __init__(self, file: TokenizerFile) -> None:
+        config, described, added = json.loads(file.config), dict[str, Any](), dict[str, bool]()
+        with suppress(ValueError, LookupError, TypeError):  # Loading the tokenizer says what is wrong.
+            described = json.loads(file.content)
+            added = {each["content"]: each["special"] for each in described["added_tokens"]}
         sources = _templates_in(config)
-        named = {
-            name: each.get("content") if isinstance(each, dict) else each for name, each in config.items()
-        }
+        named = {name: v.get("content") if isinstance(v, dict) else v for name, v in config.items()}
         tokens = {name: each for name, each in named.items() if name.endswith("_token") and type(each) is str}
         for name in ("bos_token", "eos_token"):
             if name in sources["default"] and (tokens[name] not in added if name in tokens else not tokens):
@@ -68,16 +62,13 @@ class ChatModel:
                 )
         controls = {token for token, is_special in added.items() if is_special or token in tokens.values()}
         controls.update(_around_a_question(Template(sources["default"], tokens), list(added)))
-        self._tokenizer = Tokenizer(files.tokenizer, controls=sorted(controls))
+        self._tokenizer = Tokenizer(file, controls=sorted(controls))
         self.answers = {
             name: Answers(Template(source, tokens, sorted(controls))) for name, source in sources.items()
         }
-        self.encode: Callable[[Sequence[str]], list[Integers]] = self._encode
-        if not self._tokenizer.is_compiled:
-            described = json.loads(files.tokenizer.content)
-            self.encode = (
-                WordCache(self._encode, described).encode if keeps_words_apart(described) else self.encode
-            )
+        self._encode = functools.partial(self._tokenizer.encode, framed=False)
+        is_worth_caching = not self._tokenizer.is_compiled and keeps_words_apart(described)
+        self.encode = WordCache(self._encode, described).encode if is_worth_caching else self._encode
         self._short_ids = functools.lru_cache(maxsize=256)(self._ids)
 
     def answers_for(self, conversation: Conversation) -> Answers:
@@ -86,18 +77,14 @@ class ChatModel:
 
     def labels(self, text: str, ids: Integers, spans: Sequence[Span]) -> Integers:
         """A token is taught if any of its text lies in a span."""
-        controls, labels = (
-            np.flatnonzero(self._tokenizer.is_control[ids]).tolist(),
-            np.full(len(ids), IGNORED),
-        )
+        controls = np.flatnonzero(self._tokenizer.is_control[ids]).tolist()
         if len(controls) != text.count(CONTROL) or (len(ids) and ids.min() < 0):
             raise BadRowError("the tokenizer finds other control tokens than the template wrote")
+        labels = np.full(len(ids), IGNORED)
         for start, end in spans:
             if start < end:
-                first, last = (
-                    self._cut(text, ids, controls, start)[0],
-                    sum(self._cut(text, ids, controls, end)),
-                )
+                first = self._cut(text, ids, controls, start)[0]
+                last = sum(self._cut(text, ids, controls, end))
                 labels[first:last] = ids[first:last]
         return labels
 
@@ -118,16 +105,13 @@ class ChatModel:
             count += 1
         return first + count, decode(ids[first : first + count].tolist()) != wanted
 
-    def _encode(self, texts: Sequence[str]) -> list[Integers]:
-        return self._tokenizer.encode(texts, framed=False)
-
     def _ids(self, text: str) -> list[int]:
         return list(self._encode([text])[0].tolist())
 
 
 def _around_a_question(template: Template, added: list[str]) -> list[str]:
     """The tokens that open and close a user's turn, which DeepSeek's tokenizer does not call special."""
-    tokens: re.Pattern[str] = any_of(token for token in added if token.strip())
+    tokens = any_of(token for token in added if token.strip())
     with suppress(BadRowError):
         before, _, after = template.render([QUESTION], {}, prompts=True).text.partition(ASKED)
         return [*tokens.findall(before)[-1:], *tokens.findall(after)[:1]]
@@ -135,4 +119,4 @@ def _around_a_question(template: Template, added: list[str]) -> list[str]:
 
 
 # One for all the threads and bundles of a process.
-model_of: Callable[[ChatFiles], ChatModel] = functools.lru_cache(maxsize=4)(ChatModel)
+model_of: Callable[[TokenizerFile], ChatModel] = functools.lru_cache(maxsize=4)(ChatModel)

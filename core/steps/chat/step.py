@@ -3,9 +3,9 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,14 @@ from shardwright.base.units import counted
 from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import chat_path
 from shardwright.errors import DataError, NoColumnError, suggest
-from shardwright.schema.model import EncodedBy, Feature, Schema
+from shardwright.schema.model import Feature, Schema
 from shardwright.steps.chat.conversations import BadRowError, conversation_of
-from shardwright.steps.declared import REQUIRED, Declared
+from shardwright.steps.declared import REQUIRED
 from shardwright.steps.nodes import Context, Effects
 from shardwright.steps.patterns import overlap, picks
 from shardwright.steps.protocols import Step
-from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, Fetched, TokenizerFile, located, needing
+from shardwright.steps.text.tokenize import TokenizerStep
+from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located, needing
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists
 from shardwright.table.rows import Fault, Faults, Rows
@@ -30,15 +31,13 @@ from shardwright.table.sizes import even_slices
 
 try:
     from shardwright.steps.chat.answers import UnprovedError
-    from shardwright.steps.chat.model import CONFIG, ChatFiles, model_of
+    from shardwright.steps.chat.model import CONFIG, config_of, model_of
     from shardwright.steps.chat.template import Span
 except ModuleNotFoundError:
     raise needing("jinja2") from None
 
-_MADE = (
-    Feature("input_ids", "int64", (VARIABLE,)),
-    Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED),
-)
+_MADE = Feature("input_ids", "int64", (VARIABLE,)), Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED)
+_USUAL_COLUMNS = "messages, conversations, or prompt with completion"
 _BATCH_BYTES = 1 << 20  # Of conversations.
 _UNPROVED = "Give a `template` with {% generation %} and {% endgeneration %} around each answer."
 _TOOLS = Kind(
@@ -50,15 +49,13 @@ _TOOLS = Kind(
 
 
 @dataclass(frozen=True)
-class Chat(Declared):
+class Chat(TokenizerStep):
     """Renders conversations with a model's chat template, and gives `input_ids` and `labels`."""
 
     tokenizer: str = option(
         TEXT, REQUIRED, "A model's name, as NAME or NAME@REVISION, or the path or URL of its folder."
     )
-    column: str | None = option(
-        TEXT, None, "The column of messages. By default messages, conversations, or prompt with completion."
-    )
+    column: str | None = option(TEXT, None, f"The column of messages. By default {_USUAL_COLUMNS}.")
     template: str | None = option(TEXT, None, "A Jinja template, or its path, in place of the model's own.")
     tools: str | list[Any] | None = option(
         _TOOLS, None, "The column of each row's tools, by default tools. Or a list of tools for all rows."
@@ -67,21 +64,18 @@ class Chat(Declared):
         choice("assistant", "last", "all"), "assistant", "Teach each answer, the last one, or every token."
     )
 
-    files: ClassVar[Fetched[ChatFiles]]
-    is_serving: ClassVar[bool] = False
+    def fetch(self) -> TokenizerFile:
+        template = self.template
+        if self._template_path:
+            url = storage.normalize(self._template_path)
+            try:
+                template = storage.store_for(url).read_bytes(url).decode()
+            except (FileNotFoundError, UnicodeError):
+                raise self.error(f"the template {url} does not exist, or is not UTF-8.") from None
+        return dataclasses.replace(super().fetch(), config=config_of(self.tokenizer, template))
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "files", Fetched(self._fetch))
-
-    @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> Self:
-        step = cls.from_settings({name: value for name, value in settings.items() if name != "sha256"})
-        tokenizer = TokenizerFile.of(read(chat_path(nth, FILE_NAME)), step.tokenizer)
-        vars(step).update(
-            files=Fetched.of(ChatFiles(tokenizer, read(chat_path(nth, CONFIG)))), is_serving=True
-        )
-        return step
+    def paths(self, nth: int) -> Sequence[str]:
+        return chat_path(nth, FILE_NAME), chat_path(nth, CONFIG)
 
     def located(self, folder: str) -> Self:
         path = self._template_path
@@ -90,18 +84,17 @@ class Chat(Declared):
 
     def settings(self) -> Any:
         """With the content of the tokenizer and the template in place of where they lie."""
-        files = self.files()
         try:  # So that a template that cannot be used stops the job before any row is read.
-            answers = model_of(files).answers["default"]
+            answers = model_of(self.file).answers["default"]
             if self.loss != "all":
                 answers.check()
         except UnprovedError as error:
             raise self.error(f"the mask cannot be proved, as the template {error}. {_UNPROVED}") from None
         except BadRowError as error:
             raise self.error(f"the template refuses a question and its answer. {error.fault.fix}") from None
-        digest = hashlib.sha256(files.tokenizer.sha256.encode() + files.config).hexdigest()
+        digest = hashlib.sha256(self.file.sha256.encode() + self.file.config).hexdigest()
         recipe = {name: value for name, value in self.recipe().items() if name != "template"}
-        return recipe | {"tokenizer": files.tokenizer.name, "sha256": digest}
+        return recipe | {"tokenizer": self.file.name, "sha256": digest}
 
     @property
     def effects(self) -> Effects:
@@ -117,24 +110,12 @@ class Chat(Declared):
         kept = (feature for feature in schema.features if feature.name not in gone)
         return dataclasses.replace(schema, features=(*_MADE, *kept))
 
-    def tokenizer_of_columns(self, nth: int) -> EncodedBy:
-        return EncodedBy("tokenize", self.files().tokenizer.sha256, {"file": chat_path(nth, FILE_NAME)})
-
     def bind(self, context: Context) -> Step:
         return _Chatting(self, context.nth, self._sources(context.schema))
 
     @property
     def _template_path(self) -> str | None:
         return None if not self.template or "{{" in self.template or "{%" in self.template else self.template
-
-    def _fetch(self) -> ChatFiles:
-        if not (path := self._template_path):
-            return ChatFiles.fetched(self.tokenizer, self.template)
-        url = storage.normalize(path)
-        try:
-            return ChatFiles.fetched(self.tokenizer, storage.store_for(url).read_bytes(url).decode())
-        except (FileNotFoundError, UnicodeError):
-            raise self.error(f"the template {url} does not exist, or is not UTF-8.") from None
 
     @property
     def _parts(self) -> dict[str, str]:
@@ -156,9 +137,7 @@ class Chat(Declared):
         parts = {self._parts[name] for name in found}
         if "messages" not in parts and not {"prompt", "completion"} <= parts:
             hint = suggest(self.column or "messages", [each.name for each in schema.features], "columns")
-            wanted = (
-                repr(self.column) if self.column else "messages, conversations, or prompt with completion"
-            )
+            wanted = repr(self.column) if self.column else _USUAL_COLUMNS
             raise NoColumnError(f"{self.title()}: there is no column {wanted}. {hint}")
         if len(pair := parts & {"prompt", "completion"}) == 1:  # Alone, it is a column like any other.
             del found[pair.pop()]
@@ -187,29 +166,19 @@ class _Chatting(Step):
     sources: Mapping[str, Sequence[Feature]]
 
     def files(self) -> Mapping[str, bytes]:
-        files = self.chat.files()
-        return {
-            chat_path(self.nth, FILE_NAME): files.tokenizer.content,
-            chat_path(self.nth, CONFIG): files.config,
-        }
+        return self.chat.files(self.nth)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         names = [feature.name for features in self.sources.values() for feature in features]
         for span in even_slices((rows.columns[name] for name in names), len(rows), _BATCH_BYTES):
             some = rows.take(slice(span.start, span.stop))
-            made, faults = self._tokenized(some)
-            some = some.reject(faults)
-            lists = Lists.of_lengths(np.array([len(ids) for ids, _ in made], np.int64))
-            ids, labels = (
-                np.concatenate([np.empty(0, np.int64), *(each[n] for each in made)]) for n in (0, 1)
-            )
-            rows.counts.update(documents=len(made), tokens=len(ids), taught=int((labels != IGNORED).sum()))
-            some = dataclasses.replace(
-                some, columns={n: c for n, c in some.columns.items() if n not in names}
-            )
-            yield some.with_columns(
-                {"input_ids": lists.holding(pa.array(ids)), "labels": lists.holding(pa.array(labels))}
-            )
+            documents, taught, faults = self._tokenized(some)
+            lists, some = Lists.of_lengths(list(map(len, documents))), some.reject(faults)
+            ids, labels = (np.concatenate([np.empty(0, np.int64), *each]) for each in (documents, taught))
+            rows.counts.update(documents=len(some), tokens=len(ids), taught=int((labels != IGNORED).sum()))
+            some.columns = {name: column for name, column in some.columns.items() if name not in names}
+            made = {"input_ids": ids, "labels": labels}
+            yield some.with_columns({name: lists.holding(pa.array(each)) for name, each in made.items()})
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         tokens, share = counted(counts["tokens"], "token"), counts["taught"] / max(counts["tokens"], 1)
@@ -218,8 +187,9 @@ class _Chatting(Step):
             lines.append(f"{counted(spelling, 'conversation')} spelled a control token, which stays text")
         return lines
 
-    def _tokenized(self, rows: Rows) -> tuple[list[tuple[Integers, Integers]], Faults]:
-        model, rendered, made, faults = model_of(self.chat.files()), {}, [], Faults()
+    def _tokenized(self, rows: Rows) -> tuple[list[Integers], list[Integers], Faults]:
+        """The ids and the labels of each good row."""
+        model, rendered, documents, taught, faults = model_of(self.chat.file), {}, [], [], Faults()
         for at, given in enumerate(self._given(rows)):
             try:
                 rendered[at] = self._rendered(given, rows)
@@ -234,10 +204,11 @@ class _Chatting(Step):
                 labels = model.labels(text, ids, spans)
                 if spans and not (labels[1:] != IGNORED).any():  # Nothing predicts the first token.
                     raise BadRowError("the row has nothing to teach")
-                made.append((ids, labels))
+                documents.append(ids)
+                taught.append(labels)
             except BadRowError as error:
                 faults[at] = error.fault
-        return made, faults
+        return documents, taught, faults
 
     def _given(self, rows: Rows) -> list[dict[str, Any]]:
         tools = {"tools": self.chat.tools} if isinstance(self.chat.tools, list) else {}
@@ -259,11 +230,10 @@ class _Chatting(Step):
     def _rendered(self, given: Mapping[str, Any], rows: Rows) -> tuple[str, list[Span]]:
         """The text, and the spans of it that are taught."""
         conversation, loss = conversation_of(given), self.chat.loss
-        answers = model_of(self.chat.files()).answers_for(conversation)
-        prompts = self.chat.is_serving and conversation.messages[-1]["role"] != "assistant"
-        whole = answers.template.render(conversation.messages, conversation.variables, prompts)
+        answers, (messages, variables, _) = model_of(self.chat.file).answers_for(conversation), conversation
+        prompts = self.chat.is_serving and messages[-1]["role"] != "assistant"
+        whole = answers.template.render(messages, variables, prompts)
         rows.counts["spelling_controls"] += whole.spells_controls
-        messages, variables, _ = conversation
         if variables["tools"] and answers.template.ignores_tools(messages, variables, prompts):
             raise self.chat.error(
                 "the template leaves out the `tools`, so the model would never be shown them. Give a "

@@ -26,9 +26,8 @@ class Paths:
 
     def __init__(self, folder: str, roots: Sequence[str], reads: Reads) -> None:
         self._folder, self._reads = folder, reads
-        self._roots = tuple(
-            storage.join(_resolved(root), "") for root in (folder, *map(storage.normalize, roots))
-        )
+        allowed = (folder, *map(storage.normalize, roots))
+        self._roots = tuple(storage.join(_resolved(root), "") for root in allowed)
         self._real_folders: dict[str, str] = {}
 
     def find(self, cell: str) -> tuple[str, int]:
@@ -41,10 +40,8 @@ class Paths:
             return self._find(cell.replace("\\", "/"))  # The table was made on Windows.
 
     def missing(self) -> BadPathError:
-        return BadPathError(
-            "there is no such file",
-            f"A relative path starts from {self._folder}, whatever other folders are allowed.",
-        )
+        fix = f"A relative path starts from {self._folder}, whatever other folders are allowed."
+        return BadPathError("there is no such file", fix)
 
     def _find(self, cell: str) -> tuple[str, int]:
         if "\0" in cell:
@@ -56,17 +53,14 @@ class Paths:
         if not url.startswith(self._roots) or (not is_local and _hides_a_step_up(url)):
             if f"{url}/" in self._roots:
                 raise self.missing()
-            raise BadPathError(
-                "the path leads outside the table's folder",
-                "If the table may read files from there, name that folder with --file-root.",
-            )
+            fix = "If the table may read files from there, name that folder with --file-root."
+            raise BadPathError("the path leads outside the table's folder", fix)
         if url.startswith("http") and "?" in url:
             raise BadPathError("a URL with a query cannot be read", "Download the file, and give its path.")
         found = _stat_of_local(url) if is_local else storage.store_for(url).stat(url)
         # Under the name that the table gives, since a link may come to lead elsewhere.
-        self._reads.lines.add(
-            by_version(named if is_local and os.path.exists(named) == bool(found) else url, found)
-        )
+        watched = named if is_local and os.path.exists(named) == bool(found) else url
+        self._reads.lines.add(by_version(watched, found))
         if found is None:
             raise self.missing()
         return url, found.size

@@ -3,9 +3,9 @@
 import itertools
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -52,16 +52,10 @@ def _in_threads(
             held.close()
 
 
-class _AbandonedError(Exception):
-    pass
-
-
 class _Budget:
     def __init__(self, limit: int, first_task: int) -> None:
-        self._free = limit
-        self._taken: dict[int, int] = {}
-        self._oldest = first_task
-        self._closed = False
+        self._free, self._oldest, self._closed = limit, first_task, False
+        self._taken = Counter[int]()  # By task.
         self._changed = threading.Condition()
 
     def reserve(self, task: int, size: int) -> None:
@@ -69,9 +63,9 @@ class _Budget:
             # The oldest task never waits, since all the others wait for it.
             self._changed.wait_for(lambda: size <= self._free or task == self._oldest or self._closed)
             if self._closed:
-                raise _AbandonedError
+                raise CancelledError
             self._free -= size
-            self._taken[task] = self._taken.get(task, 0) + size
+            self._taken[task] += size
 
     def release_oldest(self) -> None:
         with self._changed:

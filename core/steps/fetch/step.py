@@ -26,7 +26,7 @@ AHEAD_BYTES = 64 << 20
 MAX_ROW_BYTES = 2000 << 20  # An Example must be under 2 GiB.
 _THREADS = 32
 
-_Loaded = tuple[dict[str, Any] | Fault, int]  # A row's values by key, and their bytes.
+_Loaded = dict[str, Any] | Fault  # A row's values by key, or why it has none.
 
 
 def names_files(schema: Schema | None) -> bool:
@@ -47,38 +47,25 @@ class Fetch(Step):
     roots: Sequence[str]
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        return _load_media(rows, self.target, self.roots)
-
-
-def _load_media(rows: Rows, schema: Schema, roots: Sequence[str]) -> Iterator[Rows]:
-    loader = _Loader(rows, [feature for feature in schema.features if feature.type in FETCHED], roots)
-    columns = {name: column for name, column in rows.columns.items() if name not in loader.inputs}
-    # The paths stay, to say which row a reject was.
-    described = {name: rows.columns[name] for name in loader.inputs if name.endswith("/path")}
-    rest = dataclasses.replace(rows, columns=columns | described)
-    start, size = 0, 0
-    pending: list[dict[str, Any] | Fault] = []
-    for values, held in prefetched(loader.load, len(rows), _THREADS, AHEAD_BYTES):
-        pending.append(values)
-        size += held
-        if size >= BATCH_BYTES:
-            yield _batch(rest, start, pending, schema, list(described))
-            start, size, pending = start + len(pending), 0, []
-    if pending:
-        yield _batch(rest, start, pending, schema, list(described))
+        loader, start, size, waiting = _Loader(rows, self), 0, 0, list[_Loaded]()
+        for values, held in prefetched(loader.load, len(rows), _THREADS, AHEAD_BYTES):
+            waiting.append(values)
+            size += held
+            if size >= BATCH_BYTES or start + len(waiting) == len(rows):
+                yield loader.batch(start, waiting)
+                start, size, waiting = start + len(waiting), 0, []
 
 
 class _Loader:
-    def __init__(self, rows: Rows, features: list[Feature], roots: Sequence[str]) -> None:
-        self._features = features
-        self.inputs = [f"{feature.name}/{part}" for feature in features for part in ("path", "bytes")]
-        self.inputs += [f"{feature.name}/source_id" for feature in features if feature.source_id is not None]
-        self._columns = rows.columns
-        self._keys = {feature.name: [field.key for field in feature.fields()] for feature in features}
+    def __init__(self, rows: Rows, fetch: Fetch) -> None:
+        self._rows, self._schema = rows, fetch.target
+        self._features = [feature for feature in fetch.target.features if feature.type in FETCHED]
+        self._keys = {feature.name: [field.key for field in feature.fields()] for feature in self._features}
         folder = storage.parent(rows.file.url) if rows.file else storage.normalize(os.curdir)
-        self._paths = Paths(folder, roots, rows.reads)
+        self._paths = Paths(folder, fetch.roots, rows.reads)
 
-    def load(self, row: int, reserve: Reserve) -> _Loaded:
+    def load(self, row: int, reserve: Reserve) -> tuple[_Loaded, int]:
+        """With the bytes that the values take."""
         values: dict[str, Any] = {}
         held = 0
 
@@ -90,10 +77,8 @@ class _Loader:
             held += size
 
         for feature in self._features:
-            path, content = (
-                self._columns[f"{feature.name}/{part}"][row].as_py() for part in ("path", "bytes")
-            )
-            place = path
+            place = path = self._rows.columns[f"{feature.name}/path"][row].as_py()
+            content = self._rows.columns[f"{feature.name}/bytes"][row].as_py()
             try:
                 if content is not None:
                     hold(sum(map(len, content)) if feature.shape else len(content))
@@ -127,30 +112,30 @@ class _Loader:
             return dict.fromkeys(keys, content)
         own_id = feature.source_id is not None
         described = (content, *inspect_image(content))
-        source_id = self._columns[keys[-1]][row].as_py() if own_id else source_id_of(content)
+        source_id = self._rows.columns[keys[-1]][row].as_py() if own_id else source_id_of(content)
         return dict(zip(keys, (*described, source_id), strict=True))
 
-
-def _batch(
-    rows: Rows, start: int, loaded: list[dict[str, Any] | Fault], schema: Schema, paths: list[str]
-) -> Rows:
-    batch = rows.take(np.arange(start, start + len(loaded)))
-    faults = {index: values for index, values in enumerate(loaded) if isinstance(values, Fault)}
-    columns = {name: column for name, column in batch.columns.items() if name not in paths}
-    for feature in schema.features:
-        for field in feature.fields() if feature.type in FETCHED else ():
+    def batch(self, start: int, loaded: list[_Loaded]) -> Rows:
+        faults = {index: values for index, values in enumerate(loaded) if isinstance(values, Fault)}
+        paths, used = ({f"{each.name}/{part}" for each in self._features} for part in ("path", "bytes"))
+        used |= {f"{feature.name}/source_id" for feature in self._features if feature.source_id is not None}
+        # The paths stay for now, to say which row a reject was.
+        described = {name: column for name, column in self._rows.columns.items() if name not in used}
+        rows = dataclasses.replace(self._rows, columns=described).take(np.arange(start, start + len(loaded)))
+        columns = {name: column for name, column in rows.columns.items() if name not in paths}
+        for field in (field for feature in self._features for field in feature.fields()):
             values = [None if isinstance(row, Fault) else row[field.key] for row in loaded]
             columns[field.key] = _column_of(values, field)
-    images = {feature.name for feature in schema.features if feature.type == "image"}
-    for feature in schema.features:
-        if feature.type == "boxes" and feature.name.removesuffix(BOXES_OF_IMAGE) in images:
-            faults = _orient_boxes(columns, feature, rows.file) | faults
-        if feature.pixels == "normalize":
-            faults = _normalize_boxes(columns, feature) | faults
-    if faults:
-        kept = np.delete(np.arange(len(loaded)), list(faults))
-        columns = {name: column.take(kept) for name, column in columns.items()}
-    return dataclasses.replace(batch.reject(faults), columns=columns)
+        images = {feature.name for feature in self._features if feature.type == "image"}
+        for feature in self._schema.features:
+            if feature.type == "boxes" and feature.name.removesuffix(BOXES_OF_IMAGE) in images:
+                faults = _orient_boxes(columns, feature, rows.file) | faults
+            if feature.pixels == "normalize":
+                faults = _normalize_boxes(columns, feature) | faults
+        if faults:
+            kept = np.delete(np.arange(len(loaded)), list(faults))
+            columns = {name: column.take(kept) for name, column in columns.items()}
+        return dataclasses.replace(rows.reject(faults), columns=columns)
 
 
 def _column_of(values: list[Any], field: Field) -> pa.Array:
@@ -199,15 +184,12 @@ def _corners_and_sizes(columns: dict[str, pa.Array], keys: list[str], image: str
 
 def _normalize_boxes(columns: dict[str, pa.Array], feature: Feature) -> Faults:
     """Divide the corners, in place, by the size of their image."""
-    image = feature.name.removesuffix(BOXES_OF_IMAGE)
-    keys = [field.key for field in feature.fields()]
+    image, keys = feature.name.removesuffix(BOXES_OF_IMAGE), [field.key for field in feature.fields()]
     lists = unnest(columns[keys[0]])[0]
     pixels, sizes = _corners_and_sizes(columns, keys, image)
     fix = "Check the feature's `format`, and that the image was not resized after it was labelled."
-    fractions = pixels / sizes.clip(1)
-    corners, outside = within_image(fractions, pixels, "a box lies outside its image", fix)
-    for key, side in zip(keys, corners.T, strict=True):
-        columns[key] = lists.holding(pa.array(side))
+    corners, outside = within_image(pixels / sizes.clip(1), pixels, "a box lies outside its image", fix)
+    columns |= {key: lists.holding(pa.array(side)) for key, side in zip(keys, corners.T, strict=True)}
     faults = {lists.owner_of(box): fault for box, fault in outside.items()}
     imageless = np.flatnonzero((values_of(columns[f"{image}/width"]) == 0) & (lists.lengths > 0)).tolist()
     faults |= dict.fromkeys(imageless, Fault("there are boxes in pixels, but no image"))

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
+from shardwright.base.cached import lazy
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.runtime.calling import Check
-from shardwright.steps.map.code import Code, Function, line_of_error
+from shardwright.steps.map.code import Function, NamedCode, ObjectCode, line_of_error
 from shardwright.table.copying import Copier
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
@@ -41,41 +41,36 @@ class MapOutput:
 class MapCalls:
     """A piece ends at the 1st, 2nd, 4th, 8th failure and so on, so that a broken map is soon stopped."""
 
-    def __init__(self, name: str, code: Code) -> None:
-        self.name, self.code = name, code
+    def __init__(self, name: str, code: NamedCode | ObjectCode) -> None:
+        self.name, self.code, self._watch = name, code, code.watch
         self.title, self.stays_because = f"The map {name}", code.stays_because
-        self.loaded: Function | None = None
-        self._watch = code.watch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.code)
 
-    @property
+    @lazy
     def function(self) -> Function:
-        if self.loaded is None:
-            self.loaded = self.code.load()
-        return self.loaded
+        return self.code.load()
 
     def run(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
-        for piece in self._watched(self._pieces(task, check)):
+        for piece in self._watched(task, check):
             piece.reads = self._watch.take() if self._watch else set()
+            yield piece
+
+    def sample(self, task: pa.RecordBatch, check: Check) -> Iterator[str]:
+        for piece in self._watched(task.slice(0, SAMPLE_ROWS), check):
+            reasons = {index: fault.reason for index, fault in piece.faults.items()}
+            yield repr((_values(_by_name(piece.made), 0), piece.parents.tolist(), reasons))
+
+    def _watched(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
+        """Files are noted only while the map runs, and not while the caller has a piece."""
+        pieces = self._pieces(task, check)
+        take_next = self._watch.noting()(next) if self._watch else next
+        while piece := take_next(pieces, None):
             yield piece
 
     def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
         raise NotImplementedError
-
-    def _watched(self, pieces: Iterator[MapOutput]) -> Iterator[MapOutput]:
-        while True:
-            with self._watch.noting() if self._watch else nullcontext():
-                piece = next(pieces, None)
-            if piece is None:
-                return
-            yield piece
-
-    def sample(self, task: pa.RecordBatch, check: Check) -> Iterator[str]:
-        for piece in self._watched(self._pieces(task.slice(0, SAMPLE_ROWS), check)):
-            reasons = {index: fault.reason for index, fault in piece.faults.items()}
-            yield repr((_values(columns_by_name(piece.made), 0), piece.parents.tolist(), reasons))
 
     def _fault(self, error: BaseException) -> Fault:
         fix = f"See {self.name}{line_of_error(error)}."
@@ -85,15 +80,11 @@ class MapCalls:
 
 class RowCalls(MapCalls):
     def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
-        function, blank = self.function, dict.fromkeys(task.schema.names)
-        unreadable: Faults = {}
-        columns = [_as_python(name, column, unreadable) for name, column in columns_by_name(task).items()]
+        function, blank, unreadable = self.function, dict.fromkeys(task.schema.names), Faults()
+        columns = [_as_python(name, column, unreadable) for name, column in _by_name(task).items()]
         start = failures = 0
         while start < len(task):
-            made: list[Any] = []
-            parents: list[int] = []
-            faults: Faults = {}
-            copier = Copier()
+            made, parents, faults, copier = list[Any](), list[int](), Faults(), Copier()
             for index in range(start, len(task)):
                 check()
                 try:
@@ -113,17 +104,15 @@ class RowCalls(MapCalls):
             flat = rows_from_dicts(made)
             made.clear()
             unfit = {bad.row: bad.fault for bad in flat.rejected}
-            yield MapOutput(
-                index + 1 - start, _batch_of(flat.columns), np.array(parents, np.int64), faults, unfit
-            )
+            batch = pa.record_batch(flat.columns)
+            yield MapOutput(index + 1 - start, batch, np.array(parents, np.int64), faults, unfit)
             start = index + 1
 
 
 class BatchCalls(MapCalls):
     def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
         check()
-        result = self._try(task)
-        if not isinstance(result, Fault):
+        if not isinstance(result := self._try(task), Fault):
             yield self._piece(task, task, result, {})
             return
         start, faults = 0, {}
@@ -174,7 +163,7 @@ class BatchCalls(MapCalls):
         if len(good) > 1:
             self._check_independent(good, columns, numbers)
         parents = np.searchsorted(rows[ROW_COLUMN].to_numpy(), numbers)
-        return MapOutput(len(rows), _batch_of(columns), parents, faults)
+        return MapOutput(len(rows), pa.record_batch(columns), parents, faults)
 
     def _in_order(self, result: Any, batch: pa.RecordBatch) -> tuple[dict[str, pa.Array], Integers]:
         """The result's flat columns, in the order of the input rows, and the number of each one's input."""
@@ -191,10 +180,8 @@ class BatchCalls(MapCalls):
         row_column = columns.pop(ROW_COLUMN, None)
         if row_column is None and len(result) in (0, len(batch)):
             return columns, given[: len(result)]
-        if (
-            row_column is None
-            or not np.isin(numbers := row_column.to_numpy(zero_copy_only=False), given).all()
-        ):
+        numbers = None if row_column is None else row_column.to_numpy(zero_copy_only=False)
+        if numbers is None or not np.isin(numbers, given).all():
             raise UsageError(
                 f"The map {self.name} filters or repeats rows, so its result must keep the column "
                 f"{ROW_COLUMN!r} unchanged. That says which input row each came from."
@@ -223,12 +210,8 @@ class BatchCalls(MapCalls):
             )
 
 
-def columns_by_name(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+def _by_name(batch: pa.RecordBatch) -> dict[str, pa.Array]:
     return dict(zip(batch.schema.names, batch.columns, strict=True))
-
-
-def _batch_of(columns: dict[str, pa.Array]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
 
 
 def _describe(fault: Fault) -> str:

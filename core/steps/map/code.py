@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import dataclasses
 import importlib
 import importlib.abc
 import importlib.util
@@ -13,12 +12,12 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import xxhash
@@ -36,34 +35,21 @@ Modules = dict[str, tuple[str, bytes]]  # By name, each one's file and source.
 _AN_OBJECT = (
     "what a function object refers to cannot be watched. To spare that, name the map as MODULE:FUNCTION"
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Code:
-    fingerprint: Fingerprint
-    stays_because: str | None = None  # Why no other process may run it.
-    reads: frozenset[bytes] = frozenset()  # The files that it read as it was imported.
-
-    @property
-    def may_read(self) -> bool:
-        return True
-
-    @property
-    def watch(self) -> Watch | None:
-        return None
-
-    def load(self) -> Function:
-        raise NotImplementedError
+_UNSEEN = "which may read files unseen. To spare that, name all that it reads with --depends-on"
 
 
 @dataclass(frozen=True)
-class NamedCode(Code):
+class NamedCode:
     """MODULE:FUNCTION, with the source of that module and of the modules near it that it imports."""
 
     module: str
     function: str
-    modules: Modules  # Empty for an installed module, which workers must have too.
+    modules: Modules  # Those that go to the workers. None of an installed module, which they must have too.
+    fingerprint: Fingerprint
     is_watched: bool = True  # False where it may read or run what cannot be seen.
+    reads: frozenset[bytes] = frozenset()  # The files that it read as it was imported.
+
+    stays_because = None
 
     @classmethod
     def named(cls, spec: str) -> "NamedCode":
@@ -80,20 +66,18 @@ class NamedCode(Code):
             file = _file_of(module, spec)
         modules = {} if _is_installed(file) else _with_neighbours(module, file)
         sources = modules or {module: ("", file.read_bytes() if file.is_file() else b"")}
-        return cls(module, function, modules, fingerprint=Fingerprint(_digest(sources, function.encode())))
+        return cls(module, function, modules, Fingerprint(_digest(sources, function.encode())))
 
     @classmethod
     def find(cls, spec: str, data_version: str = "") -> "NamedCode":
         """`data_version` is that of the files for which the user vouches, if there are any."""
         if (code := cls.named(spec)).modules:
             return code._watched(data_version)
-        doubt = None if data_version else _unseen(f"the map is in the installed module {code.module}")
-        return dataclasses.replace(
-            code, fingerprint=Fingerprint(code.fingerprint, doubt), is_watched=not doubt
-        )
+        doubt = None if data_version else f"the map is in the installed module {code.module}, {_UNSEEN}"
+        return replace(code, fingerprint=Fingerprint(code.fingerprint, doubt), is_watched=not doubt)
 
     def _watched(self, data_version: str) -> "NamedCode":
-        """With the user's modules that it is not sent with. Only loading it shows where it finds those."""
+        """Loads it, which shows what it reads, and where it finds the modules that it is not sent with."""
         importer = _Importer.of(self.modules)
         if importer.is_stale(data_version):
             importer.unload()
@@ -107,16 +91,13 @@ class NamedCode(Code):
             f"{name} was imported before the map, so what runs may not be what its file says"
             for name in sorted(others.keys() & before)
         ]
+        reads = set(importer.reads)
         for name, (file, source) in sorted((self.modules | others).items()):
             doubts += self._doubts(name, Path(file), source, bool(data_version))
-        # A copy of the same code in another folder finds other files beside it.
-        homes = {
-            by_content(file) for file, source in (self.modules | others).values() if b"__file__" in source
-        }
+            if b"__file__" in source:  # A copy of the code in another folder finds other files beside it.
+                reads.add(by_content(file))
         fingerprint = Fingerprint(self._digest_with(others), next(iter(doubts), None))
-        return dataclasses.replace(
-            self, fingerprint=fingerprint, is_watched=not doubts, reads=importer.reads | homes
-        )
+        return replace(self, fingerprint=fingerprint, is_watched=not doubts, reads=frozenset(reads))
 
     def _others(self) -> Modules:
         reached = _reached(self.modules, self._find_other)
@@ -132,7 +113,7 @@ class NamedCode(Code):
             yield f"{file.name} picks code to load as it runs, with {loader}"
         unseen = list(unseen_in(nodes))
         for module in _imports(name, file, source):
-            if self._is_carried(module) or is_seen_package(module):
+            if self._is_sent(module) or is_seen_package(module):
                 continue
             if not (places := _places_of(module)):
                 if b"sys.path" in source:
@@ -140,13 +121,13 @@ class NamedCode(Code):
             elif not self._find_other(module) and not self._find_other(module.rpartition(".")[0]):
                 unseen += [module] * any(not place.is_dir() or is_library(place) for place in places)
         if unseen and not is_vouched_for:
-            yield _unseen(f"{file.name} uses {unseen[0]}")
+            yield f"{file.name} uses {unseen[0]}, {_UNSEEN}"
 
-    def _is_carried(self, module: str) -> bool:
+    def _is_sent(self, module: str) -> bool:
         return any(name.partition(".")[0] == module.partition(".")[0] for name in self.modules)
 
     def _find_other(self, module: str) -> Path | None:
-        places = [] if self._is_carried(module) else _places_of(module)
+        places = [] if self._is_sent(module) else _places_of(module)
         files = (_file_under(place.parent, module) for place in places if not is_library(place))
         return next(filter(None, files), None)
 
@@ -160,16 +141,13 @@ class NamedCode(Code):
         return _Importer.of(self.modules).watch if self.is_watched else None
 
     def load(self) -> Function:
-        spec = f"{self.module}:{self.function}"
-        importer = _Importer.of(self.modules)
+        spec, importer = f"{self.module}:{self.function}", _Importer.of(self.modules)
         try:
             with importer.watch.noting():
                 found: Any = (importer.load if self.modules else importlib.import_module)(self.module)
         except (Exception, SystemExit) as error:
-            place = line_of_error(error)
-            raise UsageError(
-                f"Cannot load the map {spec}: {type(error).__name__}: {error}{place}."
-            ) from error
+            problem = f"{type(error).__name__}: {error}{line_of_error(error)}"
+            raise UsageError(f"Cannot load the map {spec}: {problem}.") from error
         for name in self.function.split("."):
             if not hasattr(found, name):
                 known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
@@ -178,66 +156,44 @@ class NamedCode(Code):
             found = getattr(found, name)
         if not callable(found):
             raise UsageError(f"The map {spec} is a {type(found).__name__}, not a function.")
-        function: Function = found
-        return function
+        return cast(Function, found)
 
 
 @dataclass(frozen=True)
-class PickledCode(Code):
-    """A function that was given as an object, with all it refers to in the user's own modules."""
+class ObjectCode:
+    """A function that was given as an object, pickled with all it refers to in the user's own modules."""
 
-    pickled: bytes
+    function: bytes | Function
+    fingerprint: Fingerprint
+    stays_because: str | None = None  # Why no other process may run it.
+
+    reads, may_read, watch = frozenset[bytes](), True, None
 
     @classmethod
-    def of(cls, function: Any) -> "PickledCode":
-        modules = _modules_near(function)
+    def of(cls, function: Function) -> "ObjectCode":
+        home = _home_of(function)
+        file = Path(getattr(home, "__file__", None) or "").resolve()
+        is_own = file.is_file() and not _is_installed(file)
+        near = _with_neighbours(home.__name__, file) if home and is_own else {}
         registered = cloudpickle.list_registry_pickle_by_value()
-        by_value = [sys.modules[name] for name in modules if name in sys.modules and name not in registered]
-        try:
-            for module in by_value:
-                cloudpickle.register_pickle_by_value(module)
-            pickled = dumps_by_value(function)
-        except Exception as error:  # An object's own `__reduce__` may raise anything.
-            raise UsageError(
-                f"The map cannot be sent to the workers: {error}. "
-                "Put it in a module, and name it as MODULE:FUNCTION."
-            ) from error
-        finally:
-            for module in by_value:
-                cloudpickle.unregister_pickle_by_value(module)
-        return cls(pickled, fingerprint=fingerprint_of(function, _AN_OBJECT))
+        with ExitStack() as stack:
+            try:
+                for name in near.keys() & sys.modules.keys() - registered:
+                    cloudpickle.register_pickle_by_value(sys.modules[name])
+                    stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+                held, why = dumps_by_value(function), None
+            except Exception as error:  # An object's own `__reduce__` may raise anything.
+                held, why = None, f"it cannot be pickled: {error}"
+        return cls(held or function, fingerprint_of(function, _AN_OBJECT), why)
 
     def load(self) -> Function:
-        function: Function = pickle.loads(self.pickled)
-        return function
+        return pickle.loads(self.function) if isinstance(self.function, bytes) else self.function
 
 
-@dataclass(frozen=True)
-class HeldCode(Code):
-    """A function that cannot be pickled, and so never leaves this process."""
-
-    function: Function
-    refusal: str  # For a runner that works elsewhere.
-
-    def load(self) -> Function:
-        return self.function
-
-
-def code_of(function: Function) -> Code:
-    try:
-        return PickledCode.of(function)
-    except UsageError as error:
-        why = f"it cannot be pickled: {error.__cause__}"
-        return HeldCode(
-            function, str(error), fingerprint=fingerprint_of(function, _AN_OBJECT), stays_because=why
-        )
-
-
-def other_fingerprints(function: Any, spec: str) -> Iterator[str]:
+def other_fingerprints(function: Function, spec: str) -> Iterator[str]:
     """Those that it has if a job is given it as an object, and if a job names it as `spec` does."""
     yield fingerprint_of(function, _AN_OBJECT)
-    home = inspect.getmodule(inspect.unwrap(getattr(function, "func", function)))
-    name = spec.rpartition(":")[2]
+    home, name = _home_of(function), spec.rpartition(":")[2]
     with suppress(AttributeError, UsageError):
         if home and operator.attrgetter(name)(home) == function:
             for module in (home.__file__, home.__name__):
@@ -245,16 +201,8 @@ def other_fingerprints(function: Any, spec: str) -> Iterator[str]:
                 yield code._digest_with(code._others())
 
 
-def _modules_near(function: Any) -> Modules:
-    home = inspect.getmodule(inspect.unwrap(getattr(function, "func", function)))
-    file = Path(getattr(home, "__file__", None) or "").resolve()
-    return (
-        _with_neighbours(home.__name__, file) if home and file.is_file() and not _is_installed(file) else {}
-    )
-
-
-def _unseen(what: str) -> str:
-    return f"{what}, which may read files unseen. To spare that, name all that it reads with --depends-on"
+def _home_of(function: Function) -> ModuleType | None:
+    return inspect.getmodule(inspect.unwrap(getattr(function, "func", function)))
 
 
 def line_of_error(error: BaseException) -> str:
@@ -287,15 +235,11 @@ def _file_under(root: Path, module: str) -> Path | None:
 def _file_of(module: str, spec: str) -> Path:
     if file := _file_under(Path.cwd(), module):
         return file
-    try:
-        found = importlib.util.find_spec(module)
-    except (ImportError, ValueError):
-        found = None
-    if found is None or found.origin is None:
-        raise UsageError(
-            f"Cannot load the map {spec}: there is no module {module!r} in {Path.cwd()}, or installed."
-        )
-    return Path(found.origin)
+    with suppress(ImportError, ValueError):
+        if (found := importlib.util.find_spec(module)) and found.origin:
+            return Path(found.origin)
+    problem = f"there is no module {module!r} in {Path.cwd()}, or installed"
+    raise UsageError(f"Cannot load the map {spec}: {problem}.")
 
 
 def _places_of(module: str) -> list[Path]:
@@ -346,7 +290,7 @@ def _imports(module: str, file: Path, source: bytes) -> Iterator[str]:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Imports carried modules under a private package, so that they never shadow others or go stale."""
+    """Imports a map's modules under a private package, so that they never shadow others or go stale."""
 
     def __init__(self, package: str, modules: Modules) -> None:
         self.package, self._modules = package, modules
@@ -391,13 +335,12 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         is_parent = not name or any(other.startswith(f"{name}.") for other in self._modules)
         if not is_parent and name not in self._modules:
             return None
-        return ModuleSpec(
-            fullname, self, is_package=is_parent or self._modules[name][0].endswith("__init__.py")
-        )
+        is_package = is_parent or self._modules[name][0].endswith("__init__.py")
+        return ModuleSpec(fullname, self, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
-        if carried := self._modules.get(module.__name__.partition(".")[2]):
-            file, source = carried
+        if (name := module.__name__.partition(".")[2]) in self._modules:
+            file, source = self._modules[name]
             vars(module).update(__file__=file, __builtins__=vars(builtins) | {"__import__": self._import})
             exec(compile(source, file, "exec", dont_inherit=True), vars(module))
 

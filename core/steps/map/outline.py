@@ -72,9 +72,8 @@ def _outline(value: Any, depth: int, functions: dict[Any, None]) -> Any:
         return inner([value.func, value.args, value.keywords])
     if isinstance(value, property | staticmethod | classmethod) or inspect.isroutine(value):
         function: Any = getattr(value, "fget", None) or getattr(value, "__func__", value)
-        if inspect.isfunction(function := inspect.unwrap(function)) and _is_own_module(
-            function.__module__ or ""
-        ):
+        function = inspect.unwrap(function)
+        if inspect.isfunction(function) and _is_own_module(function.__module__ or ""):
             functions[function] = None
         return _source_of(function)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -83,13 +82,11 @@ def _outline(value: Any, depth: int, functions: dict[Any, None]) -> Any:
     if classes := [kind for kind in (value if is_class else type(value)).__mro__ if _is_own(kind)]:
         members = {name: each for kind in reversed(classes) for name, each in vars(kind).items()}
         names = [name for name in members if name == "__call__" or not name.startswith(("__", "_abc_"))]
+        held = {name: members[name] for name in names}
         if is_class:
-            return value.__name__, inner({name: members[name] for name in names})
-        held = {
-            n: getattr(value, n, None) if inspect.ismemberdescriptor(members[n]) else members[n]
-            for n in names
-        }
-        return type(value).__name__, inner(held | getattr(value, "__dict__", {}))
+            return value.__name__, inner(held)
+        slots = {name: getattr(value, name, None) for name in held if inspect.ismemberdescriptor(held[name])}
+        return type(value).__name__, inner(held | slots | getattr(value, "__dict__", {}))
     for method in ("tolist", "to_pylist", "to_dict"):  # The text of a long array leaves values out.
         if callable(getattr(type(value), method, None)):
             return inner(getattr(value, method)())
@@ -103,9 +100,8 @@ def _is_own(kind: type) -> bool:
 
 def _is_own_module(name: str, may_be_installed: bool = False) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
-    return name.partition(".")[0] not in {"shardwright", *sys.stdlib_module_names} and (
-        may_be_installed or not (file and is_library(file))
-    )
+    is_users = name.partition(".")[0] not in {"shardwright", *sys.stdlib_module_names}
+    return is_users and (may_be_installed or not (file and is_library(file)))
 
 
 def _source_of(function: Any) -> str:

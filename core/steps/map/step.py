@@ -11,29 +11,20 @@ import pyarrow as pa
 
 from shardwright.base.fingerprint import Fingerprint
 from shardwright.base.notices import log_notice
-from shardwright.base.vectors import Integers
 from shardwright.errors import ShardwrightError, UsageError, excerpt
 from shardwright.runtime.calling import Caller
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.worker import WorkerLostError
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.model import Schema
-from shardwright.steps.map.calls import (
-    ROW_COLUMN,
-    SAMPLE_ROWS,
-    BatchCalls,
-    MapCalls,
-    MapOutput,
-    RowCalls,
-    columns_by_name,
-)
-from shardwright.steps.map.code import Function, HeldCode, NamedCode, code_of, other_fingerprints
+from shardwright.steps.map.calls import ROW_COLUMN, SAMPLE_ROWS, BatchCalls, MapCalls, MapOutput, RowCalls
+from shardwright.steps.map.code import Function, NamedCode, ObjectCode, other_fingerprints
 from shardwright.steps.map.text import check_text_kept
 from shardwright.steps.protocols import Step
 from shardwright.steps.splitting.families import PARENT, with_families
 from shardwright.table.arrays import decoded, present, value_types
 from shardwright.table.joining import are_equal, as_usual
-from shardwright.table.rows import Faults, Rows, with_hidden
+from shardwright.table.rows import Rows, with_hidden
 
 # Slices depend on neither time nor workers, since the order of a map's columns may depend on them.
 _SLICES = 64
@@ -60,8 +51,8 @@ class RowMap(Step):
             calls = kind(spec, NamedCode.find(spec, data_version))
         elif callable(spec):
             named = spec if hasattr(spec, "__qualname__") else getattr(spec, "func", type(spec))
-            calls = kind(f"{named.__module__}:{named.__qualname__}", code_of(spec))
-            calls.loaded = spec
+            calls = kind(f"{named.__module__}:{named.__qualname__}", ObjectCode.of(spec))
+            calls.function = spec
         else:
             raise UsageError(f"Expected a function or MODULE:FUNCTION as the map, found {excerpt(spec)}.")
         function = calls.function
@@ -94,8 +85,9 @@ class RowMap(Step):
         return self.fingerprint in stored or any(f":{each})" in stored for each in others)
 
     def run_by(self, runtime: Runtime) -> "RowMap":
-        if isinstance(code := self.calls.code, HeldCode) and not runtime.is_local:
-            raise UsageError(code.refusal)
+        if (why := self.calls.stays_because) and not runtime.is_local:
+            fix = "Put it in a module, and name it as MODULE:FUNCTION."
+            raise UsageError(f"The map cannot be sent to the workers, since {why}. {fix}")
         # The copy loads a function of its own, so that a run does not change the caller's.
         return dataclasses.replace(self, caller=runtime.executor.caller_of(copy.copy(self.calls)))
 
@@ -125,10 +117,8 @@ class RowMap(Step):
 
     def is_repeatable(self, rows: Rows) -> bool:
         """One that counts or draws at random would not go on after a kill as it would have without one."""
-        task = next(self._slices(rows))
-        tried = [
-            task.slice(start, SAMPLE_ROWS) for start in range(0, min(len(task), _ROWS_TRIED), SAMPLE_ROWS)
-        ]
+        task = next(self._slices(rows))[:_ROWS_TRIED]
+        tried = [task.slice(start, SAMPLE_ROWS) for start in range(0, len(task), SAMPLE_ROWS)]
         if not (found := self.caller.is_repeatable(tried)):
             log_notice(f"The map {self.name} starts again, since a new process cannot repeat its results.")
         return found
@@ -183,21 +173,14 @@ def _is_handed_on(before: pa.Array, after: pa.Array) -> bool:
 
 
 def _rows_of(piece: MapOutput, rows: Rows, start: int) -> Rows:
+    """The piece with the ids and the accounts of the rows that it was made of, which begin at `start`."""
     # Only a bad row needs its columns, and there may be thousands to cut.
     given = rows if piece.faults or piece.unfit else dataclasses.replace(rows, columns={})
-    given = given.take(slice(start, start + piece.input_rows))
-    made = _descendants(given, piece.parents, piece.faults)
-    if piece.unfit:  # They are reported with the input row that they came from.
-        described = {name: column.take(piece.parents) for name, column in given.columns.items()}
-        made = dataclasses.replace(made, columns=described).reject(piece.unfit)
-    return dataclasses.replace(made, columns=columns_by_name(piece.made))
-
-
-def _descendants(rows: Rows, parents: Integers, faults: Faults) -> Rows:
-    """Rows with no columns yet, one for each of `parents`, which are ascending indices of `rows`."""
-    times = np.delete(np.bincount(parents, minlength=len(rows)), list(faults))
-    rejected = rows.reject(faults).rejected
-    good = dataclasses.replace(rows, columns={}).take(np.delete(np.arange(len(rows)), list(faults)))
-    made = dataclasses.replace(good, rejected=rejected).repeat(times)
+    given = given.take(slice(start, start + piece.input_rows)).reject(piece.faults)
+    times = np.delete(np.bincount(piece.parents, minlength=piece.input_rows), list(piece.faults))
+    # A row that does not fit is reported with the columns of the input row that it came from.
+    given = given if piece.unfit else dataclasses.replace(given, columns={})
+    made = given.repeat(times).reject(piece.unfit)
     # Plain Rows, since what a map makes is not typed yet.
-    return Rows(**{field.name: getattr(made, field.name) for field in dataclasses.fields(Rows)})
+    fields = {field.name: getattr(made, field.name) for field in dataclasses.fields(Rows)}
+    return Rows(**fields | {"columns": dict(zip(piece.made.schema.names, piece.made.columns, strict=True))})

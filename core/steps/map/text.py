@@ -19,7 +19,7 @@ from shardwright.table.arrays import Mask, kind_of, present, to_mask
 from shardwright.table.joining import as_usual
 from shardwright.table.rows import Rows
 
-_EXACT_TYPES = ("string", "bytes", "label", "int64")  # Those that can tell apart what is one number.
+_EXACT_TYPES = {"string", "bytes", "label", "int64"}  # Those that can tell apart what is one number.
 _PARSED_KINDS = ("int64", "float32", "bool")
 
 
@@ -39,55 +39,43 @@ def with_declared_text(source: Schema, declared: Schema | None, profile: Profile
     """A map's input, in which cells stay as they are written if the schema declares their column as text."""
     features = declared.features if declared else ()
     wanted = {f.source.casefold() for f in features if f.type in ("string", "bytes") and not f.shape}
-    wanted -= {
-        name.casefold() for name, found in profile.contents.items() if found.cells is None or found.types
-    }
+    wanted -= _typed_columns(profile)
     kept = (Feature(f.name, "string") if f.name.casefold() in wanted else f for f in source.features)
     return dataclasses.replace(source, features=tuple(kept))
 
 
 def with_text_kept(source: Schema, declared: Schema | None, profile: Profile) -> Schema:
     """What to read a map's input by. A source leaves as text a column that is wanted as two types."""
-    exact = {
-        feature.type for feature in (declared.features if declared else ()) if feature.type in _EXACT_TYPES
-    }
+    exact = {feature.type for feature in (declared.features if declared else ())} & _EXACT_TYPES
     at_risk = _PARSED_KINDS if exact - {"int64"} else ("float32",) if exact else ()
-    typed = {
-        name.casefold()
-        for name, contents in profile.contents.items()
-        if contents.cells is None or contents.types
-    }
-    twins = (
-        Feature(f"{feature.name} as text", "string", column=feature.source)
-        for feature in source.features
-        if feature.type.replace("float64", "float32") in at_risk and feature.source.casefold() not in typed
-    )
+    numbers = (f for f in source.features if f.type.replace("float64", "float32") in at_risk)
+    typed = _typed_columns(profile)
+    cells = (feature for feature in numbers if feature.source.casefold() not in typed)
+    twins = (Feature(f"{feature.name} as text", "string", column=feature.source) for feature in cells)
     return dataclasses.replace(source, features=(*source.features, *twins))
+
+
+def _typed_columns(profile: Profile) -> set[str]:
+    return {name.casefold() for name, found in profile.contents.items() if found.cells is None or found.types}
 
 
 def check_text_kept(given: Rows, made: Rows, declared: Schema) -> None:
     """Stops where a value that the map handed on is stored otherwise than it would be with no map."""
     if not isinstance(given, _WithText) or (as_read := given.as_read) is None or not len(made):
         return
-    for feature in declared.features:
-        if (
-            feature.type not in _EXACT_TYPES
-            or feature.shape
-            or not (key := find_column(made, feature.source))
-        ):
+    for feature in (each for each in declared.features if each.type in _EXACT_TYPES and not each.shape):
+        if not (key := find_column(made, feature.source)):
             continue
         result = made.columns[key]
-        kind = kind_of(result.type)
-        if kind not in (*_PARSED_KINDS, None) or kind == feature.type:
+        if (kind := kind_of(result.type)) not in (*_PARSED_KINDS, None) or kind == feature.type:
             continue
         parents, places = (np.searchsorted(rows.numbers, made.numbers) for rows in (given, as_read))
         for name, typed in given.columns.items():
+            may_be_source = kind == kind_of(typed.type) if kind else name == key
+            if not may_be_source or kind_of(typed.type) not in _PARSED_KINDS:
+                continue
             source = find_column(as_read, name)
             if source is None or (source not in as_read.cells and as_read.columns[source].type == typed.type):
-                continue
-            if kind_of(typed.type) not in _PARSED_KINDS or (
-                kind != kind_of(typed.type) and (kind or name != key)
-            ):
                 continue
             handed_on = _equal(result, typed.take(parents))
             # Under another name, a few equal values may be chance.
@@ -97,7 +85,12 @@ def check_text_kept(given: Rows, made: Rows, declared: Schema) -> None:
             direct, _ = convert_column(as_read.columns[source].take(places), style, feature, Notices())
             stored, _ = convert_column(result, None, feature, Notices())
             if (handed_on & present(direct) & ~_equal(direct, stored)).any():
-                raise _refusal(name, feature, is_text=style is not None)
+                fix = "pass --all-text if the file is CSV" if style else "quote its values in the file"
+                raise UsageError(
+                    f"Column {name!r} does not reach the map as text, so feature {feature.name!r} would "
+                    "differ from the file: 1.10 becomes 1.1, a long number loses digits and NA goes missing. "
+                    f"To keep the text, {fix}, and let the map parse the numbers that it needs."
+                )
 
 
 def _equal(first: pa.Array, second: pa.Array) -> Mask:
@@ -106,12 +99,3 @@ def _equal(first: pa.Array, second: pa.Array) -> Mask:
         return both_missing
     first, second = as_usual(first), as_usual(second)
     return both_missing | to_mask(pc.equal(first.cast(second.type, safe=False), second))
-
-
-def _refusal(column: str, feature: Feature, is_text: bool) -> UsageError:
-    fix = "pass --all-text if the file is CSV" if is_text else "quote its values in the file"
-    return UsageError(
-        f"Column {column!r} does not reach the map as text, so feature {feature.name!r} would differ from "
-        "the file: 1.10 becomes 1.1, a long number loses digits and NA goes missing. "
-        f"To keep the text, {fix}, and let the map parse the numbers that it needs."
-    )

@@ -16,6 +16,7 @@ from typing import Any
 from shardwright.storage.reads import by_content
 
 _MOST_REPEATED, _MOST_REMEMBERED = 100, 100_000
+_STANDARD = sysconfig.get_path("stdlib")
 _SYSTEM = re.compile(r"/(proc|sys|dev|usr/share/zoneinfo)/")
 # Packages that open files through Python, but for the parts that are named below. Any other may not.
 _SEEN_PACKAGES = re.compile(r"numpy|pandas|pyarrow|PIL|scipy|sklearn|joblib|yaml|dateutil|pytz|regex|xxhash")
@@ -38,10 +39,8 @@ class Watch:
     """What one loaded map has read in this process."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self._first: set[bytes] = set()
-        self._new: set[bytes] = set()
-        self._known: set[str] = set()
+        self.count, self._known = 0, set[str]()
+        self._first, self._new = set[bytes](), set[bytes]()  # Lines of `Reads`, each for one file.
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -57,7 +56,7 @@ class Watch:
         taken, self._new = self._new | self._first, set()
         return taken
 
-    def note(self, path: str, is_written: bool = False) -> None:
+    def note(self, path: str, is_written: bool) -> None:
         if path in self._known or _SYSTEM.match(path) or is_library(path):
             return
         if not is_written and _is_pythons_own_read():
@@ -87,7 +86,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_pythons_own_read() -> bool:
-    """Whether it serves an import, a warning or a temporary file, as the nearest frame that tells says."""
+    """Whether the file is opened for an import, a warning or a temporary file, and not for the user."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if file.startswith("<frozen importlib") or module in ("linecache", "tempfile"):
@@ -100,12 +99,7 @@ def _is_pythons_own_read() -> bool:
 def is_library(file: str | Path) -> bool:
     """Whether it belongs to Python or to an installed package."""
     path = Path(file)
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_standard())
-
-
-@cache
-def _standard() -> str:
-    return sysconfig.get_path("stdlib")
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(_STANDARD)
 
 
 def is_seen_package(module: str) -> bool:

@@ -8,6 +8,7 @@ the cuts, and then a shuffle gathers the batches.
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -59,7 +60,7 @@ class Pack(Declared):
     method: Literal["concat", "fit"] | None = option(
         choice("concat", "fit"),
         None,
-        "concat fills the rows. fit, the default with labels, keeps documents whole.",
+        "concat fills rows. fit, the default with labels, keeps documents whole.",
     )
     segments: bool = option(
         FLAG, True, "Add NAME_segment_ids and NAME_positions. Without them, rows are not padded."
@@ -83,27 +84,18 @@ class Pack(Declared):
         return Effects(changes={"*": (*self._names, self._mask)}, rows="merged", needs_splits=True)
 
     def nodes(self, task: Task) -> Sequence[Node]:
-        narrowing = Task(
-            f"the tokens for {task.title}",
-            lambda context: _Documents(self._layout(context.schema), self.length, context.schema),
-            counts_for=task.number,
-        )
-        cutting = Task(
-            f"the batches of {task.title}",
-            lambda context: _FindBatches(self._layout(context.schema), self.length, context.seed),
-        )
+        narrowing = Task(f"the tokens for {task.title}", partial(_Documents, self), counts_for=task.number)
+        cutting = Task(f"the batches of {task.title}", partial(_FindBatches, self))
         return [Map((narrowing,)), Hold(), Fit((cutting,)), Shuffle((task,))]
 
     def schema(self, schema: Schema) -> Schema:
         shape = (self.length if self.segments else VARIABLE,)
-        packed = [
-            Feature(f.name, f.type, shape, pad_value=f.pad_value) for f in self._layout(schema).features
-        ]
+        packed = [Feature(f.name, f.type, shape, pad_value=f.pad_value) for f in self.layout(schema).features]
         more = (Feature(packed[0].name + end, "int64", shape) for end in (SEGMENT_IDS, POSITIONS))
         return Schema((*packed, *(more if self.segments else ())))
 
     def bind(self, context: Context) -> Regrouper:
-        return _Packing(self, self._layout(context.schema), context.seed)
+        return _Packing(self, context)
 
     @property
     def _names(self) -> Sequence[str]:
@@ -114,7 +106,7 @@ class Pack(Declared):
         tokens = self._names[0]
         return (tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else "") + "attention_mask"
 
-    def _layout(self, schema: Schema) -> _Layout:
+    def layout(self, schema: Schema) -> _Layout:
         features: list[Feature] = []
         for name in dict.fromkeys(self._names):
             found = self.features([name], schema)[0]
@@ -126,9 +118,7 @@ class Pack(Declared):
             if not features and len(self._names) > 1 and (name == "labels" or found.pad_value == IGNORED):
                 raise self.error(f"{name!r} holds labels. Put the tokens first in `columns`.")
             if not features or name != self._mask:
-                is_labels = (
-                    features and name == "labels" and found.type == "int64" and found.pad_value is None
-                )
+                is_labels = features and (name, found.type, found.pad_value) == ("labels", "int64", None)
                 features.append(dataclasses.replace(found, pad_value=IGNORED) if is_labels else found)
         others = [each for each in schema.features if all(each.name != f.name for f in features)]
         mask = next((f.name for f in others if f.name == self._mask and _is_list(f, ("int64", "bool"))), None)
@@ -142,16 +132,19 @@ def _is_list(feature: Feature, types: Sequence[str] = TYPES) -> bool:
     return feature.type in types and len(feature.shape) == 1 and not feature.weight_separator
 
 
-@dataclass(frozen=True)
-class _Documents(Step):
+class _Bound:
+    """The base of the operators that do the step's work in turn."""
+
+    def __init__(self, pack: Pack, context: Context) -> None:
+        self.layout, self.length, self.has_segments = pack.layout(context.schema), pack.length, pack.segments
+        self.source, self.seed = context.schema, context.seed
+
+
+class _Documents(_Bound, Step):
     """Leaves what is to be packed, in the narrowest types that hold it, since it is held and then shuffled.
 
     Of each other list there remains only whether it is as long as the tokens.
     """
-
-    layout: _Layout
-    length: int
-    source: Schema
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         names, mask, given = [each.name for each in self.layout.features], self.layout.mask, len(rows)
@@ -169,18 +162,16 @@ class _Documents(Step):
         if mask:
             is_token = _items(rows.columns[mask]) != 0
             rows.counts["input_padding"] += len(is_token) - int(is_token.sum())
-            lists = Lists(np.append(0, np.cumsum(is_token))[lists.offsets])
+            lists = Lists(lists.keeping(is_token).offsets)
             values = {name: each[is_token] for name, each in values.items()}
         columns = {name: lists.holding(pa.array(_narrowed(each))) for name, each in values.items()}
-        fits = lists.lengths <= self.length if self.layout.overlong != "split" else np.ones(len(rows), bool)
+        fits = ((sizes := lists.lengths) <= self.length) | (self.layout.overlong == "split")
         if not fits.all():
-            rows.counts.update(overlong=int((~fits).sum()), overlong_tokens=int(lists.lengths[~fits].sum()))
+            rows.counts.update(overlong=int((~fits).sum()), overlong_tokens=int(sizes[~fits].sum()))
             if self.layout.overlong == "reject":
                 reason, long = f"it has more than {self.length:,} tokens", np.flatnonzero(~fits).tolist()
                 fix = "Give pack a greater `length`, or `overlong: drop` or `split`."
-                rows = rows.reject(
-                    {at: Fault(reason, names[0], f"{lists.lengths[at]:,}", fix) for at in long}
-                )
+                rows = rows.reject({at: Fault(reason, names[0], f"{sizes[at]:,}", fix) for at in long})
             else:
                 rows = rows.where(fits)
         if gone := given - len(rows):
@@ -208,14 +199,9 @@ class _Survey(NamedTuple):
     parallel: frozenset[str]  # The lists that are left out, and as long as the tokens in every row.
 
 
-@dataclass(frozen=True)
-class _FindBatches(Summarizer[_Survey]):
-    layout: _Layout
-    length: int
-    seed: int | None
-
+class _FindBatches(_Bound, Summarizer[_Survey]):
     def summarize(self, rows: Rows) -> _Survey:
-        """A sample of places, by a hash, in which a document's chance goes by its length."""
+        """Samples the documents' places in the order, by a hash, with chances that go by their lengths."""
         least, most = BATCH_TOKENS
         features, others = self.layout.features, filter(_is_list, self.layout.left_out)
         tokens_per_sample = min(max(BATCH_ROWS * self.length, least), most // len(features))
@@ -257,12 +243,7 @@ class _IntoBatches(Step):
         yield dataclasses.replace(rows, groups=keys)
 
 
-@dataclass(frozen=True)
-class _Packing(Regrouper):
-    pack: Pack
-    layout: _Layout
-    seed: int | None
-
+class _Packing(_Bound, Regrouper):
     def groups(self, rows: Rows) -> Keys:
         assert rows.groups is not None
         return rows.groups
@@ -281,17 +262,17 @@ class _Packing(Regrouper):
             for in_batch in _by_value(rows.groups[in_split]):  # type: ignore[index]
                 drawn = in_split[in_batch]
                 drawn = drawn[np.argsort(places[drawn], kind="stable")]
-                segments = lay_out(lengths[drawn], self.pack.length)
+                segments = lay_out(lengths[drawn], self.length)
                 segments = segments._replace(documents=drawn[segments.documents])
                 made = self._rows_for(rows, segments)
                 rows.counts.update(
                     documents=int(np.count_nonzero(lengths[drawn])),
                     cut_documents=len(np.unique(segments.documents[segments.starts > 0])),
                     tokens=int(segments.lengths.sum()),
-                    padding=len(made) * self.pack.length - int(segments.lengths.sum()),
+                    padding=len(made) * self.length - int(segments.lengths.sum()),
                 )
                 more = len(made) - len(drawn)
-                step = max(1, _TOKENS_AT_A_TIME // self.pack.length)
+                step = max(1, _TOKENS_AT_A_TIME // self.length)
                 for start in range(0, max(len(made), 1), step):
                     some = made.take(slice(start, start + step))
                     in_rows = Lists(segments.rows.offsets[start : start + step + 1])
@@ -318,7 +299,7 @@ class _Packing(Regrouper):
         return lines
 
     def _rows_for(self, rows: Rows, segments: Segments) -> Rows:
-        """Each takes the id of its last document, and a part of its own."""
+        """The packed rows, with no columns yet. Each has its last document's id, and a part of its own."""
         lasts = segments.documents[segments.rows.offsets[1:] - 1]
         made = dataclasses.replace(rows.take(lasts), groups=None)
         if self.seed is None:  # The parts of an id share a batch, and must stay small to keep an order.
@@ -331,11 +312,7 @@ class _Packing(Regrouper):
         self, values: Sequence[Any], offsets: Integers, segments: Segments, rows: Lists
     ) -> dict[str, pa.Array]:
         """`values` has the items of each feature, and `offsets` are those of the documents among them."""
-        which, features, length = (
-            slice(rows.offsets[0], rows.offsets[-1]),
-            self.layout.features,
-            self.pack.length,
-        )
+        which, features, length = slice(rows.offsets[0], rows.offsets[-1]), self.layout.features, self.length
         lengths, firsts = segments.lengths[which], rows.offsets - rows.offsets[0]
         ends = Lists.of_lengths(lengths).offsets
         positions = np.arange(ends[-1]) - np.repeat(ends[:-1], lengths)
@@ -345,7 +322,7 @@ class _Packing(Regrouper):
             columns[feature.name] = items[taken].astype(np.int64 if feature.type == "int64" else items.dtype)
             if feature.pad_value == IGNORED:  # Or the end of one document would learn to predict the next.
                 columns[feature.name][ends[:-1]] = IGNORED
-        if not self.pack.segments:
+        if not self.has_segments:
             return {key: filled.holding(pa.array(found)) for key, found in columns.items()}
         ids = np.repeat(np.arange(len(lengths)) - np.repeat(firsts[:-1], rows.lengths) + 1, lengths)
         columns |= {features[0].name + SEGMENT_IDS: ids, features[0].name + POSITIONS: positions}

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from shardwright.errors import StorageError, UsageError
 FILE_NAME = "tokenizer.json"
 IGNORED = -100  # The label of a token that is not taught.
 CONTROL = "\ufdd0"  # No character. It stands before each control token that is to get its id.
-
-Files = TypeVar("Files")
 
 _MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?")
 _UNSPELLABLE = "\U0010fffe"  # Unicode keeps this code from ever being a character.
@@ -47,69 +45,42 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
-class Fetched(Generic[Files]):
-    """Fetches when it is first asked or sent to a worker, so that workers never do."""
-
-    def __init__(self, fetch: Callable[[], Files]) -> None:
-        self._fetch = functools.cache(fetch)
-
-    @staticmethod
-    def of(files: Files) -> "Fetched[Files]":
-        return Fetched(lambda: files)
-
-    def __call__(self) -> Files:
-        return self._fetch()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fetched.of, (self(),)
-
-
 @dataclass(frozen=True)
 class TokenizerFile:
     sha256: str
     packed: bytes = field(compare=False, repr=False)  # It travels in the job's graph, which has a limit.
     name: str = field(compare=False)
+    config: bytes = field(repr=False)  # For chat: the tokenizer_config.json, with the templates in it.
 
     @classmethod
-    def of(cls, content: bytes, name: str) -> "TokenizerFile":
-        return cls(hashlib.sha256(content).hexdigest(), zlib.compress(content), name)
+    def of(cls, content: bytes, name: str, config: bytes = b"") -> "TokenizerFile":
+        return cls(hashlib.sha256(content).hexdigest(), zlib.compress(content), name, config)
 
     @classmethod
     def fetched(cls, location: str) -> "TokenizerFile":
         _library()
-        if is_model_name(location):
-            return cls.of(_from_hub(location, FILE_NAME) or b"", location)
-        url = storage.normalize(location)
-        store, name = storage.store_for(url), storage.basename(url)
-        if not name.endswith(".json") and store.is_folder(url):
-            url = storage.join(url, FILE_NAME)
-        try:
-            return cls.of(store.read_bytes(url), name)
-        except FileNotFoundError:
-            raise UsageError(f"The tokenizer {url} does not exist.") from None
+        name = location if is_model_name(location) else storage.basename(storage.normalize(location))
+        return cls.of(file_of_model(location, FILE_NAME) or b"", name)
 
     @property
     def content(self) -> bytes:
         return zlib.decompress(self.packed)
 
-    def added_tokens(self) -> dict[str, bool]:
-        """Each with whether it is special."""
-        try:
-            return {each["content"]: each["special"] for each in json.loads(self.content)["added_tokens"]}
-        except (ValueError, LookupError, TypeError):
-            return {}  # Loading it says what is wrong.
 
-
-def beside(location: str, name: str) -> bytes | None:
-    """Another file of the model whose tokenizer this is, if it has that one."""
+def file_of_model(location: str, name: str) -> bytes | None:
+    """The tokenizer at the location, or else the file of that name beside it, if there is one."""
     if is_model_name(location):
         return _from_hub(location, name)
-    url = storage.normalize(location)
-    store = storage.store_for(url)
-    folder = url if not url.endswith(".json") and store.is_folder(url) else url.rpartition("/")[0]
+    store = storage.store_for(url := storage.normalize(location))
+    if not url.endswith(".json") and store.is_folder(url):
+        url = storage.join(url, name)
+    elif name != FILE_NAME:
+        url = storage.join(storage.parent(url), name)
     try:
-        return store.read_bytes(storage.join(folder, name))
+        return store.read_bytes(url)
     except FileNotFoundError:
+        if name == FILE_NAME:
+            raise UsageError(f"The tokenizer {url} does not exist.") from None
         return None
 
 

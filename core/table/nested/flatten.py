@@ -1,10 +1,8 @@
 """Nested data as flat columns: a struct's keys are joined with `/`, and a map is two parallel lists."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +12,12 @@ from shardwright.base.limits import MAX_COLUMNS, MAX_NESTING
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, unnest
+from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten_python import columns_of_dicts
 from shardwright.table.nested.names import json_column
 from shardwright.table.nested.nesting import USUAL, Nesting, json_texts, plain_values
 from shardwright.table.retyping import PLAIN_FOR_VIEW
 from shardwright.table.rows import BadRow, Rows
-
-if TYPE_CHECKING:
-    from shardwright.table.files import InputFile
 
 _PLAIN_ARRAYS = {pa.Int64Array, pa.Int32Array, pa.FloatArray, pa.DoubleArray, pa.StringArray}
 
@@ -46,16 +42,13 @@ def rows_from_dicts(
     file: InputFile | None = None,
     lines: Integers | None = None,
     *,
-    parts: Integers | None = None,
     raw: Callable[[int], str] | None = None,
     nesting: Nesting = USUAL,
     most_cells: float = math.inf,
 ) -> Rows:
     """Python rows as flat columns. A row with a value that has no Arrow form is rejected."""
     numbers = np.arange(len(dicts)) if numbers is None else np.asarray(numbers, np.int64)
-    rows = Rows(
-        {}, numbers, file, None if lines is None else np.asarray(lines, np.int64), raw=raw, parts=parts
-    )
+    rows = Rows({}, numbers, file, None if lines is None else np.asarray(lines, np.int64), raw=raw)
     rejected: list[BadRow] = []
     while True:
         columns, faults = columns_of_dicts(dicts, nesting, most_cells)

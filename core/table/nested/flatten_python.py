@@ -6,10 +6,11 @@ never depends on the other rows of its batch.
 
 import datetime
 import decimal
+import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -21,10 +22,11 @@ from shardwright.base.limits import MAX_COLUMNS, MAX_NESTING
 from shardwright.errors import DataError, excerpt
 from shardwright.table.arrays import ARROW_TYPES, Lists, either, present
 from shardwright.table.nested.names import json_column
-from shardwright.table.nested.nesting import USUAL, Nesting, json_texts, map_advice
+from shardwright.table.nested.nesting import USUAL, Nesting, is_utf8, json_texts, map_advice
 from shardwright.table.rows import Fault, Faults
 
 Columns = dict[str, pa.Array]
+Flat = tuple[Columns, Faults]  # The columns are of use only if no value is at fault.
 
 # In order: a bool is also an int, and a datetime is also a date.
 _SORTS: tuple[tuple[Any, str], ...] = (
@@ -43,11 +45,9 @@ _SORTS: tuple[tuple[Any, str], ...] = (
     (Mapping, "mapping"),
     (list | tuple | np.ndarray, "list"),
 )
-_KNOWN_SORTS: dict[type, str | None] = {}
 _PLAIN_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
-_NOT_JSON = (TypeError, ValueError, RecursionError)
 _SPARSE = 16  # With fewer than one value in so many rows, a key's values are gathered and then spread out.
-_REFUSED = (pa.ArrowException, OverflowError, UnicodeError, TypeError, ValueError)
+_REFUSED = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
 
 
 class TooSparseError(DataError):
@@ -66,49 +66,44 @@ class _ValuePath(NamedTuple):
         return _ValuePath(self.nesting, self.most_cells, self.depth + 1, self.lists + lists)
 
 
-def columns_of_dicts(
-    dicts: Sequence[Any], nesting: Nesting = USUAL, most_cells: float = math.inf
-) -> tuple[Columns, Faults]:
-    """The columns, which are of use only if no row is at fault."""
+def columns_of_dicts(dicts: Sequence[Any], nesting: Nesting = USUAL, most_cells: float = math.inf) -> Flat:
     if any(sort_of(kind) != "mapping" for kind in set(map(type, dicts))):
         others = (index for index, row in enumerate(dicts) if sort_of(type(row)) != "mapping")
         return {}, {i: Fault("expected a row of named values", found=_described(dicts[i])) for i in others}
     return _of_mappings(None, dicts, _ValuePath(nesting, most_cells))
 
 
+@functools.cache
 def sort_of(kind: type) -> str | None:
-    if kind not in _KNOWN_SORTS:
-        _KNOWN_SORTS[kind] = next((sort for kinds, sort in _SORTS if issubclass(kind, kinds)), None)
-    return _KNOWN_SORTS[kind]
+    return next((sort for kinds, sort in _SORTS if issubclass(kind, kinds)), None)
 
 
 def _described(value: Any) -> str:
-    return (
-        excerpt(value) if isinstance(value, str | float | None) else f"a value of type {type(value).__name__}"
-    )
+    is_short = isinstance(value, str | float | None)
+    return excerpt(value) if is_short else f"a value of type {type(value).__name__}"
 
 
-def _of_key(name: str, values: Sequence[Any], place: _ValuePath) -> tuple[Columns, Faults]:
+def _of_key(name: str, values: Sequence[Any], place: _ValuePath) -> Flat:
     nesting = place.nesting
     is_whole = nesting.wants_whole(name) and any(isinstance(v, list | Mapping | np.ndarray) for v in values)
     if not (is_whole or nesting.wants_json(name)):
         return _of_values(name, values, place)
-    columns, faults = (
-        ({}, {}) if is_whole or nesting.wants_only_json(name) else _of_values(name, values, place)
-    )
+    is_only_json = is_whole or nesting.wants_only_json(name)
+    columns, faults = ({}, {}) if is_only_json else _of_values(name, values, place)
     try:
         return columns | {json_column(name): json_texts(values)}, faults
-    except _NOT_JSON:
+    except _REFUSED:
         fault = Fault("the value cannot be written as JSON", name)
-        return {}, {index: fault for index, value in enumerate(values) if not _has_json_form(value)}
+        return {}, dict.fromkeys(_refused(json_texts, values), fault)
 
 
-def _has_json_form(value: Any) -> bool:
-    try:
-        json_texts([value])
-    except _NOT_JSON:
-        return False
-    return True
+def _refused(convert: Callable[[list[Any]], object], values: Sequence[Any]) -> Iterator[int]:
+    """The indices of the values that cannot be converted alone."""
+    for index, value in enumerate(values):
+        try:
+            convert([value])
+        except _REFUSED:
+            yield index
 
 
 def _as_entries(value: Any) -> Any:
@@ -118,7 +113,7 @@ def _as_entries(value: Any) -> Any:
     return [{"key": key, "value": member} for key, member in value.items()]
 
 
-def _of_values(name: str, values: Sequence[Any], place: _ValuePath) -> tuple[Columns, Faults]:
+def _of_values(name: str, values: Sequence[Any], place: _ValuePath) -> Flat:
     if place.nesting.wants_map(name, place.lists):
         values = list(map(_as_entries, values))
     if type(values) is list and (plain := _kernel.plain_column(values)):
@@ -136,8 +131,7 @@ def _of_values(name: str, values: Sequence[Any], place: _ValuePath) -> tuple[Col
         return {name: pa.nulls(len(values))}, {}
     if len(sorts) == 1:
         return _of_one_sort(name, values, sorts[0], place)
-    columns: Columns = {}
-    faults: Faults = {}
+    columns, faults = Columns(), Faults()
     for sort in sorts:
         these = {kind for kind in kinds if sort_of(kind) == sort}
         only = [value if type(value) in these else None for value in values]
@@ -146,15 +140,12 @@ def _of_values(name: str, values: Sequence[Any], place: _ValuePath) -> tuple[Col
     return columns, faults
 
 
-def _of_one_sort(
-    name: str, values: Sequence[Any], sort: str | None, place: _ValuePath
-) -> tuple[Columns, Faults]:
+def _of_one_sort(name: str, values: Sequence[Any], sort: str | None, place: _ValuePath) -> Flat:
     if sort is None:
         fix = "Use numbers, text, bytes, dates and times, or lists and dicts of them."
         given = [(index, value) for index, value in enumerate(values) if value is not None]
-        return {}, {
-            i: Fault("the value has no form in an Example", name, _described(v), fix) for i, v in given
-        }
+        reason = "the value has no form in an Example"
+        return {}, {index: Fault(reason, name, _described(value), fix) for index, value in given}
     if sort not in ("mapping", "list"):
         return _of_scalars(name, values, sort)
     if place.depth > MAX_NESTING:
@@ -163,7 +154,7 @@ def _of_one_sort(
     return _of_lists(name, values, place) if sort == "list" else _of_mappings(name, values, place)
 
 
-def _of_mappings(name: str | None, values: Sequence[Any], place: _ValuePath) -> tuple[Columns, Faults]:
+def _of_mappings(name: str | None, values: Sequence[Any], place: _ValuePath) -> Flat:
     mappings = [value or {} for value in values]
     alike = _kernel.transposed(tuple(mappings), len(mappings[0])) if mappings else None
     keys = list(mappings[0] if alike else dict.fromkeys(itertools.chain.from_iterable(mappings)))
@@ -176,7 +167,7 @@ def _of_mappings(name: str | None, values: Sequence[Any], place: _ValuePath) -> 
     faults: Faults = {}
     by_key = zip(alike, itertools.repeat(None)) if alike else _transposed(mappings, keys)
     for key, (members, owners) in zip(keys, by_key, strict=True):
-        if not isinstance(key, str) or not _is_utf8(key):
+        if not isinstance(key, str) or not is_utf8(key):
             fault = Fault("a key must be valid text", name, excerpt(key))
             faults = {index: fault for index, mapping in enumerate(mappings) if key in mapping} | faults
             continue
@@ -223,7 +214,7 @@ def too_many_keys(name: str | None = None) -> str:
     )
 
 
-def _of_lists(name: str, values: Sequence[Any], place: _ValuePath) -> tuple[Columns, Faults]:
+def _of_lists(name: str, values: Sequence[Any], place: _ValuePath) -> Flat:
     given = [value for value in values if value is not None]
     missing = np.array([value is None for value in values]) if len(given) < len(values) else None
     lists = Lists.of_lengths([0 if value is None else len(value) for value in values], missing)
@@ -238,16 +229,17 @@ def _are_like_vectors(values: Sequence[Any]) -> bool:
     first = values[0]
     if type(first) is not np.ndarray or first.dtype not in (np.float32, np.float64, np.int32, np.int64):
         return False
-    return all(
-        type(value) is np.ndarray and value.ndim == 1 and value.dtype == first.dtype for value in values
-    )
+    return all(type(each) is np.ndarray and each.ndim == 1 and each.dtype == first.dtype for each in values)
 
 
-def _of_scalars(name: str, values: Sequence[Any], sort: str) -> tuple[Columns, Faults]:
+def _of_scalars(name: str, values: Sequence[Any], sort: str) -> Flat:
     try:
         return {name: _array(values, sort)}, {}
     except _REFUSED:
-        refused = {index for index, value in enumerate(values) if not _is_taken(value, sort)}
+        if sort == "int64":  # Trying each in Arrow would take many times as long.
+            refused = {index for index, value in enumerate(values) if not -(2**63) <= int(value or 0) < 2**63}
+        else:
+            refused = set(_refused(functools.partial(_array, sort=sort), values))
     if sort == "int64" and all(int(values[index]).bit_length() < 4096 for index in refused):
         # Integers beyond int64 are kept as their digits.
         digits = [str(int(value)) if index in refused else None for index, value in enumerate(values)]
@@ -255,10 +247,8 @@ def _of_scalars(name: str, values: Sequence[Any], sort: str) -> tuple[Columns, F
         return {name: either(_array(small, sort), pa.array(digits, pa.string()))}, {}
     if not refused:  # Each has a form, but not the same one.
         half = len(values) // 2
-        (first, _), (second, _) = (_of_scalars(name, part, sort) for part in (values[:half], values[half:]))
-        return {
-            name: either(_padded(first[name], 0, len(values)), _padded(second[name], half, len(values)))
-        }, {}
+        first, second = (_of_scalars(name, part, sort)[0][name] for part in (values[:half], values[half:]))
+        return {name: either(_padded(first, 0, len(values)), _padded(second, half, len(values)))}, {}
     reason = "the text is not valid Unicode" if sort == "string" else "the value is out of range"
     return {}, {index: Fault(reason, name, _described(values[index])) for index in refused}
 
@@ -280,26 +270,11 @@ def _array(values: Sequence[Any], sort: str) -> pa.Array:
     if sort == "float64" and any(issubclass(kind, np.floating) for kind in set(map(type, values))):
         values = [None if value is None else float(value) for value in values]
     is_zoneless = sort == "timestamp" and not any(getattr(value, "tzinfo", None) for value in values)
-    array = pa.array(
-        values, pa.timestamp("us") if is_zoneless else ARROW_TYPES.get(sort), from_pandas=sort == "timestamp"
-    )
+    arrow_type = pa.timestamp("us") if is_zoneless else ARROW_TYPES.get(sort)
+    array = pa.array(values, arrow_type, from_pandas=sort == "timestamp")
     if isinstance(array, pa.ChunkedArray):  # Over 2 GB.
         return pa.array(values, pa.large_string() if sort == "string" else pa.large_binary())
     return array
-
-
-def _is_taken(value: Any, sort: str) -> bool:
-    if sort == "int64":
-        return value is None or -(2**63) <= int(value) < 2**63
-    try:
-        _array([value], sort)
-    except _REFUSED:
-        return False
-    return True
-
-
-def _is_utf8(text: str) -> bool:
-    return text.isascii() or text.encode(errors="ignore").decode() == text
 
 
 def join_columns(columns: Columns, more: Columns) -> Faults:

@@ -68,11 +68,13 @@ _ENCODE, _ENCODE_AS_ASCII = (
 )
 
 
+def is_utf8(text: str) -> bool:
+    return text.isascii() or text.encode(errors="ignore").decode() == text
+
+
 def json_text(value: Any) -> str:
-    text = _ENCODE(value)
-    if text.isascii() or text.encode(errors="ignore").decode() == text:
-        return text
-    return _ENCODE_AS_ASCII(value)  # Half of a surrogate pair can only be written as an escape.
+    """Half of a surrogate pair can only be written as an escape."""
+    return text if is_utf8(text := _ENCODE(value)) else _ENCODE_AS_ASCII(value)
 
 
 def json_texts(values: Sequence[Any]) -> pa.Array:

@@ -192,7 +192,7 @@ import dataclasses, enum, logging, re
 from random import choice
 import pickle
 from shardwright.base.pickling import dumps_by_value
-from shardwright.steps.map.code import PickledCode
+from shardwright.steps.map.code import ObjectCode
 from shardwright.steps.protocols import Step
 
 WORDS = set("the quick brown fox jumps over a lazy dog".split())
@@ -208,9 +208,9 @@ class Mine(Step):
     def apply(self, rows):
         return f(self.words)
 
-before = PickledCode.of(f).fingerprint, Mine().settings()["code"]
+before = ObjectCode.of(f).fingerprint, Mine().settings()["code"]
 pickle.loads(dumps_by_value([f, Mine()]))  # As a run does.
-assert before == (PickledCode.of(f).fingerprint, Mine().settings()["code"])
+assert before == (ObjectCode.of(f).fingerprint, Mine().settings()["code"])
 print(before)
 """
 

@@ -146,7 +146,7 @@ def test_lists_of_texts(path):
 
 
 def test_a_text_that_the_tokenizer_fails_on_is_a_bad_row(path, monkeypatch):
-    tokenizer = tokenize.tokenizer_of(Tokenize("text", path).file(), False)
+    tokenizer = Tokenize("text", path).loaded
     encode, expected = tokenizer.encode, ids_of(["rain", None], path)
 
     def failing(texts):
