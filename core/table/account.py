@@ -23,14 +23,14 @@ class Account:
     steps: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     notices: Notices = field(default_factory=Notices)
     reads: Reads = field(default_factory=Reads)
-    # Is told, amid a batch, the last row that is through every step, if that is known. It may raise.
+    # Called amid a batch with the last row that is through every step, if that is known. It may raise.
     after_piece: Callable[[RowPlace | None], None] | None = field(default=None, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"after_piece": None}
 
     def settle(self, rows: Rows) -> Rows:
-        """Takes over what the batch says of the rows that it no longer holds."""
+        """Moves the batch's rejected, dropped and added rows to this account."""
         if rows.notices is self.notices and not (rows.rejected or rows.dropped or rows.added):
             return rows
         self.dropped += rows.dropped
@@ -40,7 +40,7 @@ class Account:
         return replace(rows, rejected=[], dropped=0, added=0, notices=self.notices, reads=self.reads)
 
     def take_rejected(self, last: RowPlace | None = None) -> list[BadRow]:
-        """In input order, as far as the `last` row."""
+        """Removes and gives the rejected rows in input order, as far as the `last` row."""
         self.rejected.sort(key=_place)
         end = len(self.rejected) if last is None else bisect_right(self.rejected, last, key=_place)
         taken, self.rejected = self.rejected[:end], self.rejected[end:]

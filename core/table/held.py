@@ -43,7 +43,7 @@ class Piece:
 
     @classmethod
     def cut(cls, rows: Rows, bounds: Sequence[int], spill: AnySpill | None) -> Iterator["Piece"]:
-        """One from each bound to the next."""
+        """A piece for the rows from each bound to the next."""
         if isinstance(spill, StagedSpill):
             yield from _staged(list(cls.cut(rows, bounds, None)), spill)
             return
@@ -76,7 +76,7 @@ class Piece:
         return pa.ipc.open_stream(self._buffer(), options=options).read_next_batch()
 
     def rows(self, batch: pa.RecordBatch | None = None) -> Rows:
-        """Its own, or those of another batch of its kind."""
+        """Its rows, or those of a batch into which several such pieces were joined."""
         batch = self.batch() if batch is None else batch
         rows = Rows({}, _NO_NUMBERS, **dict(zip(_SHELL, self.shell, strict=True)))
         for label, array in zip(batch.schema.names, batch.columns, strict=True):
@@ -111,7 +111,7 @@ def _staged(pieces: list[Piece], spill: StagedSpill) -> Iterator[Piece]:
 
 
 def at_hand(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """From the first that lies in the staging folder, they come with their bytes."""
+    """The pieces, read ahead in parallel from the first one on that lies in the staging folder."""
     rest = iter(pieces)
     for piece in rest:
         if isinstance(piece.data, _Address) and isinstance(piece.data.file, StagedSpill):
@@ -130,7 +130,7 @@ def _as_ipc(batch: pa.RecordBatch, sink: Any, compression: str | None) -> Any:
 @dataclass(frozen=True)
 class HeldChunk:
     pieces: tuple[Piece, ...]
-    is_one_batch: bool = True  # As the rows of a group must be.
+    is_one_batch: bool = True  # Whether its pieces are read together, as the rows of a group must be.
 
     @property
     def name(self) -> str | None:

@@ -89,7 +89,7 @@ def _concat(columns: list[pa.Array]) -> pa.Array:
 
 
 def _hidden_of(batches: Sequence[Rows]) -> dict[Hidden, pa.Array]:
-    """With gaps for the batches that lack some."""
+    """The batches' hidden values joined, with nulls for a batch that lacks some."""
     types = {name: values.type for each in batches for name, values in each.hidden.items()}
     return {
         name: _concat([b.hidden[name] if name in b.hidden else pa.nulls(len(b), type) for b in batches])
@@ -98,7 +98,7 @@ def _hidden_of(batches: Sequence[Rows]) -> dict[Hidden, pa.Array]:
 
 
 def _vector(batches: Sequence[Rows], name: str) -> Any:
-    """With zeros for the batches that lack it: no line is 0, and a row's first part is."""
+    """That field joined. A batch that lacks it gets zeros, which stand for no line and for a first part."""
     vectors = [getattr(each, name) for each in batches]
     if all(vector is None for vector in vectors):
         return None

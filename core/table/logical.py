@@ -16,7 +16,7 @@ _KNOWN = re.compile(
 
 
 def unknown_type(field: pa.Field) -> str | None:
-    """The name of the first such type, at any depth."""
+    """The name of the first unknown type in the field, at any depth."""
     type, metadata = field.type, field.metadata or {}
     if b"encrypt" in metadata:
         return "encrypted"  # ORC gives a reader that has no key a mask in place of the values.
@@ -37,7 +37,7 @@ def unknown_types(schema: pa.Schema) -> dict[str, str]:
 
 
 def check_known(schema: pa.Schema) -> None:
-    """For batches that the user's own code makes."""
+    """Refuses a batch from the user's own code that has an unknown type."""
     for column, type in unknown_types(schema).items():
         raise type_refusal(column, type, "leave it out")
 

@@ -26,7 +26,7 @@ def without_dictionaries(batch: Batch) -> Batch:
 
 
 def in_one_table(batches: Sequence[pa.RecordBatch]) -> pa.Table:
-    """With each column in one piece. Dictionaries that cannot be joined are decoded."""
+    """A table with each column in one piece. Dictionaries that cannot be joined are decoded."""
     try:
         return pa.Table.from_batches(list(map(without_views, batches))).combine_chunks()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -79,13 +79,13 @@ class Rows:
     """Flat columns of one length: each holds scalars or (nested) lists of them, never structs or maps."""
 
     columns: dict[str, pa.Array]
-    numbers: Integers  # Of each row in its file, from 0, ascending.
+    numbers: Integers  # Each row's number in its file, from 0, ascending.
     file: InputFile | None = None
     lines: Integers | None = None
     # The columns that are still untyped cells of text, where an empty cell is null, and how to read them.
     cells: dict[str, CellStyle] = field(default_factory=dict)
     raw: Callable[[int], str] | None = None  # The text of a row, by its number in the file.
-    parts: Integers | None = None  # Of each row, its index among what a map made of one input row.
+    parts: Integers | None = None  # Each row's index among what a map made of one input row.
     hidden: dict[Hidden, pa.Array] = field(default_factory=dict)
     rejected: list[BadRow] = field(default_factory=list)
     dropped: int = 0  # Input rows of which nothing was made.
@@ -109,7 +109,7 @@ class Rows:
 
     @property
     def ids(self) -> Keys | None:
-        """They grow through the input. Rows made of one share its id. A PCollection's have none."""
+        """Ids grow through the input, and rows made of one share its id. Rows of a PCollection have none."""
         if self.file is None and not self.origins:
             return None
         return self.numbers.astype(np.uint64) + np.uint64(self.file.index << ROW_BITS if self.file else 0)

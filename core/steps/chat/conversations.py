@@ -86,7 +86,7 @@ def _messages(given: Any) -> list[Message]:
 
 
 def _message(given: Message) -> Message:
-    """As transformers hands it to a template: with no nulls, and its reasoning under both usual names."""
+    """The message as transformers gives it to a template: no nulls, and reasoning under both usual keys."""
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message and "from" in message:
         if (speaker := str(message.pop("from"))) not in _SHAREGPT_ROLES:

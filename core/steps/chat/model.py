@@ -118,5 +118,5 @@ def _around_a_question(template: Template, added: list[str]) -> list[str]:
     return []
 
 
-# One for all the threads and bundles of a process.
+# The threads and bundles of a process share one model.
 model_of: Callable[[TokenizerFile], ChatModel] = functools.lru_cache(maxsize=4)(ChatModel)

@@ -38,7 +38,7 @@ except ModuleNotFoundError:
 
 _MADE = Feature("input_ids", "int64", (VARIABLE,)), Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED)
 _USUAL_COLUMNS = "messages, conversations, or prompt with completion"
-_BATCH_BYTES = 1 << 20  # Of conversations.
+_BATCH_BYTES = 1 << 20  # Conversations are rendered and tokenized in slices of about this size.
 _UNPROVED = "Give a `template` with {% generation %} and {% endgeneration %} around each answer."
 _TOOLS = Kind(
     "str or list",
@@ -83,7 +83,7 @@ class Chat(TokenizerStep):
         return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder), template=template)
 
     def settings(self) -> Any:
-        """With the content of the tokenizer and the template in place of where they lie."""
+        """A hash of the tokenizer and the template stands for their paths, since those may change."""
         try:  # So that a template that cannot be used stops the job before any row is read.
             answers = model_of(self.file).answers["default"]
             if self.loss != "all":
@@ -250,7 +250,7 @@ class _Chatting(Step):
 
 
 def _objects(keys: Sequence[str], lists: Sequence[list[Any] | None]) -> list[dict[str, Any]] | None:
-    """From a list for each key, as a map or `group` leaves them. Lists of unequal length give no messages."""
+    """Messages from a list for each key, as a map or `group` leaves them. None if the lengths differ."""
     there = {key: values for key, values in zip(keys, lists, strict=True) if values is not None}
     if len(set(map(len, there.values()))) != 1:
         return None

@@ -48,12 +48,12 @@ def keeps_words_apart(described: dict[str, Any]) -> bool:
 
 
 class WordCache:
-    """For a tokenizer that keeps words apart."""
+    """Remembers the ids of each word. It is right only for a tokenizer that keeps words apart."""
 
     def __init__(self, encode: Callable[[Sequence[str]], list[Integers]], described: dict[str, Any]) -> None:
         self._encode, self._known, self._bytes = encode, dict[str, bytes](), 0
         tokens = described["model"]["vocab"]
-        self._spaces = np.zeros(max(tokens.values()) + 2, np.int64)  # In each token, and none in added ones.
+        self._spaces = np.zeros(max(tokens.values()) + 2, np.int64)  # How many each token id holds.
         self._spaces[list(tokens.values())] = [token.count(_SPACE) for token in tokens]
 
     def encode(self, texts: Sequence[str]) -> list[Integers]:

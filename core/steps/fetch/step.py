@@ -34,7 +34,7 @@ def names_files(schema: Schema | None) -> bool:
 
 
 def fetched(schema: Schema) -> Schema:
-    """Afterwards all boxes lie on the stored pixels, so earlier releases can read the schema too."""
+    """The schema after a fetch, which moves all boxes onto the stored pixels and so ends `drawn_on`."""
     features = tuple(dataclasses.replace(each, drawn_on=None) for each in schema.features)
     return dataclasses.replace(schema, features=features)
 
@@ -65,7 +65,7 @@ class _Loader:
         self._paths = Paths(folder, fetch.roots, rows.reads)
 
     def load(self, row: int, reserve: Reserve) -> tuple[_Loaded, int]:
-        """With the bytes that the values take."""
+        """The row's values, and how many bytes they take."""
         values: dict[str, Any] = {}
         held = 0
 

@@ -21,7 +21,7 @@ from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Fault, Faults
 
 ROW_COLUMN = "__row__"
-PIECE_BYTES = 16 << 20  # Of Python's values.
+PIECE_BYTES = 16 << 20  # A piece ends once the map's results take so much memory in Python.
 _FAILURES_OF_A_BROKEN_MAP = 50
 SAMPLE_ROWS = 3
 
@@ -32,9 +32,9 @@ class MapOutput:
 
     input_rows: int
     made: pa.RecordBatch
-    parents: Integers  # Of each row that was made, ascending. These count from the piece's first input row.
-    faults: Faults  # Of input rows.
-    unfit: Faults = field(default_factory=dict)  # Of rows in `parents` that `made` cannot hold.
+    parents: Integers  # For each row that was made, the index of its input row in the piece, ascending.
+    faults: Faults  # The input rows on which the map failed.
+    unfit: Faults = field(default_factory=dict)  # The rows in `parents` that Arrow cannot hold.
     reads: set[bytes] = field(default_factory=set)
 
 
@@ -194,7 +194,7 @@ class BatchCalls(MapCalls):
     def _check_independent(
         self, batch: pa.RecordBatch, columns: dict[str, pa.Array], numbers: Integers
     ) -> None:
-        """Try the last row alone. A function that is random gives two results, and so is let be."""
+        """Tries the last row alone. A random function passes, since two tries of it differ too."""
         last = batch.slice(len(batch) - 1)
 
         def alone() -> Any:

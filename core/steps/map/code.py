@@ -191,7 +191,7 @@ class ObjectCode:
 
 
 def other_fingerprints(function: Function, spec: str) -> Iterator[str]:
-    """Those that it has if a job is given it as an object, and if a job names it as `spec` does."""
+    """The function's fingerprints if a job is given it as an object, and if it names it as `spec` does."""
     yield fingerprint_of(function, _AN_OBJECT)
     home, name = _home_of(function), spec.rpartition(":")[2]
     with suppress(AttributeError, UsageError):
@@ -259,7 +259,7 @@ def _with_neighbours(module: str, file: Path) -> Modules:
 
 
 def _reached(start: Modules, find: Callable[[str], Path | None]) -> Modules:
-    """With the modules that they import, at any depth, as far as `find` gives their files."""
+    """These modules and all that they import, at any depth, as far as `find` gives their files."""
     modules, waiting = dict(start), list(start)
     while waiting:
         file, source = modules[name := waiting.pop()]

@@ -23,7 +23,7 @@ _sources: dict[object, str] = {}
 
 
 def fingerprint_of(value: Any, doubt: str) -> Fingerprint:
-    """It leaves out the files that the code reads, so it always comes with a doubt."""
+    """The hash leaves out the files that the code reads, so `doubt` says why it may miss a change."""
     functions: dict[Any, None] = {}
     whole, referred, done = ascii(_outline(value, _DEEPEST, functions)), set[str](), 0
     while waiting := list(functions)[done:]:
@@ -36,7 +36,7 @@ def fingerprint_of(value: Any, doubt: str) -> Fingerprint:
 
 
 def _referred_to(function: Any) -> Iterator[tuple[str, Any]]:
-    """Its defaults, what it closes over, and the globals that it names, also in the user's other modules."""
+    """A function's defaults, its closure and the globals that it names, in any module of the user's."""
     code, names = function.__code__, _names_in(function.__code__)
     found = {name: function.__globals__[name] for name in names & function.__globals__.keys()}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

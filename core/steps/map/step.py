@@ -76,7 +76,7 @@ class RowMap(Step):
 
     @property
     def fingerprint_text(self) -> str:
-        """All of it that reaches a worker."""
+        """The fingerprint without its doubt, which does not reach workers."""
         return ("batches:" if self.batches else "rows:") + self.calls.code.fingerprint
 
     def is_code_of(self, stored: str) -> bool:
@@ -116,7 +116,7 @@ class RowMap(Step):
             ) from None
 
     def is_repeatable(self, rows: Rows) -> bool:
-        """One that counts or draws at random would not go on after a kill as it would have without one."""
+        """Whether a killed run may resume. A map that counts or draws at random would go on differently."""
         task = next(self._slices(rows))[:_ROWS_TRIED]
         tried = [task.slice(start, SAMPLE_ROWS) for start in range(0, len(task), SAMPLE_ROWS)]
         if not (found := self.caller.is_repeatable(tried)):
@@ -164,7 +164,7 @@ def _has_numbers(column: pa.Array) -> bool:
 
 
 def _is_handed_on(before: pa.Array, after: pa.Array) -> bool:
-    """A value may go missing, or come back as another type of number."""
+    """Whether the values are the same, though some may be gone or be another type of number."""
     there, before = present(after), as_usual(before)
     try:
         return are_equal(as_usual(after).filter(there).cast(before.type), before.filter(there))
@@ -183,4 +183,5 @@ def _rows_of(piece: MapOutput, rows: Rows, start: int) -> Rows:
     made = given.repeat(times).reject(piece.unfit)
     # Plain Rows, since what a map makes is not typed yet.
     fields = {field.name: getattr(made, field.name) for field in dataclasses.fields(Rows)}
-    return Rows(**fields | {"columns": dict(zip(piece.made.schema.names, piece.made.columns, strict=True))})
+    fields["columns"] = dict(zip(piece.made.schema.names, piece.made.columns, strict=True))
+    return Rows(**fields)

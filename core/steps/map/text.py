@@ -19,7 +19,7 @@ from shardwright.table.arrays import Mask, kind_of, present, to_mask
 from shardwright.table.joining import as_usual
 from shardwright.table.rows import Rows
 
-_EXACT_TYPES = {"string", "bytes", "label", "int64"}  # Those that can tell apart what is one number.
+_EXACT_TYPES = {"string", "bytes", "label", "int64"}  # These tell apart cells that are one float.
 _PARSED_KINDS = ("int64", "float32", "bool")
 
 

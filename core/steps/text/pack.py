@@ -29,13 +29,13 @@ from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists, unnest
 from shardwright.table.rows import Fault, Rows
 
-# A batch may end in a row that is not full, so it has many rows, as far as memory allows.
+# The last row of a batch may not be full, so batches are as large as memory allows.
 BATCH_ROWS, BATCH_TOKENS = 2048, (4 << 20, 16 << 20)
 
 _SAMPLES_IN_A_BATCH = 16
 _DOCUMENT_WEIGHT = 16  # The memory that a document takes beside its tokens, as a count of them.
 _TOKENS_AT_A_TIME = 1 << 18
-_PART_BITS = 27  # A document has fewer tokens than this can count.
+_PART_BITS = 27  # Enough to number the rows that are cut from one document.
 _NO_KEYS: Keys = np.empty(0, np.uint64)
 
 BySplit = dict[str, Keys]
@@ -336,7 +336,7 @@ class _Packing(_Bound, Regrouper):
 
 
 def _places(rows: Rows, seed: int | None) -> Keys:
-    """Of each document in the order in which they are drawn. With no seed, that is the input's order."""
+    """Each document's place in the order of packing. With no seed, that is the input's order."""
     return rows.numbers.astype(np.uint64) if seed is None else _hashes(rows, seed)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from shardwright.base.vectors import Integers
 from shardwright.table.arrays import Lists
 
-# After the name of the tokens, these name the features that tell a row's documents apart.
+# Suffixes for the name of the tokens, which name the features that tell a row's documents apart.
 SEGMENT_IDS, POSITIONS = "_segment_ids", "_positions"
 
 
@@ -48,7 +48,7 @@ def best_fit(lengths: Integers, width: int) -> Segments:
 
 def _tightest_rows(sizes: Integers, width: int) -> Integers:
     """Longest first, each goes to the row with the least room that holds it."""
-    rooms: list[int] = []  # In order, those that some row has.
+    rooms: list[int] = []  # The distinct amounts of room that rows have left, ascending.
     rows_with: defaultdict[int, list[int]] = defaultdict(list)
     chosen, taken, opened = [], [], 0
     distinct, counts = np.unique(sizes, return_counts=True)

@@ -37,7 +37,7 @@ _STRUCTURED_FIX = "Give tokenize `special_tokens: parse` for their ids, or `text
 
 
 class TokenizerStep(Declared):
-    """A step with a tokenizer. That is fetched once, so that workers never do, and the dataset keeps it."""
+    """A step with a tokenizer. It is fetched before workers get the step, and the dataset keeps it."""
 
     tokenizer: str
     is_serving: ClassVar[bool] = False
@@ -92,7 +92,7 @@ class Tokenize(TokenizerStep):
         return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))
 
     def settings(self) -> Any:
-        """With the tokenizer's content in place of its folder, which may move."""
+        """A hash of the tokenizer stands for its path, since that may change."""
         self._ending()  # So that a wrong file or token stops the job before any row is read.
         return self.recipe() | {"tokenizer": self.file.name, "sha256": self.file.sha256}
 

@@ -166,7 +166,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
-# One for all the threads and bundles of a process.
+# The threads and bundles of a process share one tokenizer.
 tokenizer_of: Callable[[TokenizerFile, bool], Tokenizer] = functools.lru_cache(maxsize=4)(Tokenizer)
 
 
@@ -210,7 +210,7 @@ def _hide(described: dict[str, Any], special: dict[str, int]) -> None:
 
 
 def _from_hub(name: str, file_name: str) -> bytes | None:
-    """None where the model lacks a file that it can do without."""
+    """Downloads a file of a model. Gives None if it has no such file, unless that is the tokenizer."""
     from huggingface_hub import constants, errors, hf_hub_download
 
     model, _, revision = name.partition("@")

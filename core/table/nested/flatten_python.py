@@ -73,9 +73,11 @@ def columns_of_dicts(dicts: Sequence[Any], nesting: Nesting = USUAL, most_cells:
     return _of_mappings(None, dicts, _ValuePath(nesting, most_cells))
 
 
-@functools.cache
-def sort_of(kind: type) -> str | None:
+def _first_sort(kind: type) -> str | None:
     return next((sort for kinds, sort in _SORTS if issubclass(kind, kinds)), None)
+
+
+sort_of: Callable[[type], str | None] = functools.cache(_first_sort)
 
 
 def _described(value: Any) -> str:
@@ -184,7 +186,7 @@ def column_for_objects(name: str | None, objects: int, keys: int, in_list: bool)
     """The column that stands for some objects themselves, if they need one. Too many keys are refused."""
     if keys > MAX_COLUMNS:
         raise DataError(too_many_keys(name))
-    # The outline says how many items there are to the keys that only other batches have.
+    # In a list, this column gives the lengths for the keys that only other batches have.
     return {name: pa.nulls(objects)} if name is not None and (in_list or not keys) else {}
 
 
