@@ -23,8 +23,7 @@ from shardwright.pipelines.runners import beam_start
 COMMANDS = {
     **dict.fromkeys(("convert", "run", "adopt"), "writing"),
     "schema": "schema",
-    "info": "info",
-    **dict.fromkeys(("instructions", "cat", "diff", "verify", "report", "export"), "reading"),
+    **dict.fromkeys(("info", "instructions", "cat", "diff", "verify", "report", "export"), "reading"),
 }
 
 

@@ -13,8 +13,10 @@ from shardwright.base.notices import Notices
 from shardwright.commit.folder import read_journal
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import parse_manifest
-from shardwright.errors import UsageError
+from shardwright.errors import DataError, UsageError
+from shardwright.records.frames import HEADER_BYTES, checked_length
 from shardwright.schema.model import AUTO, FETCHED, Feature, Schema
+from shardwright.sources.formats.tfrecord import compression_of, pieces_of
 from shardwright.sources.listing.expanding import Scope, fixed_folder
 from shardwright.sources.listing.files import Input, NoInputError, list_plain_files
 from shardwright.sources.listing.names import splits_by_name
@@ -32,9 +34,11 @@ def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> li
     named, files = {each.location for each in inputs}, list[InputFile]()
     for file in list_plain_files(patterns, Scope(adopts=True)):
         if file.url not in named and _BESIDE_RECORDS.fullmatch(storage.basename(file.url)):
-            if not _is_metadata(file.url, output):
-                notices.add_for_file(file.url, "not a TFRecord file by its name, so it is left out.")
-            continue
+            if _is_metadata(file.url, output):
+                continue
+            if not _starts_with_record(file):
+                notices.add_for_file(file.url, "not a TFRecord file, so it is left out.")
+                continue
         for url in {file.url, os.path.realpath(file.url) if storage.is_local(file.url) else file.url}:
             for folder in (storage.parent(url), storage.parent(storage.parent(url))):
                 if url in owned_in(folder) or f"/{layout.WORK_FOLDER}/" in url:
@@ -81,6 +85,13 @@ def _finds(pattern: Input, files: Sequence[InputFile]) -> bool:
         return False
     matches, urls = storage.match(pattern.location, within=True), {file.url for file in files}
     return any(found.url in urls for found in (*matches.files, *matches.within))
+
+
+def _starts_with_record(file: InputFile) -> bool:
+    with suppress(DataError):
+        head = next(pieces_of(file, decompress=compression_of(file) is not None), b"")
+        return len(head) >= HEADER_BYTES and checked_length(head) is not None
+    return False
 
 
 def _is_metadata(url: str, output: str) -> bool:

@@ -151,8 +151,8 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
     """Where files differ in what was guessed of them, most of them decide."""
     guesses = scan.origin.guesses if scan.origin else {}
     usual = dict(sorted(guesses, key=lambda guess: (guesses[guess][1], guess)))
-    marks = [spelled(mark) for mark in usual.get("thousands", "none").split(" and ")]
-    cells = CellStyle(usual.get("decimal", "."), "".join(marks)) if usual.get("format") == "csv" else None
+    thousands = "".join(map(spelled, usual.get("thousands", "none").split(" and ")))
+    cells = CellStyle(usual.get("decimal", "."), thousands) if usual.get("format") == "csv" else None
     map_input = scan.origin and scan.origin.map_input
     meanings, map_meanings = (
         {f.name: dataclasses.replace(f.meaning, stray=None) for f in schema.features if f.meaning}

@@ -1,35 +1,189 @@
-"""The commands that read a dataset: cat, diff, instructions, verify, report and export."""
+"""The commands that read a dataset: info, cat, diff, instructions, verify, report and export."""
 
+import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import islice
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardwright import storage
 from shardwright.base.units import counted, format_bytes
 from shardwright.errors import DatasetError, UsageError
-from shardwright.launch.console import json_flag, print_json, print_line, print_notice, print_table
-from shardwright.launch.dataset_flags import split_flag, splits_flag, takes_dataset, takes_folders
+from shardwright.launch.console import (
+    json_flag,
+    print_json,
+    print_line,
+    print_notice,
+    print_steps,
+    print_table,
+    printable,
+)
+from shardwright.report.wording import format_share, format_value, visible
 
 if TYPE_CHECKING:
     from shardwright.dataset.folder import Folder
     from shardwright.reading.dataset import Dataset
     from shardwright.reading.window import Window
+    from shardwright.report.statistics import Statistics
 
 # JSON lets these through, but a terminal would obey them or a reader would take them for a line's end.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_TOP_VALUES = 5
+
+_PARAMETERS = [
+    click.argument("locations", nargs=-1, required=True, metavar="DIR..."),
+    click.option("--date", metavar="DAYS", help="For a dated pattern: YYYY-MM-DD, FIRST..LAST or latest."),
+    click.option("--span", metavar="SPANS", help="For a pattern with {SPAN}: N, FIRST..LAST or latest."),
+    click.option(
+        "--last", type=int, metavar="N", help="The N days or spans up to the one given, or the latest."
+    ),
+    click.option(
+        "--allow-missing", is_flag=True, help="Pass over the days of a window that have no dataset."
+    ),
+]
+
+_split_flag = click.option(
+    "--split",
+    default="all",
+    show_default=True,
+    metavar="EXPR",
+    help="The records, such as 'train[:90%]+test'.",
+)
+_splits_flag = click.option(
+    "--split",
+    "expressions",
+    multiple=True,
+    metavar="EXPR",
+    help="The records to gather figures from. Repeat it to compare. By default, each split.",
+)
+
+
+def _takes_folders(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds DIR... and the window's flags to a command, which gets the folders and the window instead."""
+
+    @functools.wraps(function)
+    def command(locations: tuple[str, ...], **flags: Any) -> None:
+        from shardwright.reading.window import load_folders
+
+        choice = {name: flags.pop(name) for name in ("date", "span", "last", "allow_missing")}
+        folders, window = load_folders(locations, **choice)
+        if window:
+            print_notice(f"The window is {window}.")
+        function(folders, window, **flags)
+
+    for parameter in reversed(_PARAMETERS):
+        command = parameter(command)
+    return command
+
+
+def _takes_dataset(function: Callable[..., None]) -> Callable[..., None]:
+    """As `_takes_folders`, for a command that reads them as one dataset."""
+
+    @functools.wraps(function)
+    def command(folders: Any, window: Any, **flags: Any) -> None:
+        from shardwright.reading.dataset import Dataset
+
+        function(Dataset(folders, window, check_crcs=True), **flags)
+
+    return _takes_folders(command)
 
 
 @click.command()
-@takes_dataset
-@split_flag
+@_takes_dataset
+@click.option("--stats", is_flag=True, help="Read the records, and add each feature's figures.")
+@_splits_flag
+@json_flag
+def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json: bool) -> None:
+    """Describe datasets: their splits, features and origin.
+
+    \b
+    Examples:
+      shardwright info out
+      shardwright info out --stats --split 'train[:10%]' --split test
+      shardwright info 'out/{YYYY}-{MM}-{DD}' --last 30
+    """
+    from shardwright.reading.summary import summarize
+
+    if expressions and not stats:
+        raise UsageError(
+            "--split goes with --stats. `shardwright instructions` tells what an expression holds."
+        )
+    summary, statistics = summarize(dataset), None
+    if stats:
+        from shardwright.report.statistics import chosen_splits, gather_statistics
+
+        statistics = gather_statistics(dataset, chosen_splits(dataset, expressions))
+    if as_json:
+        print_json(summary | ({"statistics": asdict(statistics)} if statistics else {}))
+        return
+    _print_splits(summary)
+    if statistics:
+        _print_statistics(summary, statistics)
+    elif summary["features"]:
+        _print_features(summary)
+
+
+def _print_splits(summary: dict[str, Any]) -> None:
+    total = summary["records"]
+    title = f"{summary['name']}: {counted(total, 'record')}, {format_bytes(summary['bytes'])}"
+    click.secho(printable(title), bold=True)
+    for origin in summary["folders"]:
+        print_line(f"  {origin['folder']}  ({_made(origin)})")
+        print_steps(origin.get("steps", ()))
+    rows = []
+    for name, split in summary["splits"].items():
+        records, shards, size = split["records"], len(split["shard_lengths"]), format_bytes(split["bytes"])
+        rows.append((name, f"{records:,}", format_share(records, total), f"{shards:,}", size))
+    click.echo()
+    print_table(("split", "records", "share", "shards", "size"), rows, numeric=(1, 2, 3, 4))
+
+
+def _print_features(summary: dict[str, Any]) -> None:
+    rows = []
+    for key, feature in summary["features"].items():
+        gaps = feature["missing"]
+        rows.append((key, feature["type"], "?" if gaps is None else format_share(gaps, summary["records"])))
+    click.echo()
+    print_table(("feature", "type", "missing"), rows, numeric=(2,))
+
+
+def _print_statistics(summary: dict[str, Any], statistics: "Statistics") -> None:
+    from shardwright.report.statistics import APPROXIMATE, describe_difference, figure_table
+
+    splits = list(statistics.records)
+    for feature in statistics.features:
+        title = f"{visible(feature.key)}: {visible(summary['features'][feature.key]['type'])}"
+        click.secho(f"\n{title}", bold=True, nl=False)
+        difference = feature.difference
+        differs = difference and difference.beyond_chance and describe_difference(difference)
+        click.secho(f"  ({visible(differs)})" if differs else "", fg="yellow")
+        rows = [[name, *texts] for name, texts in figure_table(feature, statistics.records).items()]
+        if top := feature.values:
+            for at, value in enumerate(top.values[:_TOP_VALUES]):
+                shares = ("≈ " * top.approximate + format_share(top.shares(split)[at]) for split in splits)
+                rows.append([f"= {visible(format_value(value, feature.type), 40)}", *shares])
+        print_table(["", *splits], rows, numeric=range(1, len(splits) + 1))
+    click.echo(f"\n{APPROXIMATE}")
+
+
+def _made(origin: dict[str, Any]) -> str:
+    rows = origin.get("rows", {})
+    facts = [f"{counted(count, 'row')} {what}" for what, count in rows.items() if count and what != "written"]
+    if limit := origin.get("options", {}).get("limit"):
+        facts.append(f"limited to the first {counted(limit, 'row')}")
+    return ", ".join(filter(None, [origin["written_by"], origin.get("compression"), *facts]))
+
+
+@click.command()
+@_takes_dataset
+@_split_flag
 @click.option("--limit", type=click.IntRange(0), metavar="N", help="Stop after this many records.")
 @click.option("--columns", metavar="KEY[,KEY]", help="Print only these keys.")
 @click.option("--where", metavar="SQL", help="Print only the records for which this is true.")
@@ -79,7 +233,7 @@ def cat(
 @click.command()
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@split_flag
+@_split_flag
 @json_flag
 def diff(first: str, second: str, split: str, as_json: bool) -> None:
     """Compare two datasets: splits, types, encodings and each column's drift.
@@ -106,8 +260,9 @@ def diff(first: str, second: str, split: str, as_json: bool) -> None:
         drift = "-" if each.drift is None else f"{each.drift:.3f}"
         gaps = each.missing or ()
         missing = _from_to([f"{share:.1%}" for share in gaps]) if any(gaps) else ""
-        encoding = _from_to(each.encodings) + " (differs)" * (each.same_encoding is False)
-        lines.append([each.name, drift, _from_to(each.types), missing, encoding * any(each.encodings)])
+        differs = " (differs)" if each.same_encoding is False else ""
+        encoding = _from_to(each.encodings) + differs if any(each.encodings) else ""
+        lines.append([each.name, drift, _from_to(each.types), missing, encoding])
     print_table(("column", "drift", "type", "missing", "encoding"), lines, numeric=(1,))
 
 
@@ -116,8 +271,8 @@ def _from_to(both: Sequence[str | None]) -> str:
 
 
 @click.command()
-@takes_dataset
-@split_flag
+@_takes_dataset
+@_split_flag
 @json_flag
 def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
     """Say which records of which files make up a split expression.
@@ -137,7 +292,7 @@ def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
 
 
 @click.command()
-@takes_folders
+@_takes_folders
 @click.option(
     "--disjoint",
     multiple=True,
@@ -183,7 +338,8 @@ def verify(
         compared = {"disjoint": list(map(asdict, overlaps))} if disjoint else {}
         print_json({**found, "faults": list(map(asdict, faults)), **compared})
     elif not (faults or leaks):
-        apart = f" No value of {' or '.join(disjoint)} lies in two splits." if disjoint else ""
+        compared_only = " that could be compared" * any(each.unknown for each in overlaps)
+        apart = f" No value of {' or '.join(disjoint)}{compared_only} lies in two splits." if disjoint else ""
         print_line(f"OK: {counted(records, 'record')} in {counted(shards, 'shard')}.{apart}")
     for leak in () if as_json else leaks:
         for each in leak.examples:
@@ -204,9 +360,9 @@ def verify(
 
 
 @click.command()
-@takes_dataset
+@_takes_dataset
 @click.option("--output", "-o", required=True, metavar="FILE.html", help="Where to write the page.")
-@splits_flag
+@_splits_flag
 @json_flag
 def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_json: bool) -> None:
     """Write a page that shows the data.
@@ -238,8 +394,8 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
 
 
 @click.command()
-@takes_dataset
-@split_flag
+@_takes_dataset
+@_split_flag
 @click.option("--to", required=True, type=click.Choice(["parquet", "array_record"]), help="The format.")
 @click.option(
     "--output", "-o", required=True, metavar="PATH", help="A new file for Parquet, or folder for ArrayRecord."

@@ -1,5 +1,6 @@
 """Adopting TFRecord files, which stay the user's."""
 
+import gzip
 import json
 import shutil
 
@@ -97,6 +98,17 @@ def test_every_reader_works_on_tensorflows_files(tf, tmp_path, capsys):
     flip_bit(tmp_path / "a-1", 20)
     assert run(["verify", out]) == 1
     assert "a-1: crc: record 0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_records_are_adopted_whatever_their_file_is_called(tmp_path, pack):
+    record = frame(shardwright.dict_to_example({"id": 1}).SerializeToString())
+    for name in ("a.tfrecord", "clicks.log", "rows.csv"):
+        (tmp_path / name).write_bytes(pack(record))
+    (tmp_path / "notes.txt").write_text("Three files of one record each.")
+    summary = adopt(tmp_path, tmp_path / "out")
+    assert summary.rows["written"] == 3
+    assert summary.notices[0].endswith("notes.txt: not a TFRecord file, so it is left out.")
 
 
 def test_nothing_changes_or_deletes_adopted_files(tmp_path, monkeypatch):

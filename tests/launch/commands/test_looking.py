@@ -162,7 +162,7 @@ def test_disjoint_finds_what_sets_find(convert, command):
     shown = [line for line in text.splitlines() if line.endswith("is in train and test")]
     assert len(shown) == 5 and {json.loads(line.split()[1]) for line in shown} <= train & test
     assert "the id for unknown hides" in text
-    assert "No value of n or user,n lies" in command(
+    assert "No value of n or user,n that could be compared lies" in command(
         "verify", folder, "--disjoint", "n", "--disjoint", "user,n"
     )
     assert 'stops: "b" is in' in command("verify", folder, "--disjoint", "stops", status=1)

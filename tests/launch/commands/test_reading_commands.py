@@ -7,8 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from shardwright import DatasetError, UsageError
-from shardwright.launch.commands.info import info
-from shardwright.launch.commands.reading import cat, instructions, report, verify
+from shardwright.launch.commands.reading import cat, info, instructions, report, verify
 from shardwright.schema.model import Field
 from tests.support.datasets import flip_bit, numbered, write_dataset
 
