@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, excerpt
 from shardwright.plan.scan import Scan
-from shardwright.schema.cells.lists import trimmed
 from shardwright.schema.cells.numbers import FINITE, WHOLE
+from shardwright.schema.cells.parse import trimmed
 from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.model import Feature, Schema

@@ -13,30 +13,20 @@ from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError
 from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Feature, Schema
-from shardwright.table.arrays import (
-    LIST_TYPES,
-    decoded,
-    unnest,
-    value_types,
-    values_of,
-    with_scalars,
-    without,
-)
+from shardwright.table.arrays import decoded, value_types, values_of, with_scalars, without
 
-_KEY = b"shardwright.feature"
+_KEY, _SAID = b"shardwright.feature", ("type", "shape", "names")
 # What a column of each type would be inferred as, where that is not the type itself.
 _LOOKS_LIKE = {"float32": ("int64", "float64"), "float64": ("float32", "int64"), "label": ("string",)}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def described_batch(columns: Mapping[str, pa.Array], schema: Schema) -> pa.RecordBatch:
-    features = {feature.name: feature for feature in schema.features}
-    arrays = list(map(decoded, columns.values()))
-    fields = [
-        pa.field(name, array.type, metadata=_metadata(features[name]) if name in features else None)
-        for name, array in zip(columns, arrays, strict=True)
-    ]
-    return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+    described = (feature for feature in schema.features if feature.type != "file")
+    said = {f.name: {_KEY: json.dumps({key: getattr(f, key) for key in _SAID})} for f in described}
+    arrays = {name: decoded(column) for name, column in columns.items()}
+    fields = [pa.field(name, array.type, metadata=said.get(name)) for name, array in arrays.items()]
+    return pa.RecordBatch.from_arrays(list(arrays.values()), schema=pa.schema(fields))
 
 
 def features_in(fields: Iterable[pa.Field]) -> set[Feature]:
@@ -51,15 +41,11 @@ def features_in(fields: Iterable[pa.Field]) -> set[Feature]:
 
 def as_names(indices: pa.Array, feature: Feature) -> pa.Array:
     """A label's classes in place of their indices, which could be taken for names."""
-    if isinstance(indices.type, LIST_TYPES):
-        lists, items = unnest(indices)
-        return lists.holding(as_names(items, feature))
     try:
-        return pa.array(feature.names).take(indices)
+        return with_scalars(indices, pa.array(feature.names).take)
     except pa.ArrowIndexError:
-        raise DataError(
-            f"Column {feature.name!r} is described as a label, but holds an index of no class."
-        ) from None
+        problem = "is described as a label, but holds an index of no class"
+        raise DataError(f"Column {feature.name!r} {problem}.") from None
 
 
 def as_described(inferred: Feature, described: Iterable[Feature]) -> Feature:
@@ -70,14 +56,10 @@ def as_described(inferred: Feature, described: Iterable[Feature]) -> Feature:
     if not said or len({feature.shape for feature in said}) > 1:
         return inferred
     last = said[-1]  # Of float32 and float64, the wider.
-    fits = inferred.type in (last.type, *_LOOKS_LIKE.get(last.type, ())) and len(last.shape) == len(
-        inferred.shape
-    )
-    return (
-        dataclasses.replace(inferred, type=last.type, shape=last.shape, names=last.names)
-        if fits
-        else inferred
-    )
+    is_alike = inferred.type in (last.type, *_LOOKS_LIKE.get(last.type, ()))
+    if not is_alike or len(last.shape) != len(inferred.shape):
+        return inferred
+    return dataclasses.replace(inferred, type=last.type, shape=last.shape, names=last.names)
 
 
 def described_columns(
@@ -139,8 +121,3 @@ def _class_labels(name: str, feature: Any) -> Iterator[tuple[str, tuple[str, ...
         yield name, tuple(map(str, feature["names"]))
     elif "feature" in feature:
         yield from _class_labels(name, feature["feature"])
-
-
-def _metadata(feature: Feature) -> dict[bytes, str] | None:
-    said = {"type": feature.type, "shape": feature.shape, "names": feature.names}
-    return None if feature.type == "file" else {_KEY: json.dumps(said)}

@@ -5,9 +5,16 @@ from shardwright.errors import UsageError, suggest
 from shardwright.schema.model import AUTO, TEMPORAL, TYPES, Feature, Schema
 from shardwright.table import VARIABLE
 
-BOX_FORMATS = ("xyxy", "yxyx", "xywh", "cxcywh")
+CHOICES = {  # For the settings of boxes.
+    "format": ("xyxy", "yxyx", "xywh", "cxcywh"),
+    "pixels": ("keep", "normalize"),
+    "drawn_on": ("upright", "stored"),
+}
 BOXES_OF_IMAGE = "/object/bbox"
 
+_PADDED = ("int64", "float32", "float64", "label")
+_ONLY_FOR = {"names": ("label",), "source_id": ("image",), "format": (*TEMPORAL, "boxes")}
+_ONLY_FOR |= dict.fromkeys(("columns", "pixels", "drawn_on"), ("boxes",))
 _TYPE_HINTS = {
     **dict.fromkeys(["int", "integer", "long", "bigint", "int8", "int16", "int32"], "int64"),
     **dict.fromkeys(["float", "number", "real", "decimal", "float16"], "float32"),
@@ -49,69 +56,48 @@ def _problem_of(feature: Feature) -> str | None:
         if "[" in type or "list" in type:
             return f"unknown type {type!r}. A list is written as {{type: int64, shape: [-1]}}."
         return f"unknown type {type!r}. {suggest(type, TYPES, 'types')}"
-    is_weighted = feature.weight_separator is not None
-    handles_nulls = feature.item_default is not None or feature.drop_null_items
-    rules = [
-        (any(n < 1 and n != VARIABLE for n in shape), "each length in `shape` is 1 or more, or -1 for any."),
-        (len(shape) > MAX_NESTING, f"lists may nest at most {MAX_NESTING} deep."),
-        (type in ("image", "boxes") and shape, f"the type {type} takes no `shape`."),
-        (type == "json" and feature.separator is not None, "the type json takes no `separator`."),
-        (type == "file" and len(shape) > 1, "the type file holds one file, or one list of files."),
-        (type == "label" and not feature.names, "a label needs `names`, the list of its classes."),
-        (type != "label" and feature.names, "`names` goes only with the type label."),
-        (len(set(feature.names)) < len(feature.names), "a class is listed twice in `names`."),
-        (
-            any(name != name.strip() or len(name.splitlines()) != 1 for name in feature.names),
-            "a class name may not be empty, hold a line break, or start or end with a space.",
-        ),
-        (feature.format is not None and type not in (*TEMPORAL, "boxes"), "`format` is for dates and times."),
-        (
-            type == "boxes" and feature.format not in (None, *BOX_FORMATS),
-            f"the `format` of boxes is one of: {' '.join(BOX_FORMATS)}.",
-        ),
-        (type != "boxes" and (feature.columns or feature.pixels), "`columns` and `pixels` are for boxes."),
-        (feature.pixels not in (None, "keep", "normalize"), "`pixels` is either keep or normalize."),
-        (feature.drawn_on not in (None, "upright", "stored"), "`drawn_on` is either upright or stored."),
-        (
-            feature.drawn_on and not (type == "boxes" and feature.name.endswith(BOXES_OF_IMAGE)),
-            "`drawn_on` is for the `boxes` of an image.",
-        ),
-        (len(feature.columns) not in (0, 4), "`columns` lists four columns, in the order of `format`."),
-        (feature.columns and feature.column is not None, "give either `column` or `columns`."),
-        (type != "image" and feature.source_id is not None, "`source_id` goes only with the type image."),
-        (
-            feature.pad_value is not None
-            and (is_weighted or type not in ("int64", "float32", "float64", "label")),
-            "`pad_value` needs a `type` of plain numbers or labels.",
-        ),
-        ("" in (feature.separator, feature.weight_separator), "a separator may not be empty."),
-        (
-            feature.separator is not None and (type == AUTO or (len(shape) != 1 and not feature.columns)),
-            "`separator` needs a `type`, and a `shape` of one dimension.",
-        ),
-        (
-            is_weighted
-            and (feature.separator in (None, feature.weight_separator) or type in ("file", "boxes")),
-            "`weight_separator` needs a `separator` that differs from it, and a type of plain values.",
-        ),
-        (
-            feature.default is not None and feature.required,
-            "a feature with a `default` cannot be `required`.",
-        ),
-        (
-            feature.default is not None and (is_weighted or type == "boxes"),
-            "this feature takes no `default`.",
-        ),
-        (
-            handles_nulls and not shape and type != AUTO,
-            "`item_default` and `drop_null_items` need a `shape`.",
-        ),
-        (
-            feature.item_default is not None and feature.drop_null_items,
-            "give either `item_default` or `drop_null_items`.",
-        ),
-    ]
-    return next((problem for broken, problem in rules if broken), None)
+    for setting, types in _ONLY_FOR.items():
+        if getattr(feature, setting) not in (None, ()) and type not in types:
+            return f"`{setting}` is for {'dates, times and boxes' if types[1:] else f'the type {types[0]}'}."
+    for setting, choices in CHOICES.items():
+        if type == "boxes" and getattr(feature, setting) not in (None, *choices):
+            return f"the `{setting}` of boxes is one of: {' '.join(choices)}."
+    names, separator, is_weighted = feature.names, feature.separator, feature.weight_separator is not None
+    if any(length < 1 and length != VARIABLE for length in shape):
+        return "each length in `shape` is 1 or more, or -1 for any."
+    if len(shape) > MAX_NESTING:
+        return f"lists may nest at most {MAX_NESTING} deep."
+    if type in ("image", "boxes") and shape:
+        return f"the type {type} takes no `shape`."
+    if type == "json" and separator is not None:
+        return "the type json takes no `separator`."
+    if type == "file" and len(shape) > 1:
+        return "the type file holds one file, or one list of files."
+    if type == "label" and not names:
+        return "a label needs `names`, the list of its classes."
+    if len(set(names)) < len(names):
+        return "a class is listed twice in `names`."
+    if any(name != name.strip() or len(name.splitlines()) != 1 for name in names):
+        return "a class name may not be empty, hold a line break, or start or end with a space."
+    if feature.drawn_on and not feature.name.endswith(BOXES_OF_IMAGE):
+        return "`drawn_on` is for the `boxes` of an image."
+    if feature.columns and (len(feature.columns) != 4 or feature.column is not None):
+        return "`columns` lists four columns, in the order of `format`, and takes the place of `column`."
+    if feature.pad_value is not None and (is_weighted or type not in _PADDED):
+        return "`pad_value` needs a `type` of plain numbers or labels."
+    if "" in (separator, feature.weight_separator):
+        return "a separator may not be empty."
+    if separator is not None and (type == AUTO or (len(shape) != 1 and not feature.columns)):
+        return "`separator` needs a `type`, and a `shape` of one dimension."
+    if is_weighted and (separator in (None, feature.weight_separator) or type in ("file", "boxes")):
+        return "`weight_separator` needs a `separator` that differs from it, and a type of plain values."
+    if feature.default is not None and (feature.required or is_weighted or type == "boxes"):
+        return "a feature takes no `default` if it is `required`, is weighted, or holds boxes."
+    if (feature.item_default is not None or feature.drop_null_items) and not shape and type != AUTO:
+        return "`item_default` and `drop_null_items` need a `shape`."
+    if feature.item_default is not None and feature.drop_null_items:
+        return "give either `item_default` or `drop_null_items`."
+    return None
 
 
 def _problem_among(feature: Feature, features: dict[str, Feature]) -> str | None:
@@ -129,12 +115,9 @@ def _problem_among(feature: Feature, features: dict[str, Feature]) -> str | None
 
 
 def _check_defaults(feature: Feature) -> None:
-    from shardwright.schema.conform.columns import (  # Arrow is slow to import.
-        typed_default,
-        typed_item_default,
-    )
+    from shardwright.schema.conform import columns  # Arrow is slow to import.
 
     if feature.default is not None:
-        typed_default(feature)
+        columns.typed_default(feature)
     if feature.item_default is not None:
-        typed_item_default(feature)
+        columns.typed_item_default(feature)

@@ -7,8 +7,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 from shardwright.schema.cells import numbers
-from shardwright.schema.cells.numbers import FINITE, INFINITE, NOT_A_NUMBER
-from shardwright.schema.cells.profile import FEW_TEXTS
+from shardwright.schema.cells.numbers import FEW_TEXTS, FINITE, INFINITE, NOT_A_NUMBER
 from shardwright.schema.cells.table import (
     _TALLY,
     _TYPES,
@@ -18,8 +17,7 @@ from shardwright.schema.cells.table import (
     CellTable,
     Converted,
     Tallies,
-    _inside,
-    _unescaped,
+    unwrap,
 )
 from shardwright.table.cell_style import CellStyle
 from tests.oracles.numbers import read_number, to_int64
@@ -46,11 +44,20 @@ def _cells(table: CellTable, column: int, as_text: bool = False) -> Iterator[byt
     starts = table.edges[column::stride][: table.rows].tolist()
     ends = table.edges[column + 1 :: stride][: table.rows].tolist()
     for start, end in zip(starts, ends, strict=True):
-        cell = bytes(data[start : max(start, end - table.delimited)])
-        cell, quote = _inside(cell, table.quote, table.trim)
+        written = bytes(data[start : max(start, end - table.delimited)])
+        cell, quote = _inside(written, table.quote, table.trim)
         if cell.strip(numbers.PADDING) in table.missing or (table.nulls and cell == NULL and not quote):
-            cell = b""
-        yield _unescaped(cell, quote, table.escape) if as_text else cell
+            yield b""
+        else:
+            yield unwrap(written, table.quote, table.escape, table.trim) if as_text else cell
+
+
+def _inside(cell: bytes, quote: str, trim: bool) -> tuple[bytes, bytes]:
+    """A cell without its padding and quotes; and its quote, if it had one."""
+    inner, opening = cell.lstrip(b" ") if trim else cell, quote.encode()
+    if not opening or not inner.startswith(opening):
+        return cell.strip(numbers.PADDING) if trim else cell, b""
+    return inner.rstrip(b" ")[1:-1], opening
 
 
 def _converted(table: CellTable, column: int, kind: int, style: CellStyle) -> Converted:

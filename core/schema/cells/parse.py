@@ -1,7 +1,12 @@
-"""Cells of text: what a column of them holds, and their values as a feature's type."""
+"""Cells of text as a feature's type. Lists are written as `a|b|c`, `a:0.5|b:2` or `[[1, 2], [3]]`."""
 
+import ast
 import dataclasses
+import itertools
+import json
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,21 +14,23 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt, suggest
-from shardwright.schema.cells import lists as cells_lists
-from shardwright.schema.cells.numbers import MARKERS, PADDING, match_number, number_in
-from shardwright.schema.cells.profile import CellProfile
+from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, match_number, number_in
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
-from shardwright.table.arrays import Lists, present, without
+from shardwright.table.arrays import Lists, Mask, present, to_mask, typed_as, unnest, without
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.rows import Fault, Faults
 
 NUMBER_KINDS = {"int64": AS_INT64, "float32": AS_FLOAT64, "float64": AS_FLOAT64}
 MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
 
-
 _BOOLEANS = ("false", "true", "0", "1", "no", "yes", "f", "t", "n", "y", "0.0", "1.0")
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+_NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
+_FLAT_NUMBERS = rf"^\[{_NUMBER}(?:, ?{_NUMBER})*\]$"
+
+Converted = tuple[pa.Array, Faults]
 
 
 def profile_cells(cells: pa.Array, style: CellStyle) -> CellProfile:
@@ -32,9 +39,23 @@ def profile_cells(cells: pa.Array, style: CellStyle) -> CellProfile:
     return tallies.profiles()[0][0]
 
 
-def parse_cells(
-    cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> tuple[pa.Array, Faults]:
+def trimmed(cells: pa.Array) -> pa.Array:
+    """Without padding, and null where nothing else is left."""
+    words = pc.ascii_trim(cells, " \t")
+    return without(words, to_mask(pc.equal(words, "")))
+
+
+def are_markers(words: pa.Array) -> Mask:
+    """Where a column of dates or numbers has NA or the like in place of a value."""
+    return to_mask(pc.is_in(pc.ascii_lower(words), pa.array([*MARKERS, "nan", "nat"])))
+
+
+def is_named_by_numbers(label: Feature) -> bool:
+    """Otherwise a number stands for the class with that index."""
+    return any(name.removeprefix("-").isdecimal() for name in label.names)
+
+
+def parse_cells(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
     """The typed values, and what is wrong with the cells that have none.
 
     A weighted feature comes as a struct of two lists, `key` and `value`. Lengths are not checked.
@@ -43,13 +64,13 @@ def parse_cells(
         return _parse_scalars(cells, feature, style, notices)
     cells = cells.cast(pa.string())
     if feature.type not in ("string", "bytes", "file", "label"):
-        cells = _without_markers(cells, cells_lists.trimmed(cells), style, notices)
+        cells = without(cells, _missing(trimmed(cells), style, notices))
     if (separator := feature.separator or style.separator) and len(feature.shape) == 1:
-        lists, items = cells_lists.split(cells, separator, feature)
+        lists, items = _split(cells, separator, feature)
         if feature.weight_separator is not None:
-            return _parse_weighted(lists, items, feature, style, notices)
+            return _parse_weighted(lists, items, feature, dataclasses.replace(style, markers=False), notices)
         return _parse_items([lists], items, feature, style, notices)
-    levels, items, faults = cells_lists.read_bracketed(cells, feature)
+    levels, items, faults = _read_bracketed(cells, len(feature.shape))
     parsed, item_faults = _parse_items(levels, items, feature, CellStyle(markers=style.markers), notices)
     return parsed, item_faults | faults
 
@@ -66,12 +87,11 @@ def _number_fault(cell: bytes, type: str, style: CellStyle) -> Fault:
     stripped = cell.strip(PADDING)
     if (value := number_in(stripped, style.decimal, style.thousands)) is None:
         decimals = (style.decimal, *",.")
-        styles = [(decimal, "") for decimal in decimals] + [
-            (d, t) for d in decimals for t in ",. '" if t != d
-        ]
-        if fitting := next((each for each in styles if match_number(stripped, *each)), None):
-            thousands = f' --thousands "{fitting[1]}"' if fitting[1] else ""
-            fix = f'If this is a number, pass --decimal "{fitting[0]}"{thousands}.'
+        styles = [*itertools.product(decimals, [""]), *itertools.product(decimals, ",. '")]
+        if fitting := [(d, t) for d, t in styles if d != t and match_number(stripped, d, t)]:
+            decimal, thousands = fitting[0]
+            flag = f' --thousands "{thousands}"' if thousands else ""
+            fix = f'If this is a number, pass --decimal "{decimal}"{flag}.'
     elif value != value.to_integral_value() and type == "int64":
         fix = "Correct the cell, or declare the column as float32 or float64."
     else:
@@ -79,32 +99,28 @@ def _number_fault(cell: bytes, type: str, style: CellStyle) -> Fault:
     return Fault(reason, found=excerpt(cell.decode(errors="replace")), fix=fix)
 
 
-def _parse_scalars(
-    cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> tuple[pa.Array, Faults]:
-    if feature.type in NUMBER_KINDS:
-        ((values, failed, had_markers),) = CellTable.of(cells).convert(
-            [0], [NUMBER_KINDS[feature.type]], style
-        )
+def _parse_scalars(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
+    if kind := NUMBER_KINDS.get(feature.type):
+        ((values, failed, had_markers),) = CellTable.of(cells).convert([0], [kind], style)
         if had_markers:
             notices.add(MARKER_NOTICE)
         return values, number_faults(cells, failed, feature.type, style) if failed else {}
-    if feature.type == "bytes":
-        return cells.cast(pa.binary()), {}
     if feature.type not in ("bool", "label", *TEMPORAL):
-        return cells, {}
-    words = cells_lists.trimmed(cells.cast(pa.string()))
+        return cells.cast(pa.binary()) if feature.type == "bytes" else cells, {}
+    words = trimmed(cells.cast(pa.string()))
     if feature.type in TEMPORAL:
-        return parse_times(_without_markers(words, words, style, notices), feature, notices)
+        return parse_times(without(words, _missing(words, style, notices)), feature, notices)
     if feature.type == "bool":
-        places = pc.index_in(pc.ascii_lower(words), pa.array(_BOOLEANS))
-        values = pc.bit_wise_and(places, 1).cast(pa.bool_())
+        values = pc.bit_wise_and(pc.index_in(pc.ascii_lower(words), pa.array(_BOOLEANS)), 1).cast(pa.bool_())
     else:
         values = pc.index_in(words, pa.array(feature.names, pa.string())).cast(pa.int64())
+        if values.null_count > words.null_count and not is_named_by_numbers(feature):
+            indices = pa.array(map(str, range(len(feature.names))), pa.string())
+            values = pc.coalesce(values, pc.index_in(words, indices))
     if values.null_count == words.null_count:
         return values, {}
     unknown = without(words, present(values))
-    wrong = np.flatnonzero(present(_without_markers(unknown, unknown, style, notices)))
+    wrong = np.flatnonzero(present(unknown) & ~_missing(unknown, style, notices))
     found = dict(zip(wrong.tolist(), words.take(wrong).to_pylist(), strict=True))
     faults = {word: _word_fault(word, feature) for word in set(found.values())}
     return values, {index: faults[word] for index, word in found.items()}
@@ -118,19 +134,16 @@ def _word_fault(word: str, feature: Feature) -> Fault:
     return Fault("expected one of the label's names", found=excerpt(word), fix=fix)
 
 
-def _without_markers(cells: pa.Array, words: pa.Array, style: CellStyle, notices: Notices) -> pa.Array:
-    if not style.markers:
-        return cells
-    is_marker = pc.is_in(pc.ascii_lower(words), pa.array([*MARKERS, "nan", "nat"]))
-    if not is_marker.true_count:
-        return cells
-    notices.add(MARKER_NOTICE)
-    return pc.if_else(is_marker, None, cells)
+def _missing(words: pa.Array, style: CellStyle, notices: Notices) -> Mask:
+    missing = are_markers(words) if style.markers else np.zeros(len(words), bool)
+    if missing.any():
+        notices.add(MARKER_NOTICE)
+    return missing
 
 
 def _parse_items(
     levels: list[Lists], items: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> tuple[pa.Array, Faults]:
+) -> Converted:
     values, faults = _parse_scalars(items, feature, style, notices)
     for lists in reversed(levels):
         values = lists.holding(values)
@@ -140,18 +153,76 @@ def _parse_items(
 
 def _parse_weighted(
     lists: Lists, items: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> tuple[pa.Array, Faults]:
-    assert feature.weight_separator is not None
-    keys, weights = cells_lists.split_pairs(items, feature.weight_separator, from_end=True)
-    strict = dataclasses.replace(style, markers=False)
-    key_lists, key_faults = _parse_items([lists], keys, feature, strict, notices)
-    weight_lists, faults = _parse_items([lists], weights, Feature(feature.name, "float32"), strict, notices)
+) -> Converted:
+    pairs, parts = unnest(pc.split_pattern(items, feature.weight_separator, max_splits=1, reverse=True))
+    firsts = pairs.offsets[:-1]
+    keys, weights = parts.take(firsts), parts.take(pa.array(firsts + 1, mask=pairs.lengths < 2))
+    key_lists, key_faults = _parse_items([lists], keys, feature, style, notices)
+    weight_lists, faults = _parse_items([lists], weights, Feature(feature.name, "float32"), style, notices)
     faults |= key_faults
-    for item in np.flatnonzero(~present(cells_lists.trimmed(keys)) | ~present(cells_lists.trimmed(weights)))[
-        ::-1
-    ]:
-        fix = f"Write each as value{excerpt(feature.weight_separator)[1:-1]}weight."
-        faults[lists.owner_of(item)] = Fault(
-            "expected a value and its weight", None, excerpt(items[item].as_py()), fix
-        )
+    reason = "expected a value and its weight"
+    fix = f"Write each as value{excerpt(feature.weight_separator)[1:-1]}weight."
+    for item in np.flatnonzero(~present(trimmed(keys)) | ~present(trimmed(weights)))[::-1]:
+        faults[lists.owner_of(item)] = Fault(reason, None, excerpt(items[item].as_py()), fix)
     return pa.StructArray.from_arrays([key_lists, weight_lists], ["key", "value"]), faults
+
+
+def _split(cells: pa.Array, separator: str, feature: Feature) -> tuple[Lists, pa.Array]:
+    """An empty item is a null, since leaving it out would move the items after it."""
+    lists, items = unnest(pc.split_pattern(cells, separator))
+    filled = pc.binary_length(items).to_numpy() > 0
+    if filled.all():
+        return lists, items
+    # Runs of spaces are padding, a weighted value needs no position, and EasyRec skips those of RTP.
+    is_rtp = feature.separator is None and feature.item_default is None and feature.parallel_to is None
+    if is_rtp or separator == " " or feature.weight_separator is not None:
+        return lists.keeping(filled), items.filter(filled)
+    kept, lengths = np.ones_like(filled), lists.lengths
+    lasts = np.cumsum(lengths)[lengths > 0] - 1
+    # A separator may also end each item, and an empty cell has no items.
+    may_end = lasts if feature.item_default is None else lasts[lengths[lengths > 0] == 1]
+    kept[may_end] = filled[may_end]
+    return lists.keeping(kept), without(items, ~filled).filter(kept)
+
+
+def _read_bracketed(cells: pa.Array, depth: int) -> tuple[list[Lists], pa.Array, Faults]:
+    """Lists as JSON or Python writes them: their levels from the outside in, items, and bad cells."""
+    if depth == 1 and pc.all(pc.match_substring_regex(cells, _FLAT_NUMBERS)).as_py():
+        lists, items = unnest(pc.split_pattern(pc.ascii_trim(cells, "[]"), ","))
+        return [lists], pc.ascii_ltrim(items, " "), {}
+    values: list[Any] = []
+    faults = {}
+    for index, cell in enumerate(trimmed(cells).to_pylist()):
+        try:
+            values.append(None if cell is None else _as_text(_literal(cell), depth))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            values.append(None)
+            example = "[" * depth + "1, 2" + "]" * depth
+            fix = "For values with a character between them, give the feature a `separator`."
+            fix = fix if depth == 1 and "[" not in cell else "Check the cell, and the feature's `shape`."
+            faults[index] = Fault(f"expected a list such as {example}", found=excerpt(cell), fix=fix)
+    levels, items = [], pa.array(values, typed_as("string", depth))
+    for _ in range(depth):
+        lists, items = unnest(items)
+        levels.append(lists)
+    return levels, items, faults
+
+
+def _literal(cell: str) -> Any:
+    try:
+        return _DECODER.decode(cell)
+    except ValueError:
+        if not cell.startswith(("[", "(")):
+            raise
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(cell)
+
+
+def _as_text(value: Any, depth: int) -> Any:
+    if value is None:
+        return None
+    if depth and isinstance(value, list | tuple):
+        return [_as_text(item, depth - 1) for item in value]
+    if depth or not isinstance(value, str | int | float):
+        raise ValueError
+    return (str(value).lower() if isinstance(value, bool) else str(value)).encode()

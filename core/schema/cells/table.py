@@ -1,14 +1,11 @@
 """Cells that still lie in their text, and their conversion. The loops are in convert.c and tally.c."""
 
-from __future__ import annotations
-
-import itertools
 import re
 import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -16,17 +13,15 @@ import pyarrow as pa
 
 from shardwright import _kernel
 from shardwright.schema.cells import numbers
-from shardwright.schema.cells.profile import EXAMPLE_BYTES, CellProfile
-from shardwright.table.arrays import Mask
+from shardwright.schema.cells.numbers import EXAMPLE_BYTES, CellProfile
+from shardwright.table.arrays import Mask, present
 from shardwright.table.cell_style import CellStyle
 
 AS_TEXT, AS_INT64, AS_FLOAT64 = range(3)
 DUMP = "dump"  # In place of an escape character: a backslash that escapes anything, also outside quotes.
 NULL = rb"\N"
 
-_CONTROLS = {
-    b"\\%c" % letter: b"%c" % code for letter, code in zip(b"0bfnrtv", b"\0\b\f\n\r\t\v", strict=True)
-}
+_CONTROLS = {b"\\%c" % key: b"%c" % code for key, code in zip(b"0bfnrtv", b"\0\b\f\n\r\t\v", strict=True)}
 _TYPES = (pa.string(), pa.int64(), pa.float64())
 _TALLY = struct.Struct(f"<QII{EXAMPLE_BYTES}s")
 
@@ -58,7 +53,7 @@ class CellTable:
     nulls: bool = False  # Whether NULL with no quotes around it is missing.
 
     @classmethod
-    def of(cls, cells: pa.Array) -> CellTable:
+    def of(cls, cells: pa.Array) -> Self:
         filled = cells.cast(pa.string()).fill_null("")
         _, offsets, data = filled.buffers()
         edges = np.frombuffer(offsets, np.uint32)[filled.offset :] if len(filled) else np.zeros(1, np.uint32)
@@ -66,9 +61,8 @@ class CellTable:
 
     def convert(self, columns: Sequence[int], kinds: Sequence[int], style: CellStyle) -> list[Converted]:
         """Each column as its kind. Empty cells are null. Text is not checked to be UTF-8."""
-        arena, places = _kernel.convert_cells(
-            self._request(columns), bytes(kinds), numbers.marks_of(style), style.markers, pa.allocate_buffer
-        )
+        request, marks = self._request(columns), numbers.marks_of(style)
+        arena, places = _kernel.convert_cells(request, bytes(kinds), marks, style.markers, pa.allocate_buffer)
         rows, cut, converted = self.rows, arena.slice, []
         for kind, (validity, values, text, text_size, nulls, flags) in zip(kinds, places, strict=True):
             buffers = [cut(validity, values - validity) if nulls else None, cut(values, text - values)]
@@ -78,8 +72,7 @@ class CellTable:
             failed: list[int] = []
             if flags & numbers.TEXT:
                 is_flagged = np.frombuffer(arena, np.int64, rows, values) == 1
-                is_null = column.is_null().to_numpy(zero_copy_only=False)
-                failed = np.flatnonzero(is_flagged & is_null).tolist()
+                failed = np.flatnonzero(is_flagged & ~present(column)).tolist()
             converted.append(Converted(column, failed, bool(flags & numbers.MARKER)))
         return converted
 
@@ -103,13 +96,9 @@ class Tallies:
     def profiles(self) -> tuple[list[CellProfile], list[CellProfile]]:
         """Of each column, in the first style and in the second."""
         tallies = list(_TALLY.iter_unpack(self._packed))
-        first = list(itertools.starmap(CellProfile.of, tallies[::2]))
         # Most columns read alike in both, and one object is made and pickled once.
-        second = [
-            profile if tally == other else CellProfile.of(*other)
-            for profile, tally, other in zip(first, tallies[::2], tallies[1::2], strict=True)
-        ]
-        return first, second
+        profiles = {tally: CellProfile.of(*tally) for tally in set(tallies)}
+        return [profiles[each] for each in tallies[::2]], [profiles[each] for each in tallies[1::2]]
 
 
 def character_code(character: str) -> int:
@@ -122,28 +111,19 @@ def packed(texts: Sequence[bytes]) -> bytes:
 
 
 def unwrap(cell: bytes, quote: str, escape: str, trim: bool) -> bytes:
-    """The value of a cell as it is written."""
-    return _unescaped(*_inside(cell, quote, trim), escape)
-
-
-def _inside(cell: bytes, quote: str, trim: bool) -> tuple[bytes, bytes]:
-    """A cell without its padding and quotes; and its quote, if it had one."""
-    inner, opening = cell.lstrip(b" ") if trim else cell, quote.encode()
-    if not opening or not inner.startswith(opening):
-        return cell.strip(numbers.PADDING) if trim else cell, b""
-    return inner.rstrip(b" ")[1:-1], opening
-
-
-def _unescaped(text: bytes, quote: bytes, escape: str) -> bytes:
-    literal = re.escape(quote)
+    """The value of a cell as it is written: without its padding and quotes, and with its escapes undone."""
+    inner, mark = cell.lstrip(b" ") if trim else cell, quote.encode()
+    if mark and inner.startswith(mark):
+        text = inner.rstrip(b" ")[1:-1]
+    else:
+        text, mark = cell.strip(numbers.PADDING) if trim else cell, b""
+    literal = re.escape(mark)
     if escape == DUMP:
-        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if quote else b"")
+        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if mark else b"")
         return re.sub(pattern, lambda pair: _CONTROLS.get(pair[0], pair[0][1:]), text)
-    if not quote:
-        return text
-    if not escape:
-        return text.replace(quote * 2, quote)
-    return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
+    if mark and escape:
+        return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
+    return text.replace(mark * 2, mark)
 
 
 def not_utf8(cells: pa.Array) -> Mask:

@@ -5,6 +5,7 @@ Arrow's strptime is of no use here: it turns 30 February into March, and has no 
 
 import functools
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -63,12 +64,7 @@ _SPELLINGS = {
         r"(?:t(?:(?P<hours>\d{1,8})h)?(?:(?P<minutes>\d{1,9})m)?(?:(?P<seconds>\d{1,11})(?:\.%f)?s)?)?",
     ),
 }
-_EXAMPLES = {
-    "timestamp": "2024-01-31 17:30:00",
-    "date": "2024-01-31",
-    "time": "17:30:00",
-    "duration": "1:30:00",
-}
+_EXAMPLES = {"timestamp": "2024-01-31 17:30", "date": "2024-01-31", "time": "17:30", "duration": "1:30:00"}
 _MICROSECONDS = {
     **dict.fromkeys(("second", "seconds", "epoch"), _SECOND),
     **dict.fromkeys(("minute", "minutes"), 60 * _SECOND),
@@ -82,12 +78,14 @@ class Times(NamedTuple):
     unclear: Mask  # Where day and month could be either way round.
     timed: Mask  # Where a date has a time of day.
     day_first: frozenset[bool] = frozenset()  # The orders of day and month that some cell shows.
-    is_zoned: bool = False  # Whether some cell names its zone.
+    loses_digits: bool = False
 
 
 def parse_times(cells: pa.Array, feature: Feature, notices: Notices) -> tuple[pa.Array, Faults]:
     """Cells have no padding. A timestamp that names no zone is in UTC."""
-    times = read_times(cells, feature, notices, feature.meaning.day_first if feature.meaning else None)
+    times = read_times(cells, feature)
+    if times.loses_digits:
+        notices.add(f"Feature {feature.name!r}: digits finer than a microsecond were dropped.")
     wrong = np.flatnonzero(present(cells) & ~present(times.values))
     return times.values, {
         index: _fault(cell, feature, times.unclear[index], times.timed[index])
@@ -95,12 +93,12 @@ def parse_times(cells: pa.Array, feature: Feature, notices: Notices) -> tuple[pa
     }
 
 
-def read_times(cells: pa.Array, feature: Feature, notices: Notices, day_first: bool | None = None) -> Times:
+def read_times(cells: pa.Array, feature: Feature) -> Times:
     type, (done, unclear, timed) = ARROW_TYPES[feature.type], np.zeros((3, len(cells)), bool)
     if feature.format is None and (standard := _cast_standard(cells, feature.type)) is not None:
-        return Times(standard.cast(type), unclear, timed, is_zoned=bool(getattr(standard.type, "tz", None)))
-    micros, orders, is_zoned = np.zeros(len(cells), np.int64), frozenset[bool](), False
-    waiting = np.flatnonzero(present(cells))
+        return Times(standard.cast(type), unclear, timed)
+    micros, orders, loses_digits = np.zeros(len(cells), np.int64), frozenset[bool](), False
+    waiting, day_first = np.flatnonzero(present(cells)), getattr(feature.meaning, "day_first", None)
     for pattern in _patterns(feature):
         matches = pc.extract_regex(cells.take(waiting), pattern)
         matched = present(matches)
@@ -109,16 +107,14 @@ def read_times(cells: pa.Array, feature: Feature, notices: Notices, day_first: b
             micros[rows] = fields.microseconds()
             done[rows], unclear[rows] = fields.valid & ~fields.unclear, fields.unclear
             orders |= fields.orders
-            is_zoned |= names_zone(cells.take(rows))
-            if fields.loses_digits:
-                notices.add(f"Feature {feature.name!r}: digits finer than a microsecond were dropped.")
+            loses_digits |= fields.loses_digits
             waiting = waiting[~matched]
     if feature.type == "date":
         timed = done & (micros % _DAY != 0)
         counts = pa.array((micros // _DAY).astype(np.int32), mask=~done | timed)
     else:
         counts = pa.array(micros % _DAY if feature.type == "time" else micros, mask=~done)
-    return Times(counts.view(type), unclear, timed, orders, is_zoned)
+    return Times(counts.view(type), unclear, timed, orders, loses_digits)
 
 
 def names_zone(cells: pa.Array) -> bool:
@@ -130,10 +126,8 @@ def _cast_standard(cells: pa.Array, type: str) -> pa.Array | None:
     shortest = pc.min(pc.binary_length(cells)).as_py() or 0
     if type == "date" or (type == "timestamp" and shortest >= len("2024-01-31T17:30:00")):
         zoned = pc.match_substring_regex(cells.drop_null()[:1], r":\d\d(\.\d+)?[-+Z]").true_count
-        try:
+        with suppress(pa.ArrowInvalid):
             return cells.cast(pa.date32() if type == "date" else pa.timestamp("us", "UTC" if zoned else None))
-        except pa.ArrowInvalid:
-            pass
     return None
 
 
@@ -142,10 +136,8 @@ def _patterns(feature: Feature) -> list[str]:
     if feature.format is None:
         spellings = _SPELLINGS[feature.type]
     else:
-        shorthand = {"%F": "%Y-%m-%d", "%T": "%H:%M:%S"}
-        format = re.sub(
-            r"%[-#]?(.)", lambda found: shorthand.get(f"%{found[1]}", f"%{found[1]}"), feature.format
-        )
+        shorthand = {"F": "Y-%m-%d", "T": "H:%M:%S"}
+        format = re.sub(r"%[-#]?(.)", lambda found: "%" + shorthand.get(found[1], found[1]), feature.format)
         _check_format(format, feature)
         spellings = (re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", re.sub(" +", " ", format)),)
     spaced = (spelling.replace(" ", f"(?:{_SPACE})") for spelling in spellings)
@@ -154,11 +146,8 @@ def _patterns(feature: Feature) -> list[str]:
 
 def _check_format(format: str, feature: Feature) -> None:
     letters = [letter for letter in re.findall("%(.?)", format) if letter != "%"]
-    problem = None
     if unknown := [letter for letter in letters if letter not in _DIRECTIVES]:
-        problem = (
-            f"has %{unknown[0]}, but only these are known: {' '.join(f'%{key}' for key in _DIRECTIVES)} %F %T"
-        )
+        problem = f"has %{unknown[0]}, but only these are known: %{' %'.join(_DIRECTIVES)} %F %T"
     elif len({_DIRECTIVES[letter] for letter in letters}) < len(letters):
         problem = "gives one field twice. Note that %m is the month and %M the minute"
     elif feature.type in ("date", "timestamp") and not {"Y", "y", "s"} & {*letters}:
@@ -167,8 +156,9 @@ def _check_format(format: str, feature: Feature) -> None:
         problem = "has no hours, minutes or seconds. Write it as for strptime, such as '%H:%M:%S'"
     elif "I" in letters and "p" not in letters:
         problem = "has the 12-hour %I but no %p. Use %H for a 24-hour clock"
-    if problem:
-        raise UsageError(f"Feature {feature.name!r}: the format {feature.format!r} {problem}.")
+    else:
+        return
+    raise UsageError(f"Feature {feature.name!r}: the format {feature.format!r} {problem}.")
 
 
 def _fault(cell: str, feature: Feature, unclear: bool, timed: bool) -> Fault:
@@ -212,9 +202,7 @@ class _Fields:
         if self._texts.keys() & {"year", "short_year"}:
             total += self._days() * _DAY
         elif "seconds" in self._texts:  # A bare "P" or "PT" is no duration.
-            self.valid &= np.any(
-                [~self._is(name, "") for name in ("days", "hours", "minutes", "seconds")], axis=0
-            )
+            self.valid &= ~np.all([self._is(name, "") for name in ("days", "hours", "minutes", "seconds")], 0)
         zone = (self._number("zone_hour") * 60 + self._number("zone_minute")) * 60 * _SECOND
         total += np.where(self._is("zone_sign", "-"), zone, -zone)
         return np.where(self._is("sign", "-"), -total, total)
@@ -246,8 +234,7 @@ class _Fields:
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
         start, end = (edge.astype("datetime64[D]").astype(np.int64) for edge in (months, months + span))
         self.valid &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
-        days: Integers = start + day - 1
-        return days
+        return np.asarray(start + day - 1)
 
     def _number(self, name: str, absent: int = 0) -> Integers:
         if name not in self._texts:

@@ -23,12 +23,12 @@ def corners_of(given: Boxes, feature: Feature) -> tuple[Boxes, Faults]:
             corners = np.hstack([first - second / 2, first + second / 2])
         else:
             corners = given[:, [1, 0, 3, 2]] if feature.format == "yxyx" else given
+    faults: Faults = {}
     if feature.pixels is None:
         fix = "If the boxes are in pixels, add `pixels: normalize` or `pixels: keep` to the feature."
         corners, faults = within_image(corners, given, "a normalised box must lie between 0 and 1", fix)
-    else:
-        faults = {}
-    for box in np.flatnonzero(~well_formed(corners)).tolist():
+    is_sound = np.isfinite(corners).all(axis=1) & (corners[:, :2] <= corners[:, 2:]).all(axis=1)
+    for box in np.flatnonzero(~is_sound).tolist():
         reason = "a box needs finite corners, with no minimum above its maximum"
         faults.setdefault(box, Fault(reason, None, str(given[box].tolist()), "Check the feature's `format`."))
     return corners, faults
@@ -39,10 +39,6 @@ def on_stored_pixels(upright: Boxes, orientations: Integers, sizes: Boxes) -> Bo
     corners = np.where((orientations >= 5)[:, None], upright[:, [1, 0, 3, 2]], upright)
     is_mirrored = np.stack([np.isin(orientations, each) for each in ((2, 3, 7, 8), (3, 4, 6, 7)) * 2], axis=1)
     return np.where(is_mirrored, sizes - corners[:, [2, 3, 0, 1]], corners)
-
-
-def well_formed(corners: Boxes) -> npt.NDArray[np.bool_]:
-    return np.asarray(np.isfinite(corners).all(axis=1) & (corners[:, :2] <= corners[:, 2:]).all(axis=1))
 
 
 def within_image(corners: Boxes, given: Boxes, reason: str, fix: str) -> tuple[Boxes, Faults]:

@@ -6,18 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
-from shardwright.schema.cells.lists import trimmed
-from shardwright.schema.cells.numbers import MARKERS
+from shardwright.schema.cells.parse import Converted, are_markers, trimmed
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable
 from shardwright.schema.cells.times import NANOSECONDS, read_times
-from shardwright.schema.conform.casts import Converted, faults_at, without_nan
+from shardwright.schema.conform.casts import faults_at, without_nan
 from shardwright.schema.model import TEMPORAL, Feature, Meaning
-from shardwright.table.arrays import Mask, decoded, present, to_mask, without
+from shardwright.table.arrays import Mask, decoded, present, without
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.rows import Faults
 
-_GAPS = [*MARKERS, "nan", "nat"]
+_UNCLEAR = "day and month could be either way round"
 _FOR_STRAYS = "Correct the cell, list it in --missing, or leave its row out with an earlier `where`."
 FOR_OPEN_DATES = (
     "Declare it as a date or a timestamp with a `format`, such as '%d/%m/%Y' or '%m/%d/%Y', in the schema."
@@ -27,7 +25,7 @@ FOR_OPEN_DATES = (
 def words_of(text: pa.Array) -> pa.Array:
     """With no padding, and with gaps for what is missing in a column of dates or numbers, such as NA."""
     words = trimmed(decoded(text).cast(pa.string()))
-    return without(words, to_mask(pc.is_in(pc.ascii_lower(words), pa.array(_GAPS))))
+    return without(words, are_markers(words))
 
 
 def by_value(text: pa.Array, meaning: Meaning) -> Converted:
@@ -40,9 +38,7 @@ def by_value(text: pa.Array, meaning: Meaning) -> Converted:
     kind = meaning.type if meaning.type in TEMPORAL else "number"
     reason = f"the text is compared as a {kind}, but is none"
     faults = faults_at(text, present(words) & ~present(values), reason, _FOR_STRAYS)
-    return values, faults | faults_at(
-        text, unclear, "day and month could be either way round", FOR_OPEN_DATES
-    )
+    return values, faults | faults_at(text, unclear, _UNCLEAR, FOR_OPEN_DATES)
 
 
 def order_keys(column: pa.Array, feature: Feature) -> tuple[list[pa.Array], Faults]:
@@ -57,11 +53,11 @@ def order_keys(column: pa.Array, feature: Feature) -> tuple[list[pa.Array], Faul
         words, text, keys = words_of(column), decoded(column), []
         for type in ("timestamp", "time", "int64", "float64"):
             values, unclear = values_spelled(words, Meaning(type))
-            faults |= faults_at(column, unclear, "day and month could be either way round", FOR_OPEN_DATES)
+            faults |= faults_at(column, unclear, _UNCLEAR, FOR_OPEN_DATES)
             keys.append(values)
         text = without(text, np.any(list(map(present, keys)), axis=0))
         times = [key for values in keys[:2] for key in (values, _nanoseconds(column, values))]
-        keys = [*times, keys[3], keys[2], text]  # Integers settle what doubles cannot tell apart.
+        keys = [*times, keys[3], keys[2], text]  # Integers order what doubles cannot tell apart.
     return keys, {row: dataclasses.replace(fault, column=feature.name) for row, fault in faults.items()}
 
 
@@ -79,6 +75,6 @@ def values_spelled(words: pa.Array, meaning: Meaning) -> tuple[pa.Array, Mask]:
         kind = AS_INT64 if meaning.type == "int64" else AS_FLOAT64
         (numbers,) = CellTable.of(words).convert([0], [kind], CellStyle())
         return without_nan(numbers.values), np.zeros(len(words), bool)
-    times = read_times(words, Feature("", meaning.type), Notices(), meaning.day_first)
+    times = read_times(words, Feature("", meaning.type, meaning=meaning))
     is_zoneless = meaning.type == "timestamp" and not meaning.is_zoned
     return times.values.cast(pa.timestamp("us")) if is_zoneless else times.values, times.unclear

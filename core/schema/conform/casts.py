@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -11,7 +10,8 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, excerpt
-from shardwright.schema.cells.parse import parse_cells
+from shardwright.schema.cells.parse import Converted, is_named_by_numbers, parse_cells
+from shardwright.schema.cells.table import not_utf8
 from shardwright.schema.conform.stored import rounding_notice
 from shardwright.schema.model import TEMPORAL, Feature
 from shardwright.table import arrays
@@ -20,9 +20,9 @@ from shardwright.table.cell_style import CellStyle
 from shardwright.table.intervals import INTERVAL, pack_intervals, parts_of
 from shardwright.table.rows import Fault, Faults
 
-Converted = tuple[pa.Array, Faults]
-
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1, "day": 86_400 * 10**6}
+_NUMBERS = ("bool", "int64", "float32", "float64")
+_TOO_LATE = "the time does not fit int64 microseconds"
 _OTHER_TYPE = "Declare another type for it in the schema."
 
 
@@ -31,17 +31,22 @@ def cast_scalars(values: pa.Array, feature: Feature, notices: Notices) -> Conver
     kind, target = kind_of(values.type), feature.type
     if values.null_count == len(values):
         return pa.nulls(len(values), ARROW_TYPES[target]), {}
-    if kind == target and kind in ("string", "bytes") and not _is_fixed_size_binary(values.type):
+    is_fixed = pa.types.is_fixed_size_binary(getattr(values.type, "value_type", values.type))
+    if kind == target and kind in ("string", "bytes") and not is_fixed:
         return values, {}
     values = arrays.decoded(values)
     if values.type == INTERVAL:
         values, faults = _from_interval(values, feature, notices)
         cast_values, more = cast_scalars(values, feature, notices)
         return cast_values, more | faults
-    if pa.types.is_decimal(values.type):
-        kind = "float32"  # Whole or not, they are cast alike.
-    if cast := _CASTS.get((kind, target)):
-        return cast(values, feature, notices)
+    if kind in ("int64", "float32") and target in (*_NUMBERS, "label"):
+        return _from_number(values, feature, notices)
+    if kind in TEMPORAL and (target in (kind, "int64") or {kind, target} == {"date", "timestamp"}):
+        return _from_temporal(values, feature, notices)
+    if kind == "bool" and target in _NUMBERS:
+        return values.cast(ARROW_TYPES[target]), {}
+    if kind in ("string", "bytes") and target == "bytes":
+        return values.cast(pa.large_binary()), {}
     if kind not in ARROW_TYPES or (kind in TEMPORAL and target not in ("string", "bytes")):
         reason = f"expected {target}, not {kind}"
         return pa.nulls(len(values), ARROW_TYPES[target]), faults_at(values, arrays.present(values), reason)
@@ -57,39 +62,20 @@ def without_nan(column: pa.Array) -> pa.Array:
     """A single float that is NaN is missing. One in a list stays, since a list can have no gap."""
     if isinstance(column, pa.UnionArray):
         return functools.reduce(arrays.either, map(without_nan, arrays.members(column)))
-    is_float = pa.types.is_floating(
-        column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    )
-    if not is_float or not (gaps := pc.is_nan(arrays.decoded(column))).true_count:
+    scalar = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if not pa.types.is_floating(scalar) or not (gaps := pc.is_nan(arrays.decoded(column))).true_count:
         return column
     return without(column, to_mask(gaps))
 
 
-def parse_text(text: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    """Text from a typed source, read as the same text in a CSV file would be."""
-    text = arrays.decoded(text)
-    cells = without(text, to_mask(pc.equal(text, ""))).cast(pa.string())
-    return parse_as(cells, feature, CellStyle(), notices)
-
-
-def parse_as(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
-    """As `parse_cells`, but a class may also be given by its index."""
-    values, faults = parse_cells(cells, feature, style, notices)
-    if not faults or not feature.names or _is_named_by_numbers(feature) or feature.weight_separator:
-        return values, faults
-    count = len(feature.names)
-    both = dataclasses.replace(feature, names=(*feature.names, *map(str, range(count))))
-    values, remaining = parse_cells(cells, both, style, notices)
-    indices = arrays.with_scalars(values, lambda scalars: _modulo(scalars, count))
-    return indices, {index: faults[index] for index in remaining}
-
-
-def _modulo(values: pa.Array, count: int) -> pa.Array:
-    return pa.array(values_of(values) % count, mask=~arrays.present(values))
-
-
-def _is_named_by_numbers(feature: Feature) -> bool:
-    return any(name.removeprefix("-").isdecimal() for name in feature.names)
+def parse_text(
+    text: pa.Array, feature: Feature, notices: Notices, style: CellStyle | None = None
+) -> Converted:
+    """Text with no `style` is from a typed source, and is read as the same text in a CSV file would be."""
+    if style is None:
+        text = arrays.decoded(text)
+        text = without(text, to_mask(pc.equal(text, ""))).cast(pa.string())
+    return parse_cells(text, feature, style or CellStyle(), notices)
 
 
 def faults_at(values: pa.Array, bad: Mask, reason: str, fix: str = _OTHER_TYPE) -> Faults:
@@ -104,10 +90,6 @@ def shown(values: pa.Array, index: int) -> str:
     return excerpt(value if isinstance(value, str | bytes | int | float | list) else str(value))
 
 
-def _is_fixed_size_binary(type: pa.DataType) -> bool:
-    return isinstance(getattr(type, "value_type", type), pa.FixedSizeBinaryType)
-
-
 def _checked(values: pa.Array, bad: Mask, to: pa.DataType, reason: str, fix: str = _OTHER_TYPE) -> Converted:
     return pc.cast(without(values, bad), to, safe=False), faults_at(values, bad, reason, fix)
 
@@ -115,7 +97,8 @@ def _checked(values: pa.Array, bad: Mask, to: pa.DataType, reason: str, fix: str
 def _as_text(values: pa.Array) -> Converted:
     kind = kind_of(values.type)
     if kind == "bytes":
-        return _decode_utf8(values.cast(pa.large_binary()))
+        bad = not_utf8(values := values.cast(pa.large_binary()))
+        return _checked(values, bad, pa.large_string(), "expected UTF-8 text", "Declare it as bytes.")
     if pa.types.is_floating(values.type):
         # JSON's 1 and 1.0 must read alike, whether or not there were fractions in the same batch.
         wide = _as_doubles(values)
@@ -129,88 +112,67 @@ def _as_text(values: pa.Array) -> Converted:
     return (values if kind == "string" else values.cast(pa.string())), {}
 
 
-def _decode_utf8(values: pa.Array) -> Converted:
-    try:
-        return values.cast(pa.large_string()), {}
-    except pa.ArrowInvalid:
-        raw = values.to_pylist()
-        bad = np.array([data is not None and data.decode(errors="ignore").encode() != data for data in raw])
-        return _checked(values, bad, pa.large_string(), "expected UTF-8 text", "Declare it as bytes.")
-
-
 def _as_doubles(values: pa.Array) -> pa.Array:
     # Arrow's own cast of a decimal does not always give the nearest double.
     exact = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
     return pc.cast(exact, pa.float64(), safe=False)
 
 
-def _plain(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    target = pa.large_binary() if feature.type == "bytes" else ARROW_TYPES[feature.type]
-    return values.cast(target), {}
-
-
-def _integer_to_int64(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    if values.type != pa.uint64():
-        return values.cast(pa.int64()), {}
-    too_large = values_of(values) >= np.uint64(2**63)
-    return _checked(values, too_large, pa.int64(), "the integer does not fit int64", "Declare it as string.")
-
-
-def _float_to_int64(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    if pa.types.is_decimal(values.type):
-        with suppress(pa.ArrowInvalid):
-            return values.cast(pa.int64()), {}
-        exact = [number or 0 for number in values.to_pylist()]
-        bad = np.array([number != int(number) or not -(2**63) <= number < 2**63 for number in exact])
-    else:
-        values = _as_doubles(values)
-        numbers = values_of(values)
-        bad = ~((np.floor(numbers) == numbers) & (numbers >= -(2.0**63)) & (numbers < 2.0**63))
-    return _checked(values, bad, pa.int64(), "expected a whole number that fits int64")
-
-
-def _number_to_float32(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    """Numbers are rounded only when they are stored, so that a map sees their digits."""
-    if pa.types.is_floating(values.type):
-        return (values.cast(pa.float32()) if pa.types.is_float16(values.type) else values), {}
-    exact = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
-    doubles, nearest = (pc.cast(exact, type, safe=False) for type in (pa.float64(), pa.float32()))
-    if (np.abs(values_of(doubles)) >= 2.0**53).any():
-        notices.add(rounding_notice(feature.name))
-    # Rounding twice does not always give the nearest.
-    rounds_well = pc.equal(pc.cast(doubles, pa.float32(), safe=False), nearest)
-    return pc.if_else(rounds_well, doubles, nearest.cast(pa.float64())), {}
-
-
-def _number_to_float64(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    doubles = _as_doubles(values)
-    if not pa.types.is_integer(values.type):
-        return doubles, {}
-    bad = np.zeros(len(values), bool)
-    for index in np.flatnonzero(np.abs(values_of(doubles)) >= 2.0**53).tolist():
-        bad[index] = values[index].as_py() != doubles[index].as_py()
-    return _checked(values, bad, pa.float64(), "float64 would change the integer", "Declare it as int64.")
-
-
-def _number_to_bool(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    values = _as_doubles(values) if kind_of(values.type) == "float32" else values
-    numbers = values_of(values)
-    return _checked(values, (numbers != 0) & (numbers != 1), pa.bool_(), "expected true, false, 0 or 1")
-
-
-def _number_to_label(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
-    """A number is a class's index, unless the classes are themselves named by numbers."""
-    if _is_named_by_numbers(feature):
+def _from_number(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
+    is_integer = pa.types.is_integer(values.type)
+    if feature.type == "int64":
+        return _to_int64(values)
+    if feature.type == "float32":
+        return _for_float32(values, feature.name, notices), {}
+    if feature.type == "bool":
+        numbers = values_of(values := values if is_integer else _as_doubles(values))
+        return _checked(values, (numbers != 0) & (numbers != 1), pa.bool_(), "expected true, false, 0 or 1")
+    if feature.type == "float64":
+        doubles, bad = _as_doubles(values), np.zeros(len(values), bool)
+        if not is_integer:
+            return doubles, {}
+        for index in np.flatnonzero(np.abs(values_of(doubles)) >= 2.0**53).tolist():
+            bad[index] = values[index].as_py() != doubles[index].as_py()
+        return _checked(values, bad, pa.float64(), "float64 would change the integer", "Declare it as int64.")
+    if is_named_by_numbers(feature):
         return cast_scalars(_as_text(values)[0], feature, notices)
-    indices, faults = cast_scalars(values, dataclasses.replace(feature, type="int64"), notices)
-    numbers, count = values_of(indices), len(feature.names)
-    reason = f"expected a class index from 0 to {count - 1}"
-    bad = (numbers < 0) | (numbers >= count)
+    (indices, faults), last = _to_int64(values), len(feature.names) - 1
+    bad = (values_of(indices) < 0) | (values_of(indices) > last)
+    reason = f"expected a class index from 0 to {last}"
     checked, more = _checked(indices, bad, pa.int64(), reason, "Add the class to `names` in the schema.")
     return checked, faults | more
 
 
-def _temporal(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
+def _to_int64(values: pa.Array) -> Converted:
+    if not pa.types.is_floating(values.type):
+        with suppress(pa.ArrowInvalid):
+            return values.cast(pa.int64()), {}
+    if pa.types.is_integer(values.type):
+        bad = values_of(values) >= np.uint64(2**63)
+        return _checked(values, bad, pa.int64(), "the integer does not fit int64", "Declare it as string.")
+    if pa.types.is_decimal(values.type):
+        exact = [number or 0 for number in values.to_pylist()]
+        bad = np.array([number != int(number) or not -(2**63) <= number < 2**63 for number in exact])
+    else:
+        numbers = values_of(values := _as_doubles(values))
+        bad = ~((np.floor(numbers) == numbers) & (numbers >= -(2.0**63)) & (numbers < 2.0**63))
+    return _checked(values, bad, pa.int64(), "expected a whole number that fits int64")
+
+
+def _for_float32(values: pa.Array, name: str, notices: Notices) -> pa.Array:
+    """Numbers are rounded only when they are stored, so that a map sees their digits."""
+    if pa.types.is_floating(values.type):
+        return values.cast(pa.float32()) if pa.types.is_float16(values.type) else values
+    exact = values.cast(pa.string()) if pa.types.is_decimal(values.type) else values
+    doubles, nearest = (pc.cast(exact, type, safe=False) for type in (pa.float64(), pa.float32()))
+    if (np.abs(values_of(doubles)) >= 2.0**53).any():
+        notices.add(rounding_notice(name))
+    # Rounding twice does not always give the nearest.
+    rounds_well = pc.equal(pc.cast(doubles, pa.float32(), safe=False), nearest)
+    return pc.if_else(rounds_well, doubles, nearest.cast(pa.float64()))
+
+
+def _from_temporal(values: pa.Array, feature: Feature, notices: Notices) -> Converted:
     """To microseconds or days, or to their count where the feature is int64."""
     kind = kind_of(values.type) if feature.type == "int64" else feature.type
     target = ARROW_TYPES[feature.type]
@@ -230,7 +192,7 @@ def _temporal(values: pa.Array, feature: Feature, notices: Notices) -> Converted
         bad, reason = np.zeros(len(values), bool), ""
     else:
         most = (2**63 - 1) // _MICROSECONDS[unit]
-        bad, reason = (numbers > most) | (numbers < -most), "the time does not fit int64 microseconds"
+        bad, reason = (numbers > most) | (numbers < -most), _TOO_LATE
         numbers = numbers * _MICROSECONDS[unit]
     width = np.int32 if target == pa.date32() else np.int64
     result = pa.array(numbers.astype(width), mask=bad | ~arrays.present(values)).view(target)
@@ -251,10 +213,8 @@ def _from_interval(values: pa.Array, feature: Feature, notices: Notices) -> Conv
     missing = has_months | too_long | ~arrays.present(values)
     durations = pa.array(days * _MICROSECONDS["day"] + micros, ARROW_TYPES["duration"], mask=missing)
     fix = "Turn it into days where the data is made, or declare the column as bytes."
-    faults = faults_at(values, too_long, "the time does not fit int64 microseconds")
-    return durations, faults | faults_at(
-        values, has_months, "an interval with months has no fixed length", fix
-    )
+    faults = faults_at(values, has_months, "an interval with months has no fixed length", fix)
+    return durations, faults_at(values, too_long, _TOO_LATE) | faults
 
 
 def lose_nanoseconds(column: str, is_exact: bool, notices: Notices) -> None:
@@ -264,18 +224,3 @@ def lose_nanoseconds(column: str, is_exact: bool, notices: Notices) -> None:
             "one. To drop those digits, declare its type (timestamp, time or duration) in a schema."
         )
     notices.add(f"Column {column!r} has nanoseconds, which are lost: times are stored as microseconds.")
-
-
-_CASTS: dict[tuple[str | None, str], Callable[[pa.Array, Feature, Notices], Converted]] = {
-    ("int64", "int64"): _integer_to_int64,
-    ("float32", "int64"): _float_to_int64,
-    **{("bool", target): _plain for target in ("bool", "int64", "float32", "float64")},
-    **{(kind, "bytes"): _plain for kind in ("string", "bytes")},
-    **{(kind, "float32"): _number_to_float32 for kind in ("int64", "float32")},
-    **{(kind, "float64"): _number_to_float64 for kind in ("int64", "float32")},
-    **{(kind, "bool"): _number_to_bool for kind in ("int64", "float32")},
-    **{(kind, "label"): _number_to_label for kind in ("int64", "float32")},
-    **{(kind, target): _temporal for kind in TEMPORAL for target in (kind, "int64")},
-    ("date", "timestamp"): _temporal,
-    ("timestamp", "date"): _temporal,
-}

@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
-from shardwright.schema.conform.casts import Converted, cast_scalars, faults_at, parse_as, parse_text
+from shardwright.schema.cells.parse import Converted, parse_cells
+from shardwright.schema.conform.casts import cast_scalars, faults_at, parse_text
 from shardwright.schema.model import FETCHED, Feature
 from shardwright.table import VARIABLE, arrays
-from shardwright.table.arrays import LIST_TYPES, Lists, kind_of, present, typed_as, unnest
+from shardwright.table.arrays import LIST_TYPES, kind_of, present, typed_as, unnest
 from shardwright.table.cell_style import CellStyle
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.rows import Fault, Faults
@@ -28,7 +29,7 @@ def convert_column(
     """`style` is given where the column is still cells of text."""
     faults: Faults = {}
     if style is not None:
-        column, faults = parse_as(column, feature, style, notices)
+        column, faults = parse_cells(column, feature, style, notices)
         if not feature.shape:
             return column, faults
         feature = as_parsed(feature)
@@ -38,20 +39,17 @@ def convert_column(
 
 def as_parsed(feature: Feature) -> Feature:
     """The feature as it applies to values that were parsed as it already: a label is now an index."""
-    return (
-        dataclasses.replace(feature, type="int64", item_default=_label_index(feature))
-        if feature.names
-        else feature
-    )
+    if not feature.names:
+        return feature
+    index = None if feature.item_default is None else typed_item_default(feature)[0].as_py()
+    return dataclasses.replace(feature, type="int64", item_default=index)
 
 
 def fill_gaps(column: pa.Array, feature: Feature) -> Converted:
     """Apply the default, or else find the rows that lack a required value."""
-    if not column.null_count:
-        return column, {}
-    if feature.default is not None:
+    if column.null_count and feature.default is not None:
         return _filled(column, typed_default(feature)), {}
-    if not feature.required:
+    if not (column.null_count and feature.required):
         return column, {}
     fault = Fault("a required value is missing", fix="Give the feature a `default`, or do not require it.")
     return column, dict.fromkeys(np.flatnonzero(~present(column)).tolist(), fault)
@@ -67,10 +65,6 @@ def typed_default(feature: Feature) -> pa.Array:
 def typed_item_default(feature: Feature) -> pa.Array:
     scalar = dataclasses.replace(feature, shape=(), separator=None, weight_separator=None)
     return _typed_setting(scalar, "item_default", feature.item_default)
-
-
-def _label_index(feature: Feature) -> int | None:
-    return None if feature.item_default is None else int(typed_item_default(feature)[0].as_py())
 
 
 def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
@@ -126,10 +120,7 @@ def _convert(values: pa.Array, feature: Feature, level: int, notices: Notices) -
     if not is_list and not level and kind_of(values.type) == "string":
         parsed, faults = parse_text(values, feature, notices)
         lists, more = _convert_lists(parsed, as_parsed(feature), 0, notices)
-        advised = {
-            i: dataclasses.replace(f, fix=f"{f.fix or ''} {_OR_JSON}".lstrip()) for i, f in faults.items()
-        }
-        return lists, more | advised
+        return lists, more | {i: dataclasses.replace(f, fix=f"{f.fix} {_OR_JSON}") for i, f in faults.items()}
     reason = "expected a single value, not a list" if is_list else "expected a list, not a single value"
     fix = f"Check the feature's `shape` in the schema. {_OR_JSON}"
     return nothing, faults_at(values, present(values), reason, fix)
@@ -139,9 +130,16 @@ def _convert_lists(values: pa.Array, feature: Feature, level: int, notices: Noti
     lists, items = unnest(values)
     typed, item_faults = _convert(items, feature, level + 1, notices)
     faults = {lists.owner_of(item): item_faults[item] for item in sorted(item_faults, reverse=True)}
-    if typed.null_count:
-        lists, typed, gaps = _without_null_items(values, lists, typed, feature, level)
-        faults = gaps | faults
+    if typed.null_count and feature.item_default is not None:
+        inner = len(feature.shape) - level - 1
+        filler = pa.array([[]], typed_as(feature.type, inner)) if inner else typed_item_default(feature)
+        typed = _filled(typed, filler)
+    elif typed.null_count:
+        lengths, kept = lists.lengths, present(typed)
+        lists, typed = lists.keeping(kept), typed.filter(kept)
+        if not feature.drop_null_items:
+            reason = "an Example cannot hold a null inside a list"
+            faults = faults_at(values, lists.lengths != lengths, reason, _NULL_ITEM_FIX) | faults
     if (length := feature.shape[level]) != VARIABLE:
         lengths = lists.lengths
         wrong = lengths != length if lists.missing is None else (lengths != length) & ~lists.missing
@@ -152,18 +150,3 @@ def _convert_lists(values: pa.Array, feature: Feature, level: int, notices: Noti
     if typed is items and not is_view and not isinstance(typed, pa.DictionaryArray):
         return values, faults
     return lists.holding(arrays.decoded(typed)), faults
-
-
-def _without_null_items(
-    values: pa.Array, lists: Lists, items: pa.Array, feature: Feature, level: int
-) -> tuple[Lists, pa.Array, Faults]:
-    if feature.item_default is not None:
-        inner = len(feature.shape) - level - 1
-        filler = pa.array([[]], typed_as(feature.type, inner)) if inner else typed_item_default(feature)
-        return lists, _filled(items, filler), {}
-    kept = present(items)
-    remaining = lists.keeping(kept)
-    gaps = remaining.lengths != lists.lengths
-    reason = "an Example cannot hold a null inside a list"
-    faults = {} if feature.drop_null_items else faults_at(values, gaps, reason, _NULL_ITEM_FIX)
-    return remaining, items.filter(kept), faults

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardwright.schema.conform.casts import Converted, faults_at
+from shardwright.schema.cells.parse import Converted
+from shardwright.schema.conform.casts import faults_at
 from shardwright.schema.model import Schema
 from shardwright.table.arrays import decoded, typed_as, without
 from shardwright.table.nested.names import name_key

@@ -1,16 +1,17 @@
 """Rows as a source gives them, turned into one typed column for each feature."""
 
 import dataclasses
-from collections.abc import Iterable
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from shardwright.base.cached import lazy
 from shardwright.base.limits import MAX_NESTING
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
-from shardwright.schema.cells.parse import parse_cells
+from shardwright.schema.cells.parse import Converted
 from shardwright.schema.conform.boxes import corners_of
 from shardwright.schema.conform.casts import parse_text, without_nan
 from shardwright.schema.conform.columns import as_parsed, convert_column, fill_gaps
@@ -18,7 +19,6 @@ from shardwright.schema.conform.json_features import at_depth, checked_json
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
-from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.nested.nesting import json_texts, plain_values
 from shardwright.table.rows import Fault, Faults, Rows
@@ -53,18 +53,15 @@ def conform(rows: Rows, schema: Schema, notices: Notices) -> Rows:
         kept = np.delete(np.arange(len(rows)), list(batch.faults))
         typed = {name: column.take(kept) for name, column in typed.items()}
         rows = rows.reject(batch.faults)
-    carried = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Rows)}
-    carried.update(columns=typed, cells={}, schema=schema)
-    return TypedRows(**carried)
+    same = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Rows)}
+    same.update(columns=typed, cells={}, schema=schema)
+    return TypedRows(**same)
 
 
 def find_column(rows: Rows, name: str) -> str | None:
     """The column of exactly this name, or else one that differs from it in letter case alone."""
-    return name if name in rows.columns else by_folded_name(rows.columns).get(name.casefold())
-
-
-def by_folded_name(names: Iterable[str]) -> dict[str, str]:
-    return {name.casefold(): name for name in sorted(names, reverse=True)}
+    alike = (other for other in rows.columns if other.casefold() == name.casefold())
+    return name if name in rows.columns else min(alike, default=None)
 
 
 class _Conforming:
@@ -72,21 +69,20 @@ class _Conforming:
         self.rows, self.schema, self.notices = rows, schema, notices
         self.typed: dict[str, pa.Array] = {}
         self.faults: Faults = {}
-        self._unclaimed: tuple[dict[str, str], dict[str, str]] | None = None
-        self._gaps: dict[str, pa.Array] = {}
+        # Shared, since a batch of sparse rows may lack thousands of columns.
+        self._all_missing = functools.cache(functools.partial(pa.nulls, len(rows)))
 
     def add(self, feature: Feature) -> None:
         source = feature.source
         column = self.rows.columns.get(source)
         if column is not None and feature.is_plain and source not in self.rows.cells:
-            type = column.type
-            if type.id in _ALREADY_TYPED.get(feature.type, ()) or (
-                feature.type == "string" and _is_dictionary_of_text(type)
-            ):
+            is_coded = feature.type == "string" and isinstance(column, pa.DictionaryArray)
+            type = column.type.value_type if is_coded else column.type
+            if type.id in _ALREADY_TYPED.get(feature.type, ()):
                 self.typed[feature.name] = self._without_nan(column) if "float" in feature.type else column
                 return
         if column is None and feature.is_plain and feature.type in _ALREADY_TYPED and not self._find(source):
-            self.typed[feature.name] = self._all_missing(feature.type)
+            self.typed[feature.name] = self._all_missing(ARROW_TYPES[feature.type])
         elif feature.type in FETCHED:
             self._add_fetched(feature)
         elif feature.type == "boxes":
@@ -106,24 +102,17 @@ class _Conforming:
     def _find(self, source: str) -> str | None:
         if source in self.rows.columns:
             return source
-        if self._unclaimed is None:
-            self._unclaimed = self._unclaimed_columns()
         by_key, by_folded = self._unclaimed
         return by_key.get(name_key(source)) or by_folded.get(source.casefold()) if by_key else None
 
-    def _unclaimed_columns(self) -> tuple[dict[str, str], dict[str, str]]:
+    @lazy
+    def _unclaimed(self) -> tuple[dict[str, str], dict[str, str]]:
         """Those that the schema does not spell exactly: by `name_key`, and the rest by their folded names."""
         names = sorted(self.rows.columns.keys() - self.schema.sources - {*self.schema.drop}, reverse=True)
         known = (*self.schema.sources, *self.schema.drop) if names else ()
         claimed = {path for name in known for path in paths_to(name_key(name))}
-        strangers = (name for name in names if name_key(name) not in claimed)
-        return {name_key(name): name for name in names}, by_folded_name(strangers)
-
-    def _all_missing(self, type: str) -> pa.Array:
-        """Shared, since a batch of sparse rows may lack thousands of columns."""
-        if type not in self._gaps:
-            self._gaps[type] = pa.nulls(len(self.rows), ARROW_TYPES[type])
-        return self._gaps[type]
+        by_folded = {name.casefold(): name for name in names if name_key(name) not in claimed}
+        return {name_key(name): name for name in names}, by_folded
 
     def _column(self, source: str) -> pa.Array:
         name = self._find(source)
@@ -136,8 +125,7 @@ class _Conforming:
         column, style = self._column(source), self.rows.cells.get(self._find(source) or source)
         if feature.shape and style is None:
             column = self._outlined(column, source, len(feature.shape))
-        column, faults = convert_column(column, style, feature, self.notices)
-        self._note(source, faults)
+        column = self._noted(source, convert_column(column, style, feature, self.notices))
         return self._without_nan(column)  # Text can spell one.
 
     def _outlined(self, column: pa.Array, source: str, most_depth: int) -> pa.Array:
@@ -153,9 +141,11 @@ class _Conforming:
         return any([*map(str.casefold, f.sources)] == [source.casefold()] for f in self.schema.features)
 
     def _filled(self, column: pa.Array, feature: Feature) -> pa.Array:
-        column, faults = fill_gaps(column, feature)
-        self._note(feature.source, faults)
-        return column
+        return self._noted(feature.source, fill_gaps(column, feature))
+
+    def _noted(self, source: str, converted: Converted) -> pa.Array:
+        self._note(source, converted[1])
+        return converted[0]
 
     def _note(self, source: str, faults: Faults) -> None:
         column = self._find(source) or source if faults else None
@@ -170,12 +160,11 @@ class _Conforming:
         self._note(source, {i: Fault(reason, found=f"{mine[i]} against {theirs[i]}") for i in wrong})
 
     def _add_json(self, feature: Feature) -> None:
-        source, depth = feature.source, len(feature.shape)
+        source = feature.source
         if self._find(json_column(source)):
             texts = self._column(json_column(source))
         elif self._find(source) in self.rows.cells:
-            texts, faults = checked_json(self._column(source))
-            self._note(source, faults)
+            texts = self._noted(source, checked_json(self._column(source)))
         elif any(name_key(name).startswith(f"{name_key(source)}/") for name in self.rows.columns):
             raise UsageError(
                 f"Feature {feature.name!r}: objects that come from code cannot be kept as json. "
@@ -183,35 +172,24 @@ class _Conforming:
             )
         else:
             texts = json_texts(plain_values(self._column(source)))
-        texts, faults = at_depth(self._outlined(texts, source, MAX_NESTING), depth)
-        texts, more = convert_column(texts, None, dataclasses.replace(feature, type="string"), self.notices)
-        self._note(source, more | faults)
-        self.typed[feature.name] = self._filled(texts, feature)
+        texts = self._noted(source, at_depth(self._outlined(texts, source, MAX_NESTING), len(feature.shape)))
+        converted = convert_column(texts, None, dataclasses.replace(feature, type="string"), self.notices)
+        self.typed[feature.name] = self._filled(self._noted(source, converted), feature)
 
     def _add_weighted(self, feature: Feature) -> None:
         source = feature.source
         keys = dataclasses.replace(feature, weight_separator=None, default=None)
         weights = Feature(f"{feature.name}/value", "float32", feature.shape)
         if (name := self._find(source)) is not None and kind_of(self._column(source).type) == "string":
-            pairs = self._parse_weighted(name, feature)
-            parts = [convert_column(pairs[0], None, as_parsed(keys), self.notices)]
-            parts.append(convert_column(pairs[1], None, weights, self.notices))
-            self._note(source, parts[1][1] | parts[0][1])
-            key, value = parts[0][0], parts[1][0]
+            column, style = self.rows.columns[name], self.rows.cells.get(name)
+            pairs = self._noted(source, parse_text(column, feature, self.notices, style))
+            key = self._noted(source, convert_column(pairs.field("key"), None, as_parsed(keys), self.notices))
+            value = self._noted(source, convert_column(pairs.field("value"), None, weights, self.notices))
         else:
             key, value = self._convert(f"{source}/key", keys), self._convert(f"{source}/value", weights)
         self._check_lengths(source, value, key, "its keys")
         self.typed[f"{feature.name}/key"] = self._filled(key, keys)
         self.typed[weights.name] = value
-
-    def _parse_weighted(self, name: str, feature: Feature) -> list[pa.Array]:
-        column, style = self.rows.columns[name], self.rows.cells.get(name)
-        if style is None:
-            parsed, faults = parse_text(column, feature, self.notices)
-        else:
-            parsed, faults = parse_cells(column, feature, style, self.notices)
-        self._note(name, faults)
-        return list(flatten_batch(pa.table({name: parsed})).values())
 
     def _add_fetched(self, feature: Feature) -> None:
         """Paths and contents as two columns, which is how Hugging Face's structs hold them."""
@@ -255,10 +233,6 @@ class _Conforming:
         self._note(feature.sources[0], {lists.owner_of(box): fault for box, fault in faults.items()})
         for field, side in zip(feature.fields(), corners.T, strict=True):
             self.typed[field.key] = lists.holding(pa.array(side))
-
-
-def _is_dictionary_of_text(type: pa.DataType) -> bool:
-    return isinstance(type, pa.DictionaryType) and type.value_type.id in _ALREADY_TYPED["string"]
 
 
 def _is_outline(type: pa.DataType, most_depth: int) -> bool:

@@ -2,10 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,7 +14,6 @@ from shardwright.table.arrays import LIST_TYPES, Lists, present, unnest, values_
 from shardwright.table.rows import Rows
 
 _UNCHANGED = ("int64", "string", "bytes", "label", "file", "json")
-
 _NEAREST = pc.CastOptions.unsafe(pa.float32())
 _LAST_EXACT_WHOLE = np.float32(2**24).view(np.int32)
 
@@ -52,10 +49,8 @@ def _store(column: pa.Array, dtype: str, name: str, notices: Notices) -> pa.Arra
         lists, items = unnest(column)
         return lists.holding(_store(items, dtype, name, notices))
     if dtype == "float32":
-        return to_float32(column, name, notices)
-    if type == pa.date32():
-        return column.view(pa.int32()).cast(pa.int64())
-    return column.cast(pa.int64())
+        return _to_float32(column, name, notices)
+    return (column.view(pa.int32()) if type == pa.date32() else column).cast(pa.int64())
 
 
 def _ragged(column: pa.Array, feature: Feature, notices: Notices) -> list[pa.Array]:
@@ -80,20 +75,18 @@ def _as_packed_doubles(column: pa.Array) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(column), [valid, pa.py_buffer(offsets * 8), data])
 
 
-def to_float32(doubles: pa.Array, name: str, notices: Notices) -> pa.Array:
+def _to_float32(doubles: pa.Array, name: str, notices: Notices) -> pa.Array:
     """Rounds, with a notice where that is likely to hurt."""
     rounded = pc.call_function("cast", [doubles], _NEAREST)
     if not len(doubles):
         return rounded
     # What lies under a null is arbitrary, so nulls are looked at only where something is amiss.
-    exact, near = _under_nulls(doubles, np.float64), _under_nulls(rounded, np.float32)
-    sizes = near.view(np.int32) & 0x7FFFFFFF  # As integers they order alike, with NaN above all.
-    if sizes.max() < _LAST_EXACT_WHOLE and (
-        sizes.min() or np.count_nonzero(sizes) == np.count_nonzero(exact)
-    ):
-        return rounded
-    harmed = harmed_by_float32(exact)
-    if harmed.any() and pc.count(doubles.filter(harmed)).as_py():
+    exact = np.frombuffer(doubles.buffers()[1], np.float64, len(doubles), 8 * doubles.offset)
+    bits = np.frombuffer(rounded.buffers()[1], np.int32, len(rounded), 4 * rounded.offset)
+    sizes = bits & 0x7FFFFFFF  # As integers they order alike, with NaN above all.
+    has_new_zeros = not sizes.min() and np.count_nonzero(sizes) != np.count_nonzero(exact)
+    may_hurt = sizes.max() >= _LAST_EXACT_WHOLE or has_new_zeros
+    if may_hurt and (harmed_by_float32(exact) & present(doubles)).any():
         notices.add(rounding_notice(name))
     return rounded
 
@@ -104,7 +97,3 @@ def rounding_notice(name: str) -> str:
         "16,777,216 are rounded, so that ids merge, and extreme ones become 0 or infinity. "
         "To keep them, declare it as float64, or as int64 if they are whole."
     )
-
-
-def _under_nulls(array: pa.Array, dtype: type) -> npt.NDArray[Any]:
-    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]

@@ -1,7 +1,9 @@
 """YAML and JSON read without YAML's guesses: `no`, `on`, `007` and `1:30` stay the text that was written."""
 
+import itertools
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -30,63 +32,53 @@ def parse_document(data: bytes, url: str) -> Any:
         try:
             return json.loads(text, object_pairs_hook=lambda pairs: _mapping(pairs, url), parse_float=str)
         except json.JSONDecodeError:
-            return _Reader(url).value(yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)))
+            return _from_yaml(yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), url)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         found = excerpt(without_logins("".join(text.splitlines()[line : line + 1]).strip(" ")))
         fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, text, re.MULTILINE))
         fix = next(fixes, "Check the indentation, and put punctuation in quotes.")
-        raise UsageError(
-            f"{url}, line {line + 1}: not valid YAML or JSON ({error.problem}), found {found}. {fix}"
-        ) from None
+        problem = f"not valid YAML or JSON ({error.problem}), found {found}"
+        raise UsageError(f"{url}, line {line + 1}: {problem}. {fix}") from None
     except yaml.YAMLError:
-        raise UsageError(
-            f'{url} holds a control character. Write it as an escape, such as "\\x03".'
-        ) from None
+        raise UsageError(f'{url} holds a control character. Write it as an escape, as in "\\x03".') from None
     except RecursionError:
         raise UsageError(f"{url} is nested too deeply, or refers to itself.") from None
 
 
-def _mapping(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]:
+def _mapping(pairs: list[tuple[str, Any]], url: str, lines: Sequence[int] = ()) -> dict[str, Any]:
     result: dict[str, Any] = {}
-    for key, value in pairs:
+    for index, (key, value) in enumerate(pairs):
         if key in result:
+            place = f"{url}, line {lines[index]}" if lines else url
             raise UsageError(f"{place}: the key {key!r} is given twice. Keep one.")
         result[key] = value
     return result
 
 
-class _Reader:
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._nodes = 0
+def _from_yaml(root: yaml.Node | None, url: str) -> Any:
+    count = itertools.count()
 
-    def value(self, node: yaml.Node | None, may_be_null: bool = True) -> Any:
-        self._nodes += 1
-        if self._nodes > _MOST_NODES:
-            raise UsageError(f"{self._url} is too large once its aliases are expanded.")
+    def value_of(node: yaml.Node, may_be_null: bool) -> Any:
+        if next(count) >= _MOST_NODES:
+            raise UsageError(f"{url} is too large once its aliases are expanded.")
+        if isinstance(node, yaml.ScalarNode):
+            return None if may_be_null and not node.style and node.value in _NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, may_be_null=False) for item in node.value]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node)
-        if not isinstance(node, yaml.ScalarNode) or (may_be_null and not node.style and node.value in _NULLS):
-            return None
-        return node.value
-
-    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
-        inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, value_node in node.value:
-            place = f"{self._url}, line {key.start_mark.line + 1}"
+            return [value_of(item, may_be_null=False) for item in node.value]
+        inherited, own, lines = dict[str, Any](), [], []
+        for key, child in node.value:
+            line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
-                raise UsageError(f"{place}: expected a name before the colon. Put it in quotes.")
-            value = self.value(value_node)
+                raise UsageError(f"{url}, line {line}: expected a name before the colon. Put it in quotes.")
+            value = value_of(child, may_be_null=True)
             bases = value if isinstance(value, list) else [value]
             if key.value == "<<" and not key.style and all(isinstance(base, dict) for base in bases):
                 for base in bases:
                     inherited = base | inherited
-            elif key.value in own:
-                raise UsageError(f"{place}: the key {key.value!r} is given twice. Keep one.")
             else:
-                own[key.value] = value
-        return inherited | own
+                own.append((key.value, value))
+                lines.append(line)
+        return inherited | _mapping(own, url, lines)
+
+    return root and value_of(root, may_be_null=True)

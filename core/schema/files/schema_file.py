@@ -1,27 +1,28 @@
 """Schema files: reading them, writing them, and describing them to editors."""
 
 import dataclasses
+import datetime
+import decimal
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import yaml
 
 from shardwright import storage
 from shardwright.errors import UsageError, excerpt, suggest
-from shardwright.schema.checks import BOXES_OF_IMAGE, check_schema
-from shardwright.schema.files import settings
+from shardwright.schema.checks import BOXES_OF_IMAGE, CHOICES, check_schema
 from shardwright.schema.files.documents import parse_document
-from shardwright.schema.files.settings import SETTINGS
-from shardwright.schema.model import AUTO, Feature, Schema
+from shardwright.schema.model import AUTO, TYPES, Feature, Schema
 from shardwright.table import VARIABLE
 
 _TOP_KEYS = ("features", "infer_others", "drop")
 # Features that may be written inside another, and so get Model Garden's keys.
 _PARTS = {"image": ("label", "boxes"), "boxes": ("label", "confidence")}
 _UNSET = Feature("", AUTO)
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def load_schema(given: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:
@@ -45,9 +46,8 @@ def load_schema(given: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> S
 
 def is_inline(given: object) -> bool:
     """Whether it is a schema's own text, and not a file's name."""
-    return isinstance(given, str) and bool(
-        re.match(r"""\s*(\{\s*)?["']?(features|infer_others|drop)["']?\s*:""", given)
-    )
+    start = r"""\s*(\{\s*)?["']?(features|infer_others|drop)["']?\s*:"""
+    return isinstance(given, str) and bool(re.match(start, given))
 
 
 def schema_to_dict(schema: Schema) -> dict[str, Any]:
@@ -63,19 +63,15 @@ def schema_to_dict(schema: Schema) -> dict[str, Any]:
 def schema_to_yaml(schema: Schema) -> str:
     """A schema file with a line for each feature."""
     document = schema_to_dict(schema)
-    document["features"] = {
-        name: _OneLine(entry) if isinstance(entry, dict) else entry
-        for name, entry in document["features"].items()
-    }
+    entries = document["features"].items()
+    document["features"] |= {name: _OneLine(entry) for name, entry in entries if isinstance(entry, dict)}
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 def schema_json_schema() -> dict[str, Any]:
     """A JSON Schema of schema files. It refers to itself by anchors, so it can be put inside another."""
     entry, features = {"$ref": "#feature"}, {"$ref": "#features"}
-    properties = {
-        name: setting.json_schema | {"description": setting.help} for name, setting in SETTINGS.items()
-    }
+    properties = {name: form | {"description": help} for name, (_, form, help) in _SETTINGS.items()}
     parts = {part: {"anyOf": [{"type": "string"}, entry]} for names in _PARTS.values() for part in names}
     full = {"type": "object", "properties": properties | parts, "additionalProperties": False}
     group = {"type": "object", "properties": {"features": features}, "additionalProperties": False}
@@ -90,7 +86,7 @@ def schema_json_schema() -> dict[str, Any]:
                 "items": {"type": "string"},
                 "additionalProperties": {
                     "$anchor": "feature",
-                    "anyOf": [SETTINGS["type"].json_schema, {"type": "null"}, full, group],
+                    "anyOf": [_SETTINGS["type"][1], {"type": "null"}, full, group],
                 },
             },
             "infer_others": {"type": "boolean", "description": "Whether the other columns are inferred too."},
@@ -102,19 +98,16 @@ def schema_json_schema() -> dict[str, Any]:
 def _schema_of(document: Any) -> Schema:
     example = "A schema looks like `features: {id: int64, price: float32, city: string}`."
     if not isinstance(document, Mapping) or not document:
-        raise UsageError(
-            f"Expected a schema, found {excerpt(document) if document else 'nothing'}. {example}"
-        )
+        found = excerpt(document) if document else "nothing"
+        raise UsageError(f"Expected a schema, found {found}. {example}")
     for key in document:
         if key not in _TOP_KEYS:
             raise UsageError(f"Unknown key {key!r}. {suggest(str(key), _TOP_KEYS, 'keys')} {example}")
     features = tuple(_features_of(document.get("features") or {}, ""))
     drop = document.get("drop") or ()
-    drop = _parsed(settings.names, [drop] if isinstance(drop, str) else drop, "`drop`")
-    infer_others = document.get("infer_others")
-    infer_others = (
-        not features if infer_others is None else _parsed(settings.flag, infer_others, "`infer_others`")
-    )
+    drop = _parsed(_names, [drop] if isinstance(drop, str) else drop, "`drop`")
+    given = document.get("infer_others")
+    infer_others = not features if given is None else _parsed(_flag, given, "`infer_others`")
     if not features and not (infer_others and (drop or "infer_others" in document)):
         raise UsageError(f"The schema has no features. {example}")
     schema = Schema(features, infer_others, drop)
@@ -123,15 +116,14 @@ def _schema_of(document: Any) -> Schema:
 
 
 def _features_of(entries: Any, prefix: str) -> Iterator[Feature]:
-    pairs: Iterable[tuple[Any, Any]]
     if isinstance(entries, list | tuple) and not any(isinstance(entry, Mapping) for entry in entries):
         pairs = [(name, None) for name in entries]
     elif isinstance(entries, Mapping):
-        pairs = entries.items()
+        pairs = list(entries.items())
     else:
         raise UsageError(f"`features` maps each name to a type, as in `id: int64`. Found {excerpt(entries)}.")
     for key, entry in pairs:
-        own_name = _parsed(settings.text, key, "A feature's name")
+        own_name = _parsed(_text, key, "A feature's name")
         name = prefix + own_name
         if isinstance(entry, Mapping) and "features" in entry:
             if len(entry) > 1:
@@ -149,15 +141,15 @@ def _features_of(entries: Any, prefix: str) -> Iterator[Feature]:
 
 def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: Mapping[str, Any]) -> Iterator[Feature]:
     values = {"type": AUTO, **implied}
-    parts = _PARTS.get(settings.type_name(str(given.get("type") or values["type"])), ())
+    parts = _PARTS.get(_type_name(str(given.get("type") or values["type"])), ())
     for key, value in given.items():
-        if key not in SETTINGS and key not in parts:
-            hint = suggest(str(key), [*SETTINGS, *parts], "settings")
+        if key not in _SETTINGS and key not in parts:
+            hint = suggest(str(key), [*_SETTINGS, *parts], "settings")
             if key in ("name", "rename"):
                 hint = "To rename, write the new name as the feature's, and the old one as its `column`."
             raise UsageError(f"Feature {name!r}: unknown setting {key!r}. {hint}")
-        if key in SETTINGS and value is not None:
-            values[key] = _parsed(SETTINGS[key].parse, value, f"Feature {name!r}, `{key}`")
+        if key in _SETTINGS and value is not None:
+            values[key] = _parsed(_SETTINGS[key][0], value, f"Feature {name!r}, `{key}`")
         elif value is None and key.endswith("separator"):
             raise UsageError(f'Feature {name!r}: `{key}` is empty. Put it in quotes, as in "|".')
     if values.get("column") == name or (values.get("columns") and "column" not in given):
@@ -171,22 +163,20 @@ def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: Mapping[str
     for part in parts:
         if (entry := given.get(part)) is not None:
             own = entry if isinstance(entry, Mapping) else {"column": entry}
-            yield from _feature_and_parts(*_standard_part(name, values["type"], part, own))
+            yield from _part(name, values["type"], part, own)
 
 
-def _standard_part(
-    owner: str, type: str, part: str, given: Mapping[Any, Any]
-) -> tuple[str, Mapping[Any, Any], Mapping[str, Any]]:
-    """The name, settings and implied settings of a feature that was written inside another."""
+def _part(owner: str, type: str, part: str, given: Mapping[Any, Any]) -> Iterator[Feature]:
+    """A feature that was written inside another, with its standard name and what its place implies."""
+    name = f"{owner if type == 'image' else owner.removesuffix('/bbox')}/class/label"
     implied: dict[str, Any] = {"column": part, "type": "label" if "names" in given else "int64"}
+    if type == "boxes":
+        implied |= {"shape": (VARIABLE,), "parallel_to": owner}
     if part == "boxes":
-        return owner + BOXES_OF_IMAGE, given, implied | {"type": "boxes"}
-    if type == "image":
-        return f"{owner}/class/label", given, implied
-    implied |= {"shape": (VARIABLE,), "parallel_to": owner}
-    if part == "confidence":
-        return f"{owner}/confidence", given, implied | {"type": "float32"}
-    return f"{owner.removesuffix('/bbox')}/class/label", given, implied
+        name, implied["type"] = owner + BOXES_OF_IMAGE, "boxes"
+    elif part == "confidence":
+        name, implied["type"] = f"{owner}/confidence", "float32"
+    return _feature_and_parts(name, given, implied)
 
 
 def _parsed(parse: Callable[[Any], Any], value: Any, place: str) -> Any:
@@ -219,14 +209,94 @@ class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_data(self, data: Any) -> yaml.Node:
+        if isinstance(data, _OneLine):
+            return self.represent_mapping("tag:yaml.org,2002:map", data.items(), flow_style=True)
+        if isinstance(data, str) and not data.isprintable():  # PyYAML would write some line breaks as spaces.
+            return self.represent_scalar("tag:yaml.org,2002:str", data, '"')
+        return super().represent_data(data)
 
-# PyYAML writes some line breaks as they are, which then read as spaces.
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, None if text.isprintable() else '"'
-    ),
-)
-_Dumper.add_representer(
-    _OneLine, lambda dumper, entry: dumper.represent_mapping("tag:yaml.org,2002:map", entry.items(), True)
-)
+
+def _text(value: Any) -> str:
+    if type(value) is int or isinstance(value, str):
+        return str(value)
+    raise ValueError("expected text" + ("" if isinstance(value, list | dict) else ", so put it in quotes"))
+
+
+def _type_name(value: Any) -> str:
+    return _text(value).strip().lower()
+
+
+def _flag(value: Any) -> bool:
+    if str(value).lower() not in _FLAGS:
+        raise ValueError("expected true or false")
+    return _FLAGS[str(value).lower()]
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError("expected a list, such as [a, b]")
+    return tuple(map(_text, value))
+
+
+def _whole(value: Any) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", str(value)):
+        raise ValueError("expected a whole number, such as -100")
+    return int(value)
+
+
+def _separator(value: Any) -> str:
+    if re.fullmatch(r"\\(t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})", _text(value)):
+        return str(value).encode().decode("unicode_escape")  # YAML reads escapes only in double quotes.
+    return _text(value)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    lengths = value if isinstance(value, list | tuple) else [value]
+    spelled = [str(VARIABLE if n in (None, "null", "None", "~") else n).removesuffix(".0") for n in lengths]
+    if not all(re.fullmatch(r"-?[0-9]{1,9}", length) for length in spelled):
+        raise ValueError("expected a list of lengths, such as [3], or [-1] for any length")
+    return tuple(map(int, spelled))
+
+
+def _value(value: Any) -> Any:
+    """In a form that can be hashed and written as JSON. Text is parsed later, as a cell would be."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_value, value))
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ValueError("expected bytes that are UTF-8") from None
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    if not isinstance(value, str | int | float):
+        raise ValueError("expected a number, some text, or a list of them")
+    return value
+
+
+_TEXT, _NAME, _FLAG = {"type": "string"}, {"type": ["string", "integer"]}, {"type": "boolean"}
+_NAMES = {"type": "array", "items": _NAME}
+_SHAPE = {"type": ["array", "integer"], "items": {"type": "integer", "minimum": VARIABLE}}
+_PIXELS, _DRAWN_ON = ({"enum": list(CHOICES[setting])} for setting in ("pixels", "drawn_on"))
+_BOX_FORMATS = ", ".join(CHOICES["format"])
+# For the loader and for editors: each setting's parser, which raises ValueError, its JSON Schema and help.
+_SETTINGS: dict[str, tuple[Callable[[Any], Any], dict[str, Any], str]] = {
+    "type": (_type_name, {"enum": [*TYPES, AUTO]}, "The type of its values. Without one, it is inferred."),
+    "shape": (_shape, _SHAPE, "[-1] for a list, [3] for a list of three, [-1, -1] for a list of lists."),
+    "column": (_text, _NAME, "The column to read, if it has another name than the feature."),
+    "default": (_value, {}, "The value of a row that has none."),
+    "required": (_flag, _FLAG, "Whether a row with no value is a bad row."),
+    "separator": (_separator, _TEXT, "What stands between the values in a cell, such as | in a|b|c."),
+    "weight_separator": (_separator, _TEXT, "What stands before each weight, such as : in a:0.5|b:2."),
+    "format": (_text, _TEXT, f"Of dates and times, as for strptime. Of boxes, one of {_BOX_FORMATS}."),
+    "names": (_names, _NAMES, "The classes of a label, in order."),
+    "item_default": (_value, {}, "The value that replaces a null inside a list."),
+    "drop_null_items": (_flag, _FLAG, "Whether nulls inside a list are left out."),
+    "parallel_to": (_text, _TEXT, "A feature whose list must have the same length in each row."),
+    "source_id": (_text, _NAME, "The column that identifies an image, in place of a hash of its bytes."),
+    "columns": (_names, _NAMES, "The four columns of boxes, by `format`."),
+    "pixels": (_text, _PIXELS, "What becomes of boxes that are in pixels."),
+    "drawn_on": (_text, _DRAWN_ON, "Whether boxes were drawn after Exif rotation, or before it."),
+    "pad_value": (_whole, {"type": "integer"}, "What readers fill its padding and its gaps with."),
+}

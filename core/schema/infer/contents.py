@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,19 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.vectors import harmed_by_float32
-from shardwright.schema.cells.profile import ALL_TEXT, CellProfile
+from shardwright.schema.cells.numbers import ALL_TEXT, FRACTION, INEXACT, INFINITE, CellProfile
 from shardwright.schema.conform.casts import without_nan
-from shardwright.table import VARIABLE
-from shardwright.table.arrays import (
-    LIST_TYPES,
-    ValueType,
-    decoded,
-    kind_of,
-    members,
-    scalar_type,
-    value_types,
-    values_of,
-)
+from shardwright.table import VARIABLE, arrays
+from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, members, scalar_type
 from shardwright.table.intervals import INTERVAL
 
 _LAST_EXACT_WHOLE = 2**24  # Of float32.
@@ -60,13 +50,9 @@ class Contents(NamedTuple):
     def merge(self, other: Contents) -> Contents:
         if self == other and self.cells in (None, ALL_TEXT):  # Neither has counts to add up.
             return self
-        cells = other.cells if self.cells is None else self.cells
-        if self.cells is not None and other.cells is not None:
-            cells = self.cells.merge(other.cells)
-        signs, idle_types = self.signs | other.signs, self.idle_types | other.idle_types
-        return Contents(
-            self.types | other.types, cells, signs, idle_types, self.arrow_types | other.arrow_types
-        )
+        cells = self.cells.merge(other.cells) if self.cells and other.cells else self.cells or other.cells
+        idle_types, arrow_types = self.idle_types | other.idle_types, self.arrow_types | other.arrow_types
+        return Contents(self.types | other.types, cells, self.signs | other.signs, idle_types, arrow_types)
 
     def with_sign(self, sign: Sign) -> Contents:
         return self._replace(signs=self.signs | sign)
@@ -76,11 +62,22 @@ class Contents(NamedTuple):
         """Of its typed values."""
         return frozenset(kind for kind, _ in self.types if kind is not None)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all its numbers are."""
+        flags = self.cells.flags if self.cells else 0
+        return Sign.FRACTION not in self.signs and not flags & (FRACTION | INFINITE)
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether float32 would harm some of its numbers."""
+        return Sign.INEXACT in self.signs or bool(self.cells and self.cells.flags & INEXACT)
+
 
 @functools.lru_cache(maxsize=4096)
 def contents_of_type(type: pa.DataType) -> Contents:
     """Of a flat column of which nothing else is known."""
-    contents = Contents(value_types(type), arrow_types=frozenset([scalar_type(type)]) - {pa.null()})
+    contents = Contents(arrays.value_types(type), arrow_types=frozenset([scalar_type(type)]) - {pa.null()})
     if scalar_type(type) == INTERVAL:
         return contents.with_sign(Sign.INTERVAL)
     return contents.with_sign(Sign.FRACTION) if "float32" in contents.kinds else contents
@@ -89,7 +86,7 @@ def contents_of_type(type: pa.DataType) -> Contents:
 @functools.lru_cache(maxsize=4096)
 def without_values(type: pa.DataType) -> Contents:
     """Of a flat column that is all null, or has no rows."""
-    return Contents(frozenset([ValueType(None)]), idle_types=value_types(type))
+    return Contents(frozenset([ValueType(None)]), idle_types=arrays.value_types(type))
 
 
 def contents_of(column: pa.Array, may_be_whole: bool = True) -> Contents:
@@ -97,22 +94,13 @@ def contents_of(column: pa.Array, may_be_whole: bool = True) -> Contents:
     if isinstance(column, pa.UnionArray):
         parts = [contents_of(member, may_be_whole) for member in members(column)]
         return functools.reduce(Contents.merge, parts)
-    if (empty := contents_if_empty(column := without_nan(column))) is not None:
-        return empty
-    contents = contents_of_type(column.type)
-    signs = functools.reduce(Sign.__or__, _signs_of(column), Sign.NONE)
-    return contents._replace(signs=signs if may_be_whole else signs | contents.signs)
-
-
-def contents_if_empty(column: pa.Array) -> Contents | None:
-    """None if it has a value. Otherwise, only the lists that it really has count."""
-    values = column
-    shape: tuple[int, ...] = ()
+    values, shape = (column := without_nan(column)), tuple[int, ...]()
     while isinstance(values.type, LIST_TYPES) and values.null_count < len(values):
         values, shape = values.flatten(), (*shape, getattr(values.type, "list_size", 0) or VARIABLE)
-    if values.null_count < len(values):
-        return None
-    return without_values(column.type)._replace(types=frozenset([ValueType(None, shape)]))
+    if values.null_count == len(values):  # Then only the lists that it really has count.
+        return without_values(column.type)._replace(types=frozenset([ValueType(None, shape)]))
+    contents, signs = contents_of_type(column.type), _signs_of(values)
+    return contents._replace(signs=signs if may_be_whole else signs | contents.signs)
 
 
 def signs_of_integers(least: int, most: int) -> Sign | None:
@@ -124,21 +112,16 @@ def signs_of_integers(least: int, most: int) -> Sign | None:
     return Sign.INEXACT if any(int(np.float32(end)) != end for end in (least, most)) else None
 
 
-def _signs_of(column: pa.Array) -> Iterator[Sign]:
-    type = column.type
-    if isinstance(type, pa.UnionType):
-        for member in members(column):
-            yield from _signs_of(member)
-    elif isinstance(type, LIST_TYPES):
-        yield from _signs_of(column.flatten())
-    elif kind_of(type) not in ("int64", "float32"):
-        yield contents_of_type(type).signs
-    elif column.null_count < len(column):
-        values = decoded(column)
-        if kind_of(type) == "int64":
-            yield _signs_of_integers(values)
-        else:
-            yield _signs_of_fractions(values)
+def _signs_of(column: pa.Array) -> Sign:
+    if isinstance(column, pa.UnionArray):
+        return functools.reduce(Sign.__or__, map(_signs_of, members(column)))
+    if isinstance(column.type, LIST_TYPES):
+        return _signs_of(column.flatten())
+    if (kind := kind_of(column.type)) not in ("int64", "float32"):
+        return contents_of_type(column.type).signs
+    if column.null_count == len(column):
+        return Sign.NONE
+    return (_signs_of_integers if kind == "int64" else _signs_of_fractions)(decoded(column))
 
 
 def _signs_of_integers(values: pa.Array) -> Sign:
@@ -151,7 +134,7 @@ def _signs_of_integers(values: pa.Array) -> Sign:
     least, most = ends[0].as_py() or 0, ends[1].as_py() or 0
     if (signs := signs_of_integers(least, most)) is not None:
         return signs & Sign.INEXACT  # A uint64 that is too large is a bad row, not a reason for text.
-    numbers = values_of(values).astype(np.int64)
+    numbers = arrays.values_of(values).astype(np.int64)
     return Sign.INEXACT if (numbers.astype(np.float32).astype(np.int64) != numbers).any() else Sign.NONE
 
 
@@ -162,9 +145,8 @@ def _signs_of_fractions(values: pa.Array) -> Sign:
     elif values.type != pa.float64():
         return Sign.FRACTION
     numbers = values.drop_null().cast(pa.float64()).to_numpy()
-    is_whole = (
-        values.type == pa.float64() and ((np.floor(numbers) == numbers) & (abs(numbers) < 2.0**63)).all()
-    )
+    are_whole = (np.floor(numbers) == numbers) & (abs(numbers) < 2.0**63)
+    is_whole = values.type == pa.float64() and are_whole.all()
     return (Sign.NONE if is_whole else Sign.FRACTION) | signs_of_doubles(numbers)
 
 

@@ -1,18 +1,15 @@
 """What columns mean beyond the types that store them: by the input's own types, and by what text spells."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
 from shardwright.errors import excerpt
-from shardwright.schema.cells.profile import EXAMPLE_BYTES
-from shardwright.schema.cells.times import NANOSECONDS, read_times
+from shardwright.schema.cells.numbers import EXAMPLE_BYTES
+from shardwright.schema.cells.times import NANOSECONDS, names_zone, read_times
 from shardwright.schema.conform.by_value import FOR_OPEN_DATES, values_spelled, words_of
 from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile
@@ -25,13 +22,8 @@ _WITH_SHORT_YEAR = r"^(\d\d?/\d\d?/|\d\d\.\d\d\.|\d\d?-(\d\d?|[A-Za-z]{3})-)\d\d
 
 
 def with_meanings(schema: Schema, meanings: Mapping[str, Meaning | None]) -> Schema:
-    features = (
-        dataclasses.replace(feature, meaning=meanings[feature.name])
-        if meanings.get(feature.name)
-        else feature
-        for feature in schema.features
-    )
-    return dataclasses.replace(schema, features=tuple(features))
+    features = (replace(f, meaning=meanings[f.name]) if meanings.get(f.name) else f for f in schema.features)
+    return replace(schema, features=tuple(features))
 
 
 def with_input_types(schema: Schema, profile: Profile) -> Schema:
@@ -44,13 +36,9 @@ def with_input_types(schema: Schema, profile: Profile) -> Schema:
 def with_exact_times(schema: Schema, declared: Schema | None) -> Schema:
     """Only a declared type lets a time lose its nanoseconds."""
     typed = {f.source.casefold() for f in (declared.features if declared else ()) if f.type != AUTO}
-    features = (
-        dataclasses.replace(f, is_exact=True)
-        if f.type in TEMPORAL and f.source.casefold() not in typed
-        else f
-        for f in schema.features
-    )
-    return dataclasses.replace(schema, features=tuple(features))
+    exact = {f.name for f in schema.features if f.type in TEMPORAL and f.source.casefold() not in typed}
+    features = (replace(f, is_exact=True) if f.name in exact else f for f in schema.features)
+    return replace(schema, features=tuple(features))
 
 
 def _by_types(feature: Feature, contents: Contents) -> Meaning | None:
@@ -82,12 +70,12 @@ class TextProfile:
         stray = pc.min(words.filter(values_spelled(words, Meaning("float64"))[0].is_null())).as_py()
         total, has_digits = int(amounts.sum()), to_mask(pc.match_substring_regex(words, r"\d"))
         words, amounts = words.filter(has_digits), amounts[has_digits]
-        times = read_times(words, Feature("", "timestamp"), Notices())
+        times = read_times(words, Feature("", "timestamp"))
         kinds = ("time", "duration", "int64", "float64")
         spell = {kind: present(values_spelled(words, Meaning(kind))[0]) for kind in kinds}
         spell["timestamp"] = present(times.values) | times.unclear
         spell["open"] = times.unclear
-        spell["zoned"] = np.full(len(words), times.is_zoned)
+        spell["zoned"] = spell["timestamp"] & names_zone(words.filter(spell["timestamp"]))
         spell["timed"] = spell["timestamp"] & to_mask(pc.match_substring_regex(words, r":|\d{6}(\D|$)"))
         spell["timed"] &= ~to_mask(pc.match_substring_regex(words, r"^\d{8}$"))
         spell["fine"] = to_mask(pc.match_substring_regex(words, NANOSECONDS))
@@ -117,7 +105,7 @@ class TextProfile:
         if counts["marked"] > counts[kind] or kind == "float64":
             return self._numbers()
         meaning = self._dates(day_first) if kind == "timestamp" else Meaning(kind)
-        return dataclasses.replace(meaning, has_nanoseconds=kind != "duration" and bool(counts["fine"]))
+        return replace(meaning, has_nanoseconds=kind != "duration" and bool(counts["fine"]))
 
     def _dates(self, day_first: bool | None) -> Meaning:
         kind = "timestamp" if self.counts["timed"] else "date"

@@ -1,4 +1,4 @@
-"""Holding every day of a dated job to the schema that its first run pinned."""
+"""Reading an input by an earlier schema: the one that a dated job pinned, or that a fit was made under."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -13,12 +13,12 @@ from shardwright.errors import DataError, DatasetError, RacedError
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
-from shardwright.schema.infer.resolve import UNNAMED_INDEX_NOTICE, has_only_whole_numbers, is_inexact
-from shardwright.schema.model import Feature, Meaning, Schema
+from shardwright.schema.infer.resolve import UNNAMED_INDEX_NOTICE
+from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import lock_beside
 from shardwright.table import VARIABLE
-from shardwright.table.nested.names import name_key
+from shardwright.table.nested.names import name_key, paths_to
 
 _FORMAT_VERSION = 1
 # A day's type, and the pinned types that hold its values all the same.
@@ -67,16 +67,14 @@ class PinnedSchema:
             feature = seen.pop(pairs[name])
             if feature.name in chosen and _spelled(feature) == _spelled(pinned):
                 held.append(feature)
-            elif feature.name not in chosen and fits_in(feature, pinned, profile):
+            elif feature.name not in chosen and _fits_in(feature, pinned, profile):
                 if pinned.type != feature.type:
                     notices.withdraw(f"Column {feature.name!r} stays text")
                 held.append(pinned)
             else:
                 is_harmed = pinned.type == "float32" and feature.type in ("int64", "float64")
                 why = " (float32 would change its values, which float64 holds)" * is_harmed
-                differences.append(
-                    f"~ {pinned.name}: was {_spelled(pinned)}, is now {_spelled(feature)}{why}"
-                )
+                differences.append(f"~ {name}: was {_spelled(pinned)}, is now {_spelled(feature)}{why}")
         for name, feature in seen.items():
             if feature.name not in chosen and is_empty(feature, profile):
                 notices.withdraw(f"Column {feature.name!r} has no values")
@@ -120,20 +118,13 @@ class PinnedSchema:
             new = {name: feature for name, feature in ours.items() if name not in known}
             if not now._agrees_with({name: ours[own] for name, own in pairs.items()}, new):
                 raise RacedError(f"Another run has just pinned {self.url} differently. Run this one again.")
-            features = now.features | new
+            schema = schema_to_dict(Schema(tuple((now.features | new).values())))
             since = now.since | dict.fromkeys(map(str.casefold, new if now.features else ()), self.span)
             waiting = {feature.name.casefold() for feature in today.features if feature.name not in ours}
             awaited = sorted((now.awaited - {*map(str.casefold, new)}) | waiting)
-            pinned = _PinFile(
-                _FORMAT_VERSION,
-                schema_to_dict(Schema(tuple(features.values()))),
-                since,
-                awaited,
-                {**self.day_first, **now.day_first},
-            )
-            storage.store_for(self.url).write_bytes(
-                self.url, msgspec.json.format(msgspec.json.encode(pinned))
-            )
+            pinned = _PinFile(_FORMAT_VERSION, schema, since, awaited, {**self.day_first, **now.day_first})
+            data = msgspec.json.format(msgspec.json.encode(pinned))
+            storage.store_for(self.url).write_bytes(self.url, data)
 
     def _requires(self, name: str) -> bool:
         return self.span >= self.since.get(name.casefold(), self.span)
@@ -157,13 +148,8 @@ class PinnedSchema:
         if pinned.format_version > _FORMAT_VERSION:
             raise DatasetError(f"{self.url} has format version {pinned.format_version}. Upgrade shardwright.")
         features = {feature.name: feature for feature in load_schema(pinned.schema).features}
-        return dataclasses.replace(
-            self,
-            features=features,
-            since=pinned.since,
-            awaited=frozenset(pinned.awaited),
-            day_first=pinned.day_first,
-        )
+        stored = (features, pinned.since, frozenset(pinned.awaited), pinned.day_first)
+        return PinnedSchema(self.url, self.span, self.allow_new, *stored)
 
 
 def _paired(
@@ -198,7 +184,7 @@ def is_empty(feature: Feature, profile: Profile) -> bool:
     return contents.cells is None or contents.cells.infer(feature.name, Notices()) is None
 
 
-def fits_in(feature: Feature, pinned: Feature, profile: Profile) -> bool:
+def _fits_in(feature: Feature, pinned: Feature, profile: Profile) -> bool:
     if is_empty(feature, profile):
         return True
     contents = profile.contents.get(feature.source, Contents())
@@ -211,10 +197,47 @@ def fits_in(feature: Feature, pinned: Feature, profile: Profile) -> bool:
             fitting |= {as_numbers, *(["float64"] if as_numbers == "float32" else [])}
     elif contents.kinds == {"int64"} and contents.cells is None:  # Even decimals that are beyond int64.
         fitting |= {*_FITS_IN["int64"]}
-    elif feature.type == "float32" and contents.types and has_only_whole_numbers(contents):
+    elif feature.type == "float32" and contents.types and contents.is_whole:
         fitting.add("int64")  # As pandas saves integers on a day with a gap.
     elif Sign.INTERVAL in contents.signs:
         fitting.add("bytes")
-    if is_inexact(contents):
+    if contents.is_inexact:
         fitting -= {"float32"}
     return len(feature.shape) == len(pinned.shape) and pinned.type in fitting
+
+
+def with_declarations_of(theirs: Schema | None, declared: Schema | None, profile: Profile) -> Schema | None:
+    """What this job declares, and where that leaves a column to be inferred, what the fit's job declared."""
+    if theirs is None or (declared and declared.is_complete):
+        return declared
+    columns = {path for name in profile.contents for path in paths_to(name.casefold())}
+
+    def is_there(names: Iterable[str]) -> bool:
+        return any(name.casefold() in columns for name in names)
+
+    ours = declared or Schema((), theirs.infer_others, tuple(n for n in theirs.drop if is_there([n])))
+    features = {feature.name: feature for feature in ours.features}
+    taken = {*ours.sources, *ours.drop}
+    for feature in (each for each in theirs.features if is_there(each.sources)):
+        if (own := features.get(feature.name)) is None:
+            if declared is None or (ours.infer_others and taken.isdisjoint(feature.sources)):
+                features[feature.name] = feature
+        elif own.type == AUTO and own.is_plain:
+            features[feature.name] = dataclasses.replace(feature, column=own.column)
+    infer_others = ours.infer_others or not features
+    return dataclasses.replace(ours, features=tuple(features.values()), infer_others=infer_others)
+
+
+def with_types_of(
+    theirs: Schema, today: Schema, declared: Schema | None, profile: Profile, notices: Notices
+) -> Schema:
+    """An inferred column takes the type that it had, where that holds its values."""
+    chosen = {feature.name for feature in declared.features if feature.type != AUTO} if declared else set()
+    had, features = {feature.name: feature for feature in theirs.features if feature.name not in chosen}, []
+    for feature in today.features:
+        if (old := had.get(feature.name)) and old.type != feature.type and _fits_in(feature, old, profile):
+            notices.withdraw(f"Column {feature.name!r} stays text")
+            notices.withdraw(f"Column {feature.name!r} has no values")
+            feature = dataclasses.replace(feature, type=old.type, shape=old.shape, names=old.names)
+        features.append(feature)
+    return dataclasses.replace(today, features=tuple(features))

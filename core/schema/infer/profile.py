@@ -1,21 +1,19 @@
 """What the input's columns hold, gathered chunk by chunk. A schema is inferred from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
+from shardwright.schema.cells.numbers import CellProfile
 from shardwright.schema.cells.parse import profile_cells
-from shardwright.schema.cells.profile import CellProfile
 from shardwright.schema.infer.contents import Contents, Sign, contents_of, contents_of_type
+from shardwright.table.files import InputFile
+from shardwright.table.pandas_index import PandasIndex
+from shardwright.table.rows import BadRow, Rows
 
-if TYPE_CHECKING:
-    from shardwright.table.files import InputFile
-    from shardwright.table.pandas_index import PandasIndex
-    from shardwright.table.rows import BadRow, Rows
+Found: TypeAlias = "Contents | CellProfile | pa.DataType | None"  # With None, only a column's name is known.
 
 
 class Sighting(NamedTuple):
@@ -26,7 +24,7 @@ class Sighting(NamedTuple):
     files: int  # Bit n stands for the file with the index `first_file + n`.
     url: str  # Of the first file.
 
-    def merge(self, other: Sighting) -> Sighting:
+    def merge(self, other: "Sighting") -> "Sighting":
         first, second = sorted([self, other])
         return first._replace(files=first.files | second.files << (second.first_file - first.first_file))
 
@@ -38,18 +36,12 @@ class Profile:
     first_bad: BadRow | None = None  # It explains a profile with no columns.
 
     @classmethod
-    def of_columns(
-        cls,
-        file: InputFile | None,
-        columns: Mapping[str, Contents | CellProfile | pa.DataType | None],
-        first_row: int = -1,
-    ) -> Profile:
-        """None stands for a column of which only the name is known."""
+    def of_columns(cls, file: InputFile | None, columns: Mapping[str, Found], first_row: int = -1) -> Self:
         contents = {name: _contents(found) for name, found in columns.items()}
         sighting = Sighting(file.index if file else 0, first_row, 1, file.url if file else "the input")
         return cls(contents, {tuple(columns): sighting} if columns else {})
 
-    def merge(self, other: Profile) -> Profile:
+    def merge(self, other: "Profile") -> "Profile":
         contents = self.contents | other.contents
         for name in self.contents.keys() & other.contents.keys():
             contents[name] = self.contents[name].merge(other.contents[name])
@@ -59,7 +51,7 @@ class Profile:
         bad_rows = filter(None, (self.first_bad, other.first_bad))
         return Profile(contents, sightings, min(bad_rows, key=_place, default=None))
 
-    def with_index(self, file: InputFile | None, index: PandasIndex) -> Profile:
+    def with_index(self, file: InputFile | None, index: PandasIndex) -> "Profile":
         """The profile of one file, with what pandas says of its index."""
         contents = dict(self.contents)
         for name in contents.keys() & index.unnamed:
@@ -87,7 +79,7 @@ class Profile:
                 files[name] |= bits
         return files
 
-    def as_one_file(self) -> Profile:
+    def as_one_file(self) -> "Profile":
         """The same, made small, where all that was merged came from one file."""
         if len(self.sightings) < 2:
             return self
@@ -96,13 +88,10 @@ class Profile:
 
 def profile_rows(rows: Rows, *, weigh_numbers: bool = False) -> Profile:
     """With `weigh_numbers`, whole doubles can be integers. That suits a source, but not a user's code."""
-
-    columns = {
-        name: profile_cells(column, rows.cells[name])
-        if name in rows.cells
-        else contents_of(column, weigh_numbers)
-        for name, column in rows.columns.items()
-    }
+    columns: dict[str, Found] = {}
+    for name, column in rows.columns.items():
+        style = rows.cells.get(name)
+        columns[name] = profile_cells(column, style) if style else contents_of(column, weigh_numbers)
     profile = Profile.of_columns(rows.file, columns, int(rows.numbers[0]) if len(rows) else 0)
     return replace(profile, first_bad=min(rows.rejected, key=_place, default=None))
 
@@ -111,7 +100,7 @@ def _place(bad: BadRow) -> tuple[str, int, str]:
     return bad.file or "", bad.row, bad.fault.reason
 
 
-def _contents(found: Contents | CellProfile | pa.DataType | None) -> Contents:
+def _contents(found: Found) -> Contents:
     if isinstance(found, Contents):
         return found
     return contents_of_type(found) if isinstance(found, pa.DataType) else Contents(cells=found)

@@ -10,7 +10,6 @@ from shardwright.base.limits import MAX_COLUMNS
 from shardwright.base.notices import Notices
 from shardwright.base.units import counted
 from shardwright.errors import DataError, UsageError, suggest
-from shardwright.schema.cells import numbers
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
@@ -20,20 +19,14 @@ from shardwright.table.arrays import ARROW_TYPES, ValueType
 from shardwright.table.nested.names import name_key
 from shardwright.table.nested.nesting import map_advice
 
-_WIDER = {
-    frozenset(["int64", "float32"]): "float32",
-    frozenset(["bool", "int64"]): "int64",
-    frozenset(["bool", "float32"]): "float32",
-    frozenset(["bool", "int64", "float32"]): "float32",
-    frozenset(["date", "timestamp"]): "timestamp",
-    frozenset(["string", "bytes"]): "bytes",
-}
+# In each, a type holds the values of those before it.
+_WIDENINGS = (("bool", "int64", "float32"), ("date", "timestamp"), ("string", "bytes"))
 UNNAMED_INDEX_NOTICE = "An unnamed pandas index is left out:"
 _MANY_KEYS = 1000  # Of one object. With more, they are likely to be data.
 
 
 @dataclass(eq=False)
-class _Spellings:
+class _Column:
     """A column under all its spellings, of which the first is its name."""
 
     spellings: list[str]
@@ -43,6 +36,10 @@ class _Spellings:
     @property
     def name(self) -> str:
         return self.spellings[0]
+
+    @property
+    def has_values(self) -> bool:
+        return not self.contents.types or self.contents.cells is not None or bool(self.contents.kinds)
 
     def may_be(self, name: str, contents: Contents, files: int) -> bool:
         """Whether a name that differs from its own in letter case alone is another spelling of it."""
@@ -54,8 +51,8 @@ class _Spellings:
 
 class _Columns:
     def __init__(self, profile: Profile) -> None:
-        self.all: list[_Spellings] = []
-        self._alike: dict[str, list[_Spellings]] = {}
+        self.all: list[_Column] = []
+        self._alike: dict[str, list[_Column]] = {}
         files = profile.files_by_name()
         for name in profile.names():
             alike = self._alike.setdefault(name.casefold(), [])
@@ -64,36 +61,33 @@ class _Columns:
                 same.contents = same.contents.merge(profile.contents[name])
                 same.files |= files[name]
             else:
-                alike.append(_Spellings([name], profile.contents[name], files[name]))
+                alike.append(_Column([name], profile.contents[name], files[name]))
                 self.all.append(alike[-1])
         # Where all objects or lists of them in a batch were empty, the source could only name their parent.
         parents = {name[:end] for name in files for end, letter in enumerate(name) if letter == "/"}
-        self.all = [c for c in self.all if c.name not in parents or _has_values(c.contents)]
+        self.all = [column for column in self.all if column.name not in parents or column.has_values]
+        self.places = {column: place for place, column in enumerate(self.all)}
 
-    def find(self, name: str) -> _Spellings | None:
-        alike = self._alike.get(name.casefold(), [])
-        return min(
-            alike, key=lambda c: (name not in c.spellings, name_key(c.name) != name_key(name)), default=None
-        )
+    def find(self, *names: str) -> list[_Column]:
+        """For each name, the column that spells it most closely, if there is one."""
+        found = []
+        for name in names:
+            alike = self._alike.get(name.casefold(), [])
+            ranks = [(name not in c.spellings, name_key(c.name) != name_key(name)) for c in alike]
+            found += [alike[ranks.index(min(ranks))]] if alike else []
+        return [column for column in found if column in self.places]
 
-    def under(self, name: str) -> list[_Spellings]:
-        """The column of this name, or else those that came from a struct of this name."""
-        if (column := self.find(name)) and (_has_values(column.contents) or column in self.all):
-            return [column]
-        return self.parts_of(name)
-
-    def parts_of(self, name: str) -> list[_Spellings]:
+    def parts_of(self, name: str) -> list[_Column]:
         parts = [column for column in self.all if column.name.casefold().startswith(f"{name.casefold()}/")]
         return [column for column in parts if name_key(column.name).startswith(f"{name_key(name)}/")] or parts
 
     def lacking(self, name: str, wanted_by: str) -> UsageError:
-        names = [column.name for column in self.all]
-        if parts := self.under(name):
+        if parts := self.parts_of(name):
             hint = f"It is made of the columns {_listed(parts)}: name each of those, or declare it as json."
         elif name.endswith(("/key", "/value")) and self.parts_of(parent := name.rpartition("/")[0]):
             hint = map_advice(parent)
         else:
-            hint = suggest(name, names, "columns")
+            hint = suggest(name, [column.name for column in self.all], "columns")
         return UsageError(f"{wanted_by} the column {name!r}, which the input does not have. {hint}")
 
 
@@ -104,43 +98,35 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
         return declared  # An input with no rows may have no columns either.
     if not profile.contents and profile.first_bad is not None:
         raise DataError(f"{profile.first_bad} No row is good, so there are no columns to infer.")
-    columns = _Columns(profile)
-    places = {id(column): place for place, column in enumerate(columns.all)}
-    used: dict[int, _Spellings] = {}
-    placed = []
+    columns, used, placed, dropped = _Columns(profile), list[_Column](), [], []
     for feature in declared.features:
-        sources = _sources_of(feature, columns)
-        used |= {id(column): column for column in sources}
+        used += (sources := _sources_of(feature, columns))
         typed = _inferred(feature, sources[0], notices) if feature.type == AUTO else feature
-        placed.append((places.get(id(sources[0]), 0), typed))
-    dropped = []
+        placed.append((sources[0], typed))
     for name in declared.drop:
-        if not (found := columns.under(name)):
+        if not (found := columns.find(name) or columns.parts_of(name)):
             raise columns.lacking(name, "The schema drops")
         dropped += found
-    accounted = used.keys() | map(id, dropped)
-    others = [column for column in columns.all if id(column) not in accounted]
+    others = sorted(columns.places.keys() - {*used, *dropped}, key=columns.places.__getitem__)
     if declared.infer_others:
-        others = _without_unnamed_indexes(others, notices)
-        _note_keys_as_data(others, notices)
-        placed += [(places[id(c)], _inferred(Feature(c.name, AUTO), c, notices)) for c in others]
-        placed.sort(key=lambda pair: pair[0])
-        used |= {id(column): column for column in others}
+        inferred, others = _without_unnamed_indexes(others, notices), []
+        _note_keys_as_data(inferred, notices)
+        placed += [(column, _inferred(Feature(column.name, AUTO), column, notices)) for column in inferred]
+        placed.sort(key=lambda pair: columns.places[pair[0]])
+        used += inferred
     elif others:
         notices.add(
             f"The schema leaves out {counted(len(others), 'column')}: {_listed(others)}. To keep them, "
             "add `infer_others: true` to it; to leave them out without this notice, list them under `drop`."
         )
-    _note_gaps(list(used.values()), profile, notices)
-    _note_spellings(list(used.values()), notices)
+    _note_differences(list(dict.fromkeys(used)), profile, notices)
     # Dropped, so that a batch that lacks a feature's column does not use one that differs in letter case.
-    in_use = {column.name.casefold() for column in used.values()}
-    dropped += [c for c in others if id(c) not in used and c.name.casefold() in in_use]
-    features, chosen = tuple(f for _, f in placed), {f.name for f in declared.features if f.type != AUTO}
-    inferred = ((f.name, columns.find(f.source)) for f in features if f.name not in chosen)
-    cells = {name: column.contents.cells for name, column in inferred if column}
+    in_use = {column.name.casefold() for column in used}
+    dropped += [column for column in others if column.name.casefold() in in_use]
+    chosen = {feature.name for feature in declared.features if feature.type != AUTO}
+    cells = {feature.name: column.contents.cells for column, feature in placed if feature.name not in chosen}
     flags = {name: each.flags for name, each in cells.items() if each and each.is_numeric}
-    schema = Schema(features, drop=tuple(c.name for c in dropped), inferred_numbers=flags)
+    schema = Schema(tuple(f for _, f in placed), drop=tuple(c.name for c in dropped), inferred_numbers=flags)
     if not schema.features:
         raise DataError("There are no columns to convert: the input is empty, or all of it was dropped.")
     if len(schema.features) > MAX_COLUMNS:
@@ -149,44 +135,24 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
     return schema
 
 
-def _sources_of(feature: Feature, columns: _Columns) -> list[_Spellings]:
+def _sources_of(feature: Feature, columns: _Columns) -> list[_Column]:
     """The columns that a declared feature is read from."""
-
-    def found(*names: str) -> list[_Spellings]:
-        matches = [columns.find(name) for name in names]
-        return [c for c in matches if c and (_has_values(c.contents) or c in columns.all)]
-
-    needed = list(feature.columns or [feature.source])
-    parts = []
+    parts, needed = [], list(feature.columns or [feature.source])
     if feature.type in FETCHED or feature.weight_separator is not None:
-        parts = found(*feature.sources[1:3])
+        parts = columns.find(*feature.sources[1:3])
         needed = [] if parts else needed
     elif feature.type == "json":
         parts = columns.parts_of(feature.source)
-        needed = [] if parts and not found(feature.source) else needed
+        needed = [] if parts and not columns.find(feature.source) else needed
     if feature.source_id is not None:
         needed.append(feature.source_id)
     for name in needed:
-        if not found(name):
+        if not columns.find(name):
             raise columns.lacking(name, f"Feature {feature.name!r} of the schema is read from")
-    return parts + found(*needed)
+    return parts + columns.find(*needed)
 
 
-def _has_values(contents: Contents) -> bool:
-    return not contents.types or contents.cells is not None or bool(contents.kinds)
-
-
-def has_only_whole_numbers(contents: Contents) -> bool:
-    cells = contents.cells.flags if contents.cells else 0
-    return Sign.FRACTION not in contents.signs and not cells & (numbers.FRACTION | numbers.INFINITE)
-
-
-def is_inexact(contents: Contents) -> bool:
-    """Whether float32 would harm some of its numbers."""
-    return Sign.INEXACT in contents.signs or bool(contents.cells and contents.cells.flags & numbers.INEXACT)
-
-
-def _found_in(column: _Spellings, notices: Notices) -> set[ValueType]:
+def _found_in(column: _Column, notices: Notices) -> set[ValueType]:
     """The types of its values or, if it has none, the types that its files declare."""
     contents = column.contents
     found = set(contents.types)
@@ -194,14 +160,14 @@ def _found_in(column: _Spellings, notices: Notices) -> set[ValueType]:
         found.add(ValueType(contents.cells.infer(column.name, notices)))
     if not any(kind for kind, _ in found):
         return found | contents.idle_types
-    if is_inexact(contents) and has_only_whole_numbers(contents):
+    if contents.is_inexact and contents.is_whole:
         found = {ValueType("int64" if kind == "float32" else kind, shape) for kind, shape in found}
         if Sign.TOO_LARGE in contents.signs:
             found.add(ValueType("string"))
     return found
 
 
-def _inferred(feature: Feature, column: _Spellings, notices: Notices) -> Feature:
+def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
     found = _found_in(column, notices)
     kinds = frozenset(kind for kind, _ in found if kind is not None)
     if unknown := sorted(kinds - ARROW_TYPES.keys()):
@@ -216,13 +182,15 @@ def _inferred(feature: Feature, column: _Spellings, notices: Notices) -> Feature
         )
     elif len(kinds) == 1:
         (kind,) = kinds
-    elif not (kind := _WIDER.get(kinds, "")):
+    elif widening := next(filter(kinds.issubset, _WIDENINGS), None):
+        kind = max(kinds, key=widening.index)
+    else:
         kind = "bytes" if "bytes" in kinds else "string"
         notices.add(
             f"Column {column.name!r} has values of the types {' and '.join(sorted(kinds))}, so all are "
             "written as text. If one type is right, declare it in a schema."
         )
-    if kind == "float32" and is_inexact(column.contents):
+    if kind == "float32" and column.contents.is_inexact:
         kind = "float64"
     shape = feature.shape or _common_shape([shape for _, shape in found])
     if any(kind and len(own) < len(shape) for kind, own in found) and not feature.shape:
@@ -240,11 +208,11 @@ def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(min(seen) if len(seen) == 1 else VARIABLE for seen in lengths)
 
 
-def _without_unnamed_indexes(columns: list[_Spellings], notices: Notices) -> list[_Spellings]:
+def _without_unnamed_indexes(columns: list[_Column], notices: Notices) -> list[_Column]:
     """Only an index of whole numbers can be row numbers. Any other, such as one of dates, is data."""
     unnamed = (column for column in columns if Sign.UNNAMED_INDEX in column.contents.signs)
     numeric = (column for column in unnamed if column.contents.kinds <= {"int64", "float32"})
-    if indexes := [column for column in numeric if has_only_whole_numbers(column.contents)]:
+    if indexes := [column for column in numeric if column.contents.is_whole]:
         notices.add(
             f"{UNNAMED_INDEX_NOTICE} {_listed(indexes)}. To keep it, declare it in a schema; "
             "to leave it out without this notice, list it under `drop`."
@@ -252,7 +220,7 @@ def _without_unnamed_indexes(columns: list[_Spellings], notices: Notices) -> lis
     return [column for column in columns if column not in indexes]
 
 
-def _note_keys_as_data(columns: list[_Spellings], notices: Notices) -> None:
+def _note_keys_as_data(columns: list[_Column], notices: Notices) -> None:
     paths = (column.name.split("/") for column in columns if Sign.EXACT_KEYS in column.contents.signs)
     keys = {("/".join(path[:end]), path[end]) for path in paths for end in range(1, len(path))}
     for name, count in collections.Counter(name for name, _ in keys).items():
@@ -260,31 +228,29 @@ def _note_keys_as_data(columns: list[_Spellings], notices: Notices) -> None:
             notices.add(f"The objects in {name!r} have {count:,} keys, each a feature. {map_advice(name)}")
 
 
-def _note_spellings(used: list[_Spellings], notices: Notices) -> None:
+def _note_differences(used: list[_Column], profile: Profile, notices: Notices) -> None:
+    """Of the columns that the files spell differently, or that some of them lack."""
     if respelled := [column for column in used if len(column.spellings) > 1]:
         first, second = respelled[0].spellings[:2]
         notices.add(
             f"Names that differ between files in letter case alone, as {first!r} and {second!r} do, "
             f"are read as one column: {_listed(respelled)}."
         )
-
-
-def _note_gaps(used: list[_Spellings], profile: Profile, notices: Notices) -> None:
     every_file = functools.reduce(operator.or_, profile.files_by_name().values(), 0)
-    by_gap: dict[int, list[_Spellings]] = {}
+    by_gap: dict[int, list[_Column]] = {}
     for column in used:
         if lacking := every_file & ~column.files:
             by_gap.setdefault(lacking, []).append(column)
     urls = {sighting.first_file: sighting.url for sighting in profile.sightings.values()}
     for lacking, columns in by_gap.items():
-        first = urls.get((lacking & -lacking).bit_length() - 1)
+        url = urls.get((lacking & -lacking).bit_length() - 1)
         notices.add(
             f"{lacking.bit_count():,} of {counted(every_file.bit_count(), 'file')}"
-            f"{f', such as {first},' if first else ''} lack{'s' if lacking.bit_count() == 1 else ''} "
+            f"{f', such as {url},' if url else ''} lack{'s' if lacking.bit_count() == 1 else ''} "
             f"{_listed(columns)}, so the values are missing there."
         )
 
 
-def _listed(columns: list[_Spellings], most: int = 8) -> str:
+def _listed(columns: list[_Column], most: int = 8) -> str:
     more = f" and {len(columns) - most:,} more" if len(columns) > most else ""
     return ", ".join(repr(column.name) for column in columns[:most]) + more

@@ -5,7 +5,7 @@ Where EasyRec would shift, cut or round a value in silence, the row is bad here.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
 
@@ -17,14 +17,8 @@ from shardwright.base.notices import Notices
 from shardwright.base.units import counted
 from shardwright.errors import UsageError, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
-from shardwright.sources.formats.text.chunks import (
-    Selection,
-    TextLayout,
-    TextSource,
-    TextSurvey,
-    encoding_faults,
-    read_cell_batches,
-)
+from shardwright.sources.formats.text import chunks
+from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
@@ -71,7 +65,7 @@ class RtpSource(TextSource):
         layout = _PackedLayout(form=head.form, grammar=grammar, columns=columns, selected=selected)
         return layout.chunks(file, "rtp", reading)
 
-    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
+    def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
         surveyed = super().combine(surveys, reading)
         surveyed.guesses["selected_columns"] = ",".join(map(str, surveys[0][0].layout.selected))
         return surveyed
@@ -82,17 +76,16 @@ class RtpSource(TextSource):
         style = CellStyle(markers=False, separator=options.value_separator)
         labels = Selection(dict(zip(label_places, options.labels, strict=True)), reading)
         fields = Selection(dict(enumerate(names)), reading)
+        wrong_count = f"expected {counted(len(names), 'field')}"
         wrong_width = f"expected {counted(layout.grammar.width, 'column')}, as in the file's first lines"
-        for rows, table, widths in read_cell_batches(chunk, reading, len(fields.names)):
+        for rows, table, widths in chunks.read_cell_batches(chunk, reading, len(fields.names)):
             counts, packed = split_column(table, packed_place, options.feature_separator, len(names))
             faults = fields.add_to(rows, packed, style, notices) | labels.add_to(rows, table, style, notices)
-            faults |= encoding_faults(rows.columns, layout)
+            faults |= chunks.encoding_faults(rows.columns, layout)
             faults = _apply_defaults(rows, reading) | faults
             for index in np.flatnonzero(counts).tolist():
                 fix = "Check --labels and --feature-separator. List every field in the schema or in --fields."
-                faults[index] = Fault(
-                    f"expected {counted(len(names), 'field')}", None, f"{counts[index]:,}", fix
-                )
+                faults[index] = Fault(wrong_count, None, f"{counts[index]:,}", fix)
             for index in np.flatnonzero(widths).tolist():
                 fix = f"RTP has no quoting, so no value may hold {spell(options.column_separator)!r}."
                 faults[index] = Fault(wrong_width, None, f"{widths[index]:,}", fix)
@@ -110,10 +103,10 @@ class RtpKeyValueSource(TextSource):
         names, style = chunk.layout.columns, CellStyle(markers=False, separator=after_key)
         selection, keys = Selection(dict(enumerate(names)), reading), [name.encode() for name in names]
         features = {f.source: f for f in reading.declared.features} if reading.declared else {}
-        for rows, lines, _ in read_cell_batches(chunk, reading, len(names)):
+        for rows, lines, _ in chunks.read_cell_batches(chunk, reading, len(names)):
             strays, table, seen = arrange_pairs(lines, keys, between, after_key)
             faults = selection.add_to(rows, table, style, notices)
-            faults |= encoding_faults(rows.columns, chunk.layout)
+            faults |= chunks.encoding_faults(rows.columns, chunk.layout)
             if seen[-1]:
                 notices.add("Some rtp-kv keys are not in the schema, and were left out.")
             for name in compress(names, seen):
@@ -125,9 +118,8 @@ class RtpKeyValueSource(TextSource):
                 text = str(lines.data[strays[index] - 1 :][:200], errors="replace")
                 pair = re.split(f"[\r\n{re.escape(between)}]", text)[0]
                 fix = "Check --format, --feature-separator and --value-separator."
-                faults[index] = Fault(
-                    f"expected a key, {spell(after_key)} and a value", None, excerpt(pair), fix
-                )
+                reason = f"expected a key, {spell(after_key)} and a value"
+                faults[index] = Fault(reason, None, excerpt(pair), fix)
             yield rows.reject(faults)
 
 
@@ -144,13 +136,10 @@ def _fields(file: InputFile, reading: Reading) -> tuple[str, ...]:
     sources = dict.fromkeys(feature.source for feature in reading.declared.features)
     for label in options.labels:
         if label not in sources:
-            raise UsageError(
-                f"--labels names {label!r}, which the schema lacks. {suggest(label, sources, 'columns')}"
-            )
+            hint = suggest(label, sources, "columns")
+            raise UsageError(f"--labels names {label!r}, which the schema lacks. {hint}")
     if reading.declared.drop and options.format != "rtp-kv":
-        raise UsageError(
-            "The schema does not say where its dropped RTP fields lie. List every field in --fields."
-        )
+        raise UsageError("The schema does not say where its dropped RTP fields lie. List all in --fields.")
     others = {*options.labels, *(key for key, _ in file.partitions)}
     if not (fields := tuple(name for name in (*sources, *reading.declared.drop) if name not in others)):
         raise UsageError("The schema has only labels. Add the RTP fields to it, or list them in --fields.")

@@ -7,8 +7,8 @@ import pytest
 
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
+from shardwright.schema.cells.numbers import CellProfile
 from shardwright.schema.cells.parse import parse_cells, profile_cells
-from shardwright.schema.cells.profile import CellProfile
 from shardwright.schema.model import Feature
 from shardwright.table.cell_style import CellStyle
 
@@ -113,8 +113,8 @@ def test_a_bad_cell_says_what_to_try(cell, type, words):
 
 def test_booleans_and_labels():
     assert parsed(["True", " no", "1", "0", "NA", None], "bool") == [True, False, True, False, None, None]
-    values, faults = parse(["dog ", "NA", "null", "cta", "1"], "label", names=("cat", "dog", "NA"))
-    assert values == [1, 2, None, None, None]
+    values, faults = parse(["dog ", "NA", "null", "cta", "3", "0"], "label", names=("cat", "dog", "NA"))
+    assert values == [1, 2, None, None, None, 0]
     assert list(faults) == [3, 4]
     assert "'cat'" in faults[3].fix
 

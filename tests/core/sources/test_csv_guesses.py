@@ -10,8 +10,7 @@ import pytest
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
-from shardwright.schema.cells.numbers import FRACTION, INTEGER
-from shardwright.schema.cells.profile import DECIMAL_COMMAS, CellProfile
+from shardwright.schema.cells.numbers import DECIMAL_COMMAS, FRACTION, INTEGER, CellProfile
 from tests.support.text_files import read_files, read_text
 
 NO_SEMICOLON = ",\t|"

@@ -5,13 +5,13 @@ a column is inferred to be numbers only on its own evidence.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwright.errors import DataError
-from shardwright.schema.cells.numbers import BY_POINT, FRACTION, GROUPS, INTEGER, WHOLE
+from shardwright.schema.cells import numbers
+from shardwright.schema.cells.numbers import DECIMAL_COMMAS, GROUPS, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS
-from shardwright.schema.cells.profile import DECIMAL_COMMAS, DOUBTFUL_MARKS, CellProfile
 from shardwright.schema.model import AUTO
 from shardwright.sources.formats.csv.sample import Sample
 from shardwright.sources.model import Reading
@@ -19,6 +19,8 @@ from shardwright.sources.options import ReadOptions, spell
 from shardwright.table.cell_style import CellStyle
 
 _OTHER = {".": ",", ",": "."}
+
+Tallied = tuple[str, CellProfile, CellProfile]
 
 
 class NumberColumn(NamedTuple):
@@ -53,18 +55,19 @@ def candidate_styles(options: ReadOptions) -> tuple[CellStyle, CellStyle]:
     return point, comma
 
 
-def number_types(reading: Reading) -> dict[str, str | None]:
+def _number_types(reading: Reading) -> dict[str, str | None]:
     """Of each column that the schema reads, by its folded name, its type if it may hold numbers."""
     features = reading.declared.features if reading.declared else ()
-    numbers = (f for f in features if f.type == AUTO or (f.type in NUMBER_KINDS and not f.shape))
-    return {f.source.casefold(): None for f in features} | {
-        f.source.casefold(): f.type for f in numbers if f.type != AUTO or not reading.options.all_text
-    }
+    inferred = () if reading.options.all_text else (AUTO,)
+    numeric = (f for f in features if f.type in inferred or (f.type in NUMBER_KINDS and not f.shape))
+    return {f.source.casefold(): None for f in features} | {f.source.casefold(): f.type for f in numeric}
 
 
-def columns_to_tally(sample: Sample, header: Sequence[bytes], reading: Reading) -> tuple[int, ...]:
-    """What is profiled though types are declared: unnamed columns, and numbers that may have separators."""
-    options, delimiter, types = reading.options, sample.grammar.delimiter, number_types(reading)
+def columns_to_tally(sample: Sample, header: Sequence[bytes], reading: Reading) -> Sequence[int]:
+    """Where all types are declared, only unnamed columns, and numbers that may have separators."""
+    if reading.infers:
+        return range(len(header))
+    options, delimiter, types = reading.options, sample.grammar.delimiter, _number_types(reading)
     names = options.columns or [name.decode(errors="replace") for name in header]
     # A name with no ASCII in it may come out empty once it is decoded and stripped.
     named = {place for place, name in enumerate(names) if re.search("[!-~]", name)}
@@ -83,30 +86,30 @@ def columns_to_tally(sample: Sample, header: Sequence[bytes], reading: Reading) 
 class NumberFormat:
     """What a file's columns show together: its `style`, each one's profile in it, and `notices`."""
 
-    def __init__(
-        self, url: str, columns: Sequence[NumberColumn], delimiter: str, options: ReadOptions
-    ) -> None:
+    def __init__(self, url: str, tallied: Iterable[Tallied], delimiter: str, reading: Reading) -> None:
+        options, types = reading.options, _number_types(reading)
+        other = AUTO if reading.infers and not options.all_text else None
+        typed = ((each, types.get(each[0].casefold(), other)) for each in tallied)
+        columns = [NumberColumn(*each, type) for each, type in typed if type]
         self._url, self._columns = url, [column for column in columns if column.point != column.comma]
         self._points = [c for c in self._columns if _is_better(c.point, c.comma)]
         # 192.168.100.200 alone is no sign of a decimal comma, except between semicolons.
-        signs = FRACTION | WHOLE | (BY_POINT if delimiter == ";" else 0)
+        signs = numbers.FRACTION | numbers.WHOLE | (numbers.BY_POINT if delimiter == ";" else 0)
         self._commas = [c for c in self._columns if _is_better(c.comma, c.point) and c.comma.flags & signs]
         self._doubtful = [c for c in self._columns if c.doubtful]
         self._flags: dict[str, int] = {}  # What the columns' profiles gain.
         self.notices: list[str] = []
         use_comma = self._weigh_together() if delimiter == ";" else self._weigh_each(delimiter)
-        self.profiles = {
-            c.name: _flagged(c.comma if use_comma else c.point, self._flags.get(c.name, 0)) for c in columns
-        }
+        chosen = {c.name: c.comma if use_comma else c.point for c in columns}
+        self.profiles = chosen | {name: _flagged(chosen[name], flags) for name, flags in self._flags.items()}
         self.style = candidate_styles(options)[use_comma]
         if options.thousands is None:
             self.style = CellStyle(self.style.decimal, "".join(self._thousands_in_use()))
 
     def _thousands_in_use(self) -> Iterator[str]:
+        numeric = {name: profile for name, profile in self.profiles.items() if profile.is_mostly_numeric}
         for mark in self.style.thousands:
-            grouped = {
-                n: p for n, p in self.profiles.items() if p.flags & GROUPS[mark] and p.is_mostly_numeric
-            }
+            grouped = {name: profile for name, profile in numeric.items() if profile.flags & GROUPS[mark]}
             if sure := [name for name, profile in grouped.items() if not profile.is_in_doubt]:
                 fix = "If it is not, pass --thousands none."
                 self.notices.append(f"in {_named(sure)}, {spell(mark)!r} was read as a thousands mark. {fix}")
@@ -137,7 +140,7 @@ class NumberFormat:
             self._note_both(pointed[0], commas[0])
         grouped = [c for c in doubtful if c.doubtful == ","]
         # What always writes three decimals never writes 980, so that beside 1,250 shows a thousands mark.
-        are_whole = not commas and any(c.comma.flags & INTEGER or c.type == "int64" for c in grouped)
+        are_whole = not commas and any(c.comma.flags & numbers.INTEGER or c.type == "int64" for c in grouped)
         if grouped and not (delimiter == "," and (points or are_whole)):
             if not points:
                 raise self._error(grouped[0])
@@ -150,7 +153,7 @@ class NumberFormat:
     def _lean(self, column: NumberColumn, decimal: str) -> int:
         """Flags for a column whose decimal mark is known only from others. Its declared type must agree."""
         if column.type == AUTO:
-            return DOUBTFUL_MARKS
+            return numbers.DOUBTFUL
         if column.doubtful and (column.doubtful == decimal) == (column.type == "int64"):
             raise self._error(column)
         return 0

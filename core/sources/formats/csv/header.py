@@ -10,18 +10,9 @@ from typing import NamedTuple
 from shardwright.base.limits import MAX_COLUMNS
 from shardwright.errors import DataError, excerpt
 from shardwright.schema.infer.profile import Profile
+from shardwright.sources.formats.csv import sample as sampling
 from shardwright.sources.formats.csv.dialect import too_wide_error
-from shardwright.sources.formats.csv.sample import (
-    MOST_TITLES,
-    Sample,
-    are_numbers,
-    columns_of,
-    has_gap_above,
-    heads_numbers,
-    is_number,
-    is_word,
-    spellings_of,
-)
+from shardwright.sources.formats.csv.sample import are_numbers, columns_of, heads_numbers, is_number, is_word
 from shardwright.sources.formats.text.records import MALFORMED, Record, records
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Reading
@@ -52,7 +43,7 @@ class Header(NamedTuple):
     notices: tuple[str, ...] = ()  # On what was guessed from the file's start.
 
 
-def read_header(head: Head, sample: Sample, reading: Reading) -> Header:
+def read_header(head: Head, sample: sampling.Sample, reading: Reading) -> Header:
     if sample.rows:
         return _FirstRows(head, sample, reading).header()
     width = len(reading.options.columns)
@@ -60,7 +51,7 @@ def read_header(head: Head, sample: Sample, reading: Reading) -> Header:
 
 
 class _FirstRows:
-    def __init__(self, head: Head, sample: Sample, reading: Reading) -> None:
+    def __init__(self, head: Head, sample: sampling.Sample, reading: Reading) -> None:
         self.head, self.sample, self.options = head, sample, reading.options
         self.rows, self.first = sample.rows, sample.rows[0]
         self.declared = reading.declared.sources if reading.declared else frozenset()
@@ -93,10 +84,8 @@ class _FirstRows:
             start = max(record.following for record in (first, *sample.extra_headers, *rules))
             headings = self._headings(rules)
         self._refuse_comments(rows, width)
-        notices = tuple(self._notices(names, present, rules))
-        return Header(
-            names, max(fewest, 1), self._line(first), sample.start + start, present, headings, notices
-        )
+        line, notices = self._line(first), tuple(self._notices(names, present, rules))
+        return Header(names, max(fewest, 1), line, sample.start + start, present, headings, notices)
 
     def _line(self, record: Record) -> int:
         return self.head.line_at(self.sample.start + record.start)
@@ -108,19 +97,17 @@ class _FirstRows:
         options, sample, first = self.options, self.sample, self.first
         is_expected = options.header or (options.header is None and not options.columns)
         if is_expected and not options.header_rows and (at := _later_heading(self.rows)):
-            text, above = excerpt(_decoded(self.rows[at].text)), self._line(self.rows[at]) - 1
-            units = (
-                "" if has_gap_above(self.rows, at) else f"--header-rows {at + 1} to leave it out, as units; "
+            row, units = self.rows[at], f"--header-rows {at + 1} to leave it out, as units; "
+            raise self._error(
+                row,
+                f"this looks like a row of a header: {excerpt(_decoded(row.text))}. Pass "
+                f"{'' if sampling.has_gap_above(self.rows, at) else units}--skip-rows {self._line(row) - 1} "
+                "if it has the names; or --header-rows 1 to keep it as data.",
             )
-            fix = (
-                f"Pass {units}--skip-rows {above} if it has the names; or --header-rows 1 to keep it as data."
-            )
-            raise self._error(self.rows[at], f"this looks like a row of a header: {text}. {fix}")
         present = options.has_more_headers or options.header
         if present is None and options.columns:
-            present = [_decoded(cell).casefold() for cell in first.values] == [
-                *map(str.casefold, options.columns)
-            ]
+            written = [_decoded(cell).casefold() for cell in first.values]
+            present = written == [name.casefold() for name in options.columns]
             if not present and len(first.cells) == len(options.columns) and heads_numbers(self.rows[:11]):
                 fix = "Pass --header to have --columns replace its names, or --no-header if it is data."
                 raise self._error(first, f"this looks like a header, with words above numbers. {fix}")
@@ -160,7 +147,7 @@ class _FirstRows:
 
     def _headings(self, rules: list[Record]) -> tuple[bytes, ...]:
         """What joined files repeat, unless a true row could be the same: one word among words, or numbers."""
-        values, spellings = self.first.values, spellings_of(self.first)
+        values, spellings = self.first.values, sampling.spellings_of(self.first)
         if not (any(map(is_word, values)) if len(values) > 1 else heads_numbers(self.rows[:11])):
             return ()
         delimiter, quote = self.sample.grammar.delimiter.encode(), self.sample.grammar.quote.encode()
@@ -249,8 +236,10 @@ def _decoded(cell: bytes) -> str:
 
 def _later_heading(rows: list[Record]) -> int:
     """The place of a row, below the first, that holds units or the true names. It is 0 where none does."""
-    gaps = [at for at in range(1, min(len(rows), MOST_TITLES + 10)) if has_gap_above(rows, at)]
-    for at, row in enumerate(rows[:-1][1:MOST_TITLES], 1):
+    gaps = [
+        at for at in range(1, min(len(rows), sampling.MOST_TITLES + 10)) if sampling.has_gap_above(rows, at)
+    ]
+    for at, row in enumerate(rows[:-1][1 : sampling.MOST_TITLES], 1):
         if any(map(is_number, row.values)) or row.text.startswith(b"#"):
             continue
         columns = [(cell, below) for cell, below in columns_of(rows[at : at + 11]) if below]

@@ -84,10 +84,8 @@ def are_numbers(cells: Sequence[bytes]) -> bool:
 
 def columns_of(rows: Sequence[Record]) -> list[tuple[bytes, list[bytes]]]:
     """Each value of the first row, with those below it in the rows that have the same cells."""
-    first = rows[0]
-    alike = [
-        row.values for row in rows[1:] if row.filled <= len(first.cells) and first.filled <= len(row.cells)
-    ]
+    first, width = rows[0], len(rows[0].cells)
+    alike = (row.values for row in rows[1:] if row.filled <= width and first.filled <= len(row.cells))
     return [(name, cells) for name, *cells in zip(first.values, *alike, strict=False)]
 
 
@@ -116,10 +114,8 @@ def take_sample(data: bytes, start: int, final: bool, grammar: Grammar, options:
             if max(len(rows), len(sample.rules)) == (_SAMPLE_FOR_QUOTING if in_doubt else _SAMPLE_RECORDS):
                 break
             # Details above a narrow table show only in more rows.
-            is_telling = (
-                len(rows) == _PLAIN_SAMPLE and rows[0].filled > 2 and any(map(is_number, record.values))
-            )
-            if is_telling and not in_doubt and all(len(row.cells) == rows[0].filled for row in rows):
+            may_end = len(rows) == _PLAIN_SAMPLE and not in_doubt and any(map(is_number, record.values))
+            if may_end and all(len(row.cells) == rows[0].filled > 2 for row in rows):
                 break
     if options.skip_rows is None and options.header is not False and (options.header or not options.columns):
         sample.titles = _count_titles(rows)
@@ -133,13 +129,8 @@ def take_sample(data: bytes, start: int, final: bool, grammar: Grammar, options:
 
 def spellings_of(header: Record) -> list[bytes]:
     """As it may come again where files were joined."""
-    delimiter = header.grammar.delimiter.encode()
-    return [
-        header.text,
-        codecs.BOM_UTF8 + header.text,
-        header.text + delimiter,
-        header.text.rstrip(delimiter),
-    ]
+    text, delimiter = header.text, header.grammar.delimiter.encode()
+    return [text, codecs.BOM_UTF8 + text, text + delimiter, text.rstrip(delimiter)]
 
 
 def _underlines(record: Record, above: Record) -> bool:

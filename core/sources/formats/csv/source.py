@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,18 +14,16 @@ from shardwright.base.notices import Notices
 from shardwright.base.pickling import PickledOnce
 from shardwright.base.units import counted
 from shardwright.errors import DataError, excerpt
-from shardwright.schema.cells.numbers import BY_COMMA, BY_POINT, FRACTION, WHOLE
-from shardwright.schema.cells.profile import ALL_TEXT, CellProfile
+from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.table import DUMP
 from shardwright.schema.infer.profile import Profile
-from shardwright.schema.model import AUTO
 from shardwright.sources.formats.csv import decimals
 from shardwright.sources.formats.csv.dialect import sniff
 from shardwright.sources.formats.csv.header import Header, read_header
 from shardwright.sources.formats.csv.totals import LABEL, Total, find_total
 from shardwright.sources.formats.text import chunks as text_chunks
 from shardwright.sources.formats.text import records
-from shardwright.sources.formats.text.chunks import Selection, TextLayout, TextSource, TextSurvey
+from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource, TextSurvey
 from shardwright.sources.formats.text.records import ESCAPES, MALFORMED, NULLS, STRAY, Grammar
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
@@ -36,8 +34,6 @@ from shardwright.table.rows import BadRow, Fault, Rows
 
 _NO_ROW = re.compile(r" *#|//|```|\((?=\d+ rows?\b)")  # The last is how psql and sqlcmd count their rows.
 _SHOWS_DECIMAL = FRACTION | WHOLE | BY_POINT | BY_COMMA
-
-Surveys = Sequence[tuple[Chunk, TextSurvey]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +61,7 @@ class CsvSource(TextSource):
             grammar=grammar._replace(keep_blank=options.keep_blank_rows),
             start=header.start,
             first_line=head.line_at(header.start),
-            tallied=range(width)
-            if reading.infers
-            else decimals.columns_to_tally(sample, header.names, reading),
+            tallied=decimals.columns_to_tally(sample, header.names, reading),
             styles=decimals.candidate_styles(options),
             tail_bytes=0 if options.totals == "keep" else max(512, 64 * width),
             doubts_quotes=options.quote is None and bool(grammar.quote) and width > 1,
@@ -84,16 +78,8 @@ class CsvSource(TextSource):
         text_chunks.refuse_problem(file, layout, whole)
         written = _written_names(file, layout, options)
         names = dict(enumerate(_unique_names(written)))
-        types, other = (
-            decimals.number_types(reading),
-            AUTO if reading.infers and not options.all_text else None,
-        )
-        columns = [
-            decimals.NumberColumn(names[place], point, comma, type)
-            for place, point, comma in zip(layout.tallied, *whole.profiles, strict=True)
-            if (type := types.get(names[place].casefold(), other))
-        ]
-        numbers = decimals.NumberFormat(file.url, columns, layout.grammar.delimiter, options)
+        tallied = zip(map(names.__getitem__, layout.tallied), *whole.profiles, strict=True)
+        numbers = decimals.NumberFormat(file.url, tallied, layout.grammar.delimiter, reading)
         renamed = []
         if layout.header.present or options.columns:
             seen = dict(zip(layout.tallied, whole.profiles[0], strict=True))
@@ -105,20 +91,18 @@ class CsvSource(TextSource):
         is_whole = chunks and layout.tail_bytes and whole.rows < (reading.most_rows or math.inf)
         if is_whole and (total := find_total(chunks, whole.tail, reading)):
             # The file is surveyed again, since the total's label may have made a column text.
-            return self.combine(
-                self._again(surveys, _without(total, surveys[0][0], options), reading), reading
-            )
+            layout = _without(total, surveys[0][0], options)
+            return self.combine(self._again(surveys, layout, reading), reading)
         notices, profiles = Notices(), numbers.profiles
         for notice in (*layout.header.notices, *numbers.notices, *_notices(layout, whole, renamed, options)):
             notices.add_for_file(file.url, notice)
-        inferred = {
-            name: profiles.get(name, ALL_TEXT) if reading.infers else ALL_TEXT for name in names.values()
-        }
+        columns = dict.fromkeys(names.values(), ALL_TEXT)
+        columns |= {name: profiles[name] for name in profiles.keys() & columns if reading.infers}
         guesses = _guesses(found, whole, any(profile.is_in_doubt for profile in profiles.values()))
-        marks = frozenset(
-            (name, found.style.decimal) for name, p in profiles.items() if p.flags & _SHOWS_DECIMAL
+        shown = ((name, found.style.decimal) for name, p in profiles.items() if p.flags & _SHOWS_DECIMAL)
+        return SurveyedFile(
+            chunks, Profile.of_columns(file, columns), notices, guesses, marks=frozenset(shown)
         )
-        return SurveyedFile(chunks, Profile.of_columns(file, inferred), notices, guesses, marks=marks)
 
     def _joined(self, surveys: Surveys, reading: Reading) -> tuple[list[Chunk], TextSurvey, CsvLayout]:
         """A file is a dump if it has \\N, and no backslash that a dump would have escaped."""
@@ -143,9 +127,7 @@ class CsvSource(TextSource):
             faults = selection.add_to(rows, table, layout.style, notices)
             faults |= text_chunks.encoding_faults(rows.columns, layout)
             for index in np.flatnonzero(counts).tolist():
-                faults[index] = _shape_fault(
-                    int(counts[index]), layout.grammar, bool(reading.options.columns)
-                )
+                faults[index] = _shape_fault(int(counts[index]), layout.grammar, reading.options)
             rows = rows.reject(faults)
             rows.rejected = [_with_likely_fix(bad) for bad in rows.rejected]
             yield rows
@@ -249,7 +231,7 @@ def _with_likely_fix(bad: BadRow) -> BadRow:
     return dataclasses.replace(bad, fault=dataclasses.replace(bad.fault, fix=f"{fix} {bad.fault.fix}"))
 
 
-def _shape_fault(count: int, grammar: Grammar, names_given: bool) -> Fault:
+def _shape_fault(count: int, grammar: Grammar, options: ReadOptions) -> Fault:
     if count == MALFORMED:
         fix = "Double the quotes inside it, or pass --escape '\\' or --quote none if the file is written so."
         return Fault("a quoted cell has text after its closing quote", fix=fix)
@@ -257,7 +239,7 @@ def _shape_fault(count: int, grammar: Grammar, names_given: bool) -> Fault:
         fix = f"Put quotes around a cell that holds {spell(grammar.delimiter)!r}, or check --delimiter."
     else:
         fix = "Add the missing cells, put quotes around a cell that holds a line break, or remove the line."
-    if names_given:
+    if options.columns:
         fix += " --columns names every column; to keep only some, list them in a schema."
-    expected = f"expected {counted(grammar.width, 'cell')}{', as in --columns' if names_given else ''}"
+    expected = f"expected {counted(grammar.width, 'cell')}{', as in --columns' if options.columns else ''}"
     return Fault(expected, found=f"{count:,}", fix=fix)

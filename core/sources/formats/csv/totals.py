@@ -47,9 +47,8 @@ def find_total(chunks: Sequence[Chunk], tail: bytes, reading: Reading) -> Total 
     is_cut = len(tail) < chunks[-1].end - chunks[0].start
     lines = [line for line in tail.splitlines()[is_cut:] if line.strip(f'{grammar.delimiter}" \t'.encode())]
     last = [row for line in lines[-2 * _LAST_ROWS :] if (row := _row(line, grammar, style))]
-    suspects = [
-        ([row], 0) for row in [_row(layout.labelled_first, grammar, style)] if row and row.is_labelled
-    ]
+    first = _row(layout.labelled_first, grammar, style)
+    suspects = [([first], 0)] if first and first.is_labelled else []
     suspects += [(last, at) for at in range(len(last))[-_LAST_ROWS:] if last[at].is_labelled]
     if last and not last[-1].is_labelled and _may_be_sums(last[-1], last[:-1], chunks[0].file_rows):
         suspects.append((last, len(last) - 1))

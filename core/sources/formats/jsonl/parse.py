@@ -123,7 +123,7 @@ def parse_lines(
     places = [place for place, line in enumerate(lines) if line and not line.isspace()]
     texts = lines if len(places) == len(lines) else [lines[place] for place in places]
     numbers = np.arange(first_row, first_row + len(texts))
-    line_numbers = np.array(places, np.int64) + first_line
+    on_lines = np.array(places, np.int64) + first_line
 
     def raw(number: int) -> str:
         return texts[number - first_row].rstrip(b"\r").decode(errors="backslashreplace")
@@ -135,13 +135,11 @@ def parse_lines(
         is_good = np.array([not isinstance(result, Fault) for result in results], bool)
         for index in np.flatnonzero(~is_good).tolist():
             number = first_row + index
-            bad.append(BadRow(file.url, number, int(line_numbers[index]), results[index], raw(number)))
+            bad.append(BadRow(file.url, number, int(on_lines[index]), results[index], raw(number)))
         objects = [result for result in results if not isinstance(result, Fault)]
-        numbers, line_numbers = numbers[is_good], line_numbers[is_good]
+        numbers, on_lines = numbers[is_good], on_lines[is_good]
     most_cells = BATCH_CELLS if len(lines) > 1 else _ROW_CELLS
-    rows = rows_from_dicts(
-        objects, numbers, file, line_numbers, raw=raw, nesting=nesting, most_cells=most_cells
-    )
+    rows = rows_from_dicts(objects, numbers, file, on_lines, raw=raw, nesting=nesting, most_cells=most_cells)
     rows.rejected = sorted(bad + rows.rejected, key=lambda row: row.row)
     return rows
 

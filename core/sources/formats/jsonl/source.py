@@ -149,11 +149,8 @@ def _batch(file: InputFile, data: memoryview, row: int, line: int, nesting: Nest
         if scanned.columns is not None:
             numbers = np.arange(row, row + len(scanned.starts))
             raw = functools.partial(_raw, data, scanned.starts, row)
-            return (
-                Rows(scanned.columns, numbers, file, line + scanned.places, raw=raw),
-                scanned.size,
-                scanned.lines,
-            )
+            rows = Rows(scanned.columns, numbers, file, line + scanned.places, raw=raw)
+            return rows, scanned.size, scanned.lines
         most_lines = scanned.lines + _FEW_LINES
     text = bytes(data[: _line_end(data, _CAREFUL_BYTES)]).removesuffix(b"\n")
     lines = text.split(b"\n", most_lines)[:most_lines]

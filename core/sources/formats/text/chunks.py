@@ -6,7 +6,6 @@ is checked against where the previous chunk ended. A wrong guess costs a second 
 
 import dataclasses
 import functools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,24 +15,14 @@ import pyarrow as pa
 from shardwright import _kernel
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt
+from shardwright.schema.cells.numbers import ALL_TEXT, CellProfile
 from shardwright.schema.cells.parse import MARKER_NOTICE, NUMBER_KINDS, number_faults
-from shardwright.schema.cells.profile import ALL_TEXT, CellProfile
 from shardwright.schema.cells.table import AS_TEXT, CellTable, Edges, Tallies, not_utf8
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.compression import changed_error
-from shardwright.sources.formats.text import records
+from shardwright.sources.formats.text import records, stream
 from shardwright.sources.formats.text.records import END, FAULT, LINE, NULLS, START, Grammar, find_cells
-from shardwright.sources.formats.text.stream import (
-    HEAD_BYTES,
-    OVERHANG,
-    TO_THE_END,
-    UTF8,
-    Head,
-    LongRecordError,
-    TextForm,
-    problem_error,
-    read_blocks,
-)
+from shardwright.sources.formats.text.stream import OVERHANG, TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import without
@@ -44,7 +33,6 @@ from shardwright.table.rows import Fault, Faults, Rows
 BATCH_BYTES = 4 << 20
 
 _BYTES_PER_COLUMN = 8 << 10  # Each column of a batch has a fixed cost, so wide batches are larger.
-_LINE_BREAK = re.compile(rb"\r\n?|\n")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,18 +78,20 @@ class TextSurvey:
         self.tail = (self.tail + more.tail)[-layout.tail_bytes :]
 
 
+Surveys = Sequence[tuple[Chunk, TextSurvey]]
+
+
 class TextSource(Source):
     def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
         return survey_text(chunk, reading)
 
-    def combine(self, surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading) -> SurveyedFile:
+    def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
         file, layout = surveys[0][0].file, surveys[0][0].layout
         chunks, whole = join_surveys(surveys, reading)
         refuse_problem(file, layout, whole)
         profile = Profile.of_columns(file, dict.fromkeys(layout.columns, ALL_TEXT))
-        return SurveyedFile(
-            with_layout(chunks, layout, whole), profile, guesses={"encoding": layout.form.encoding}
-        )
+        guesses = {"encoding": layout.form.encoding}
+        return SurveyedFile(with_layout(chunks, layout, whole), profile, guesses=guesses)
 
 
 class LinesSource(TextSource):
@@ -144,13 +134,11 @@ def survey_text(chunk: Chunk, reading: Reading, start: int | None = None) -> Tex
                 tallies.add(dataclasses.replace(table, nulls=True) if signs & NULLS else table)
             counts = (scan.rows, scan.lines, scan.blanks, scan.repeats, scan.problem)
             tail = bytes(text[-layout.tail_bytes :]) if layout.tail_bytes else b""
-            found = TextSurvey(
-                survey.end, survey.end + scan.size, *counts, signs, _kernel.is_utf8(text), tail
-            )
-            survey.extend(found, layout)
+            is_utf8, end = _kernel.is_utf8(text), survey.end + scan.size
+            survey.extend(TextSurvey(survey.end, end, *counts, signs, is_utf8, tail), layout)
             if survey.problem or survey.rows == reading.most_rows:
                 break
-    except LongRecordError:
+    except stream.LongRecordError:
         survey.problem = records.TOO_LONG
     survey.profiles = tallies.profiles()
     return survey
@@ -159,17 +147,17 @@ def survey_text(chunk: Chunk, reading: Reading, start: int | None = None) -> Tex
 def _guess_start(chunk: Chunk) -> int:
     """The next line's start, unless the text after it makes more sense as the inside of a quoted cell."""
     grammar = chunk.layout.grammar
-    with chunk.layout.form.open(chunk.file, chunk.start - 1) as stream:
-        data = stream.read(min(HEAD_BYTES, OVERHANG + chunk.end - chunk.start))
-        while not (found := _LINE_BREAK.search(data, 0, len(data) - 1)):
-            if len(data) > chunk.end - chunk.start or not (more := stream.read(3 * len(data))):
+    with chunk.layout.form.open(chunk.file, chunk.start - 1) as text:
+        data = text.read(min(stream.HEAD_BYTES, OVERHANG + chunk.end - chunk.start))
+        while not (found := records.LINE_END.search(data, 0, len(data) - 1)):
+            if len(data) > chunk.end - chunk.start or not (more := text.read(3 * len(data))):
                 return chunk.end
             data += more
         start, data = chunk.start - 1 + found.end(), data[found.end() :]
         if not grammar.quote:
             return start
         for size in (0, 1 << 20):
-            data += stream.read(size)
+            data += text.read(size)
             scan, places, _ = find_cells(data, grammar, False, len(data))
             if scan.rows and not scan.problem and not places[:, FAULT].any():
                 break
@@ -181,9 +169,7 @@ def _guess_start(chunk: Chunk) -> int:
     return start
 
 
-def join_surveys(
-    surveys: Sequence[tuple[Chunk, TextSurvey]], reading: Reading
-) -> tuple[list[Chunk], TextSurvey]:
+def join_surveys(surveys: Surveys, reading: Reading) -> tuple[list[Chunk], TextSurvey]:
     """The exact chunks, and the survey of the whole file as far as its first problem."""
     first = surveys[0][0]
     layout = first.layout
@@ -207,7 +193,7 @@ def join_surveys(
 
 def refuse_problem(file: InputFile, layout: TextLayout, whole: TextSurvey) -> None:
     if whole.problem:
-        raise problem_error(file, layout.first_line + whole.lines, whole.problem)
+        raise stream.problem_error(file, layout.first_line + whole.lines, whole.problem)
 
 
 def with_layout(chunks: list[Chunk], layout: TextLayout, whole: TextSurvey) -> list[Chunk]:
@@ -222,11 +208,9 @@ def read_cell_batches(
     """Rows with no columns yet, their cells, and the scanner's faults. Batches suit this many columns."""
     layout: TextLayout = chunk.layout
     size = min(max(BATCH_BYTES, columns * _BYTES_PER_COLUMN), 4 * BATCH_BYTES)
-    row, line, missing = chunk.first_row, chunk.first_line, _missing(reading)
+    row, line, grammar, missing = chunk.first_row, chunk.first_line, layout.grammar, _missing(reading)
     for block in read_blocks(layout.form, chunk.file, chunk.start, chunk.end, size):
-        scan, places, table = find_cells(
-            block.data, layout.grammar, block.final, block.stop, missing, columns
-        )
+        scan, places, table = find_cells(block.data, grammar, block.final, block.stop, missing, columns)
         if scan.problem or row + scan.rows > chunk.first_row + chunk.rows:
             raise changed_error(chunk.file)
         if scan.rows:
@@ -285,7 +269,7 @@ def encoding_faults(columns: dict[str, pa.Array], layout: TextLayout) -> Faults:
 
 def _raw(data: memoryview, places: Edges, first_row: int, row: int) -> str:
     place = places[row - first_row]
-    return str(data[place[START] : place[END]], UTF8, "backslashreplace")
+    return str(data[place[START] : place[END]], "utf-8", "backslashreplace")
 
 
 def _missing(reading: Reading) -> tuple[bytes, ...]:

@@ -30,7 +30,7 @@ START, END, LINE, FAULT = range(4)  # What is kept of a row. Its fault is 0, MAL
 
 _EDGE_SLACK = 128
 _MOST_ROWS, _MOST_CELLS = 1 << 17, 1 << 23
-_SEARCH_BYTES = 4096
+LINE_END = re.compile(rb"\r\n?|\n")
 _NUMBER = re.compile(rb"[-+]?[\d.]+")
 _NUMBER_OR_GAP = re.compile(rb'(?i)"?([-+]?[\d.,]*|n/?a|nan|null|none)"?')
 _FITTING = 0.9  # A few of the rows may be ragged.
@@ -178,13 +178,8 @@ def count_lines(text: bytes) -> int:
 
 def _line_end(data: bytes, start: int) -> tuple[int, int]:
     """Where the line from `start` ends, and where the next starts."""
-    for at in range(start, len(data), _SEARCH_BYTES):
-        feed = data.find(b"\n", at, at + _SEARCH_BYTES)
-        if (end := data.find(b"\r", at, at + _SEARCH_BYTES if feed < 0 else feed)) >= 0:
-            return end, end + 1 + data.startswith(b"\n", end + 1)
-        if feed >= 0:
-            return feed, feed + 1
-    return len(data), len(data)
+    found = LINE_END.search(data, start)
+    return found.span() if found else (len(data), len(data))
 
 
 @functools.cache

@@ -10,13 +10,8 @@ import pyarrow as pa
 
 from shardwright.base.limits import MAX_RECORD_BYTES
 from shardwright.errors import DataError
-from shardwright.sources.formats.compression import (
-    FileRange,
-    Pieces,
-    detect_compression,
-    open_decompressed,
-    rewritten,
-)
+from shardwright.sources.formats import compression
+from shardwright.sources.formats.compression import FileRange, Pieces, open_decompressed, rewritten
 from shardwright.sources.formats.text.records import BROKEN, SWALLOWED, TOO_LONG, UNCLOSED, count_lines
 from shardwright.table.files import InputFile
 
@@ -52,14 +47,14 @@ codecs.register_error(_UNDEFINED, lambda error: ("\udcff", getattr(error, "end")
 class TextForm:
     """How a file holds its text. Offsets count the bytes that `open` gives."""
 
-    compression: str | None
+    is_compressed: bool
     encoding: str
     bom_bytes: int
     rewrite: Callable[[BinaryIO, str], Pieces] | None = None  # Takes the text as UTF-8, and the file's URL.
 
     @property
     def is_seekable(self) -> bool:
-        return not self.compression and self.encoding == UTF8 and not self.rewrite
+        return not self.is_compressed and self.encoding == UTF8 and not self.rewrite
 
     def open(self, file: InputFile, start: int) -> Any:
         if self.is_seekable:
@@ -89,14 +84,14 @@ class Head:
         self.file = file
         with FileRange(file) as plain:
             data = plain.read(min(file.size, HEAD_BYTES)) or b""
-        if compression := detect_compression(data):
+        if codec := compression.detect_compression(data):
             with open_decompressed(file) as stream:
                 data = stream.read(HEAD_BYTES)
         elif data and file.url.lower().endswith(_HAS_NO_MAGIC):
             raise DataError(f"{file.url} is {_COMPRESSED}.")
         encoding = f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding or UTF8
         bom = next(filter(data.startswith, _BOMS), b"")
-        self.form = TextForm(compression, _BOMS.get(bom, encoding), len(bom))
+        self.form = TextForm(bool(codec), _BOMS.get(bom, encoding), len(bom))
         self.data, self.final = data[len(bom) :], len(data) < HEAD_BYTES
         if self.form.encoding != UTF8:
             self._read(HEAD_BYTES)
