@@ -13,10 +13,14 @@ _Grammar: TypeAlias = tuple[int, int, int, bool, bool]  # Delimiter, quote, esca
 _Cells: TypeAlias = tuple[_Buffer, _Buffer, int, int, bool, int, int, bool, bool, bytes, _Buffer]
 _DecodePlan = NewType("_DecodePlan", object)
 
-def crc32c(data: _Buffer, use_tables: bool = False, /) -> int: ...
+def crc32c(data: _Buffer, use_tables: bool = False, /) -> int:
+    """Unmasked."""
+
 def encode(
     columns: list[ColumnBuffers], first_row: int, out: _Buffer, ends: _Buffer, signature: int = 0, /
-) -> int: ...
+) -> int:
+    """Gives how many rows fitted, and notes where each record ends."""
+
 def expand(
     keys: list[tuple[bytes, int]],
     signature: int,
@@ -26,26 +30,48 @@ def expand(
     out: _Buffer,
     ends: _Buffer,
     /,
-) -> int: ...
-def gather(source: _Buffer, starts: _Buffer, sizes: _Buffer, out: _Buffer, /) -> None: ...
-def mix_keys(keys: _Buffer, /) -> None: ...
-def mix_values(keys: _Buffer, present: _Buffer, offsets: _Buffer, data: _Buffer, /) -> None: ...
-def order_keys(keys: _Buffer, order: _Buffer, scratch: _Buffer, /) -> None: ...
+) -> int:
+    """Frames compact records, and gives how many fitted."""
+
+def gather(source: _Buffer, starts: _Buffer, sizes: _Buffer, out: _Buffer, /) -> None:
+    """Copies records, one after another."""
+
+def mix_keys(keys: _Buffer, /) -> None:
+    """A step of SplitMix64 for each, in place."""
+
+def mix_values(keys: _Buffer, present: _Buffer, offsets: _Buffer, data: _Buffer, /) -> None:
+    """Hashes a column into the keys."""
+
+def order_keys(keys: _Buffer, order: _Buffer, scratch: _Buffer, /) -> None:
+    """A stable argsort of uint64."""
+
 def find_frames(data: bytes, check_payloads: bool, /) -> tuple[bytes, bytes]:
     """As int64s: the offsets of the leading whole frames and their end, and the numbers of the damaged."""
 
 def only_payload(data: bytes, check: bool, /) -> bytes | None:
     """None unless `data` is exactly one sound frame."""
 
-def decode_plan(fields: tuple[tuple[str, int, int, str | None], ...], /) -> _DecodePlan: ...
-def decode_columns(plan: _DecodePlan, buffers: tuple[bytes, ...], places: _Buffer, /) -> list[Any] | None: ...
-def decode_row(plan: _DecodePlan, blank: dict[str, Any], payload: bytes, /) -> dict[str, Any] | None: ...
-def survey_keys(data: bytes, places: _Buffer, /) -> dict[str, tuple[int, int, int, int, bool]] | None: ...
+def decode_plan(fields: tuple[tuple[str, int, int, str | None], ...], /) -> _DecodePlan:
+    """Takes the key, dtype, length and flag of each field."""
+
+def decode_columns(plan: _DecodePlan, buffers: tuple[bytes, ...], places: _Buffer, /) -> list[Any] | None:
+    """Each key's presence, row offsets, values and value offsets. None for an unusual encoding."""
+
+def decode_row(plan: _DecodePlan, blank: dict[str, Any], payload: bytes, /) -> dict[str, Any] | None:
+    """A filled copy of `blank`. None for an unusual encoding."""
+
+def survey_keys(data: bytes, places: _Buffer, /) -> dict[str, tuple[int, int, int, int, bool]] | None:
+    """Each key's kinds, filled and empty counts, longest list and whether it is binary."""
+
 def fill_strings(objects: _Buffer, values: _Buffer, offsets: _Buffer, as_text: bool, /) -> None: ...
-def string_crcs(values: _Buffer, offsets: _Buffer, /) -> bytearray: ...
+def string_crcs(values: _Buffer, offsets: _Buffer, /) -> bytearray:
+    """Each value's masked CRC-32C, as uint32."""
+
 def add_tokens(
     slots: _Buffer, seed: int, values: _Buffer, offsets: _Buffer, counts: _Buffer, sums: _Buffer, /
-) -> None: ...
+) -> None:
+    """Adds each count to the first of its equals."""
+
 def visit_indices(
     indices: _Buffer,
     validity: _Buffer | None,
@@ -54,7 +80,9 @@ def visit_indices(
     by_index: _Buffer,
     out: _Buffer = ...,
     /,
-) -> None: ...
+) -> None:
+    """Counts each index or, with `out`, looks each up."""
+
 def find_tokens(
     slots: _Buffer,
     seed: int,
@@ -64,9 +92,13 @@ def find_tokens(
     sought_offsets: _Buffer,
     places: _Buffer,
     /,
-) -> None: ...
+) -> None:
+    """A place is -1 where the token is not there."""
+
 def is_utf8(data: _Buffer, /) -> bool: ...
-def weigh_backslashes(data: _Buffer, delimiter: int, quote: int, /) -> int: ...
+def weigh_backslashes(data: _Buffer, delimiter: int, quote: int, /) -> int:
+    """Tells what the backslashes of some text precede."""
+
 def scan_records(
     data: _Buffer,
     grammar: _Grammar,
@@ -79,10 +111,14 @@ def scan_records(
     places: _Buffer = ...,
     edges: _Buffer = ...,
     /,
-) -> tuple[int, int, int, int, int, int]: ...
+) -> tuple[int, int, int, int, int, int]:
+    """Counts the records of delimited text, or finds their cells."""
+
 def split_spans(
     data: _Buffer, spans: _Buffer, delimiter: int, width: int, faults: _Buffer, edges: _Buffer, /
-) -> None: ...
+) -> None:
+    """Finds the cells inside spans of text."""
+
 def arrange_pairs(
     data: _Buffer,
     spans: _Buffer,
@@ -94,15 +130,30 @@ def arrange_pairs(
     faults: _Buffer,
     seen: _Buffer,
     /,
-) -> int: ...
-def tally_cells(cells: _Cells, first: _Marks, second: _Marks, tallies: _Buffer, /) -> None: ...
+) -> int:
+    """Rewrites lines of key-value pairs as a cell for each key."""
+
+def tally_cells(cells: _Cells, first: _Marks, second: _Marks, tallies: _Buffer, /) -> None:
+    """Adds what some columns hold to their tallies, for two sets of marks."""
+
 def convert_cells(
     cells: _Cells, kinds: bytes, marks: _Marks, markers: bool, allocate: Callable[[int], _Buffer], /
-) -> tuple[Any, list[tuple[int, int, int, int, int, int]]]: ...
+) -> tuple[Any, list[tuple[int, int, int, int, int, int]]]:
+    """Writes some columns as Arrow buffers of text or numbers."""
+
 def scan_json(
     data: _Buffer, most_depth: int, most_cells: int, /
-) -> tuple[int, int, bytes, bytes, list[tuple[int, str | None, int, bool, list[Any]]]]: ...
-def row_at(blank: dict[str, None], columns: list[list[Any]], index: int, /) -> dict[str, Any]: ...
-def plain_size(row: object, /) -> int: ...
-def transposed(rows: tuple[Any, ...], width: int, /) -> list[list[Any]] | None: ...
-def plain_column(values: list[Any], /) -> tuple[type, bytes, bytes, bytes] | None: ...
+) -> tuple[int, int, bytes, bytes, list[tuple[int, str | None, int, bool, list[Any]]]]:
+    """The bytes and lines that were read, each row's start and line, and the nodes."""
+
+def row_at(blank: dict[str, None], columns: list[list[Any]], index: int, /) -> dict[str, Any]:
+    """A dict with the keys of `blank`."""
+
+def plain_size(row: object, /) -> int:
+    """The length of its texts, or -1 unless it is a dict of plain, unchanging values."""
+
+def transposed(rows: tuple[Any, ...], width: int, /) -> list[list[Any]] | None:
+    """A list for each key, or None unless all are dicts with the same keys."""
+
+def plain_column(values: list[Any], /) -> tuple[type, bytes, bytes, bytes] | None:
+    """Their one type of int, float and str, and Arrow's three buffers."""

@@ -1,6 +1,5 @@
 /* A table of cells that still lie in their text. See schema/cells/table.py. */
-#ifndef SHARDWRIGHT_CELL_TABLE_H
-#define SHARDWRIGHT_CELL_TABLE_H
+#pragma once
 
 #include "numbers.h"
 
@@ -113,10 +112,7 @@ typedef struct {
     size_t count;
 } Request;
 
-static void close_request(Request *r) {
-    PyBuffer_Release(&r->data), PyBuffer_Release(&r->edges), PyBuffer_Release(&r->markers),
-        PyBuffer_Release(&r->columns);
-}
+static void close_request(Request *r) { RELEASE(&r->data, &r->edges, &r->markers, &r->columns); }
 
 static size_t column_of(const Request *r, size_t index) {
     return load32((uint8_t *)r->columns.buf + 4 * index);
@@ -141,5 +137,3 @@ static bool open_request(PyObject *fields, Request *r) {
     if (!sound) close_request(r), PyErr_SetString(PyExc_ValueError, "the table of cells is out of range");
     return sound;
 }
-
-#endif

@@ -41,7 +41,7 @@ static inline uint64_t stops_from(Scanner *s, size_t at, bool with_delimiters) {
         int quote = s->quote < 0 ? '\n' : s->quote, escape = s->escape < 0 ? '\n' : s->escape;
         int delimiter = s->delimiter;
         uint64_t stops = 0, delimiters = 0;
-        for (int i = 0; i < WINDOW; i += LANE) {
+        for (int i = 0; i < WINDOW; i += VECTOR) {
             stops |= find_any(bytes + i, '\n', '\r', quote, escape) << i;
             if (with_delimiters) delimiters |= find_byte(bytes + i, delimiter) << i;
         }
@@ -94,7 +94,7 @@ static size_t skip_long_text(const Scanner *s, size_t at, size_t *lines) {
     size_t feed_count = 0;
     for (; s->size - at >= WINDOW; at += WINDOW) {
         uint64_t quotes = 0, feeds = 0, returns = 0;
-        for (int i = 0; i < WINDOW; i += LANE) {
+        for (int i = 0; i < WINDOW; i += VECTOR) {
             quotes |= find_byte(data + at + i, quote) << i;
             feeds |= find_byte(data + at + i, '\n') << i;
             returns |= find_byte(data + at + i, '\r') << i;
@@ -143,7 +143,7 @@ static inline Outcome skip_quoted(Scanner *s, size_t *position, Record *record, 
 static inline size_t skip_short_cells(const Scanner *s, size_t at, uint8_t *edges, size_t *cells) {
     if (s->escape >= 0 || s->size - at < WINDOW || s->data[at] != s->quote) return 0;
     uint64_t quotes = 0, delimiters = 0, breaks = 0;
-    for (int i = 0; i < WINDOW; i += LANE) {
+    for (int i = 0; i < WINDOW; i += VECTOR) {
         quotes |= find_byte(s->data + at + i, s->quote) << i;
         delimiters |= find_byte(s->data + at + i, s->delimiter) << i;
         breaks |= find_any(s->data + at + i, '\n', '\r', '\n', '\r') << i;
@@ -259,8 +259,7 @@ static size_t rows_that_fit(const Py_buffer *edges, size_t width) {
     return count < EDGE_SLACK ? 0 : (count - EDGE_SLACK) / (width + 1);
 }
 
-static HOT PyObject *scan_records(PyObject *self, PyObject *args) {
-    (void)self;
+HOT EXPORTED(scan_records, args) {
     Scanner s = {0};
     Py_buffer data, records = {0}, edges = {0};
     const char *headings;
@@ -300,15 +299,12 @@ static HOT PyObject *scan_records(PyObject *self, PyObject *args) {
             Py_BuildValue("nnnnni", (Py_ssize_t)rows, (Py_ssize_t)at, (Py_ssize_t)lines, (Py_ssize_t)blanks,
                           (Py_ssize_t)repeats, outcome > INCOMPLETE ? outcome - INCOMPLETE : 0);
     }
-    PyBuffer_Release(&data);
-    if (records.obj) PyBuffer_Release(&records);
-    if (edges.obj) PyBuffer_Release(&edges);
+    RELEASE(&data, &records, &edges);
     return result;
 }
 
 /* Splits each span of the text, given as a start and an end, into cells that have no quotes. */
-static PyObject *split_spans(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(split_spans, args) {
     Scanner s = {.quote = -1, .escape = -1};
     Py_buffer data, spans, faults, edges;
     Py_ssize_t width;
@@ -335,16 +331,6 @@ static PyObject *split_spans(PyObject *self, PyObject *args) {
         Py_END_ALLOW_THREADS
         if (row < rows) PyErr_SetString(PyExc_ValueError, "a span or a buffer is out of range");
     }
-    PyBuffer_Release(&data), PyBuffer_Release(&spans), PyBuffer_Release(&faults), PyBuffer_Release(&edges);
+    RELEASE(&data, &spans, &faults, &edges);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
-
-PyMethodDef cells_methods[] = {
-    {"scan_records", scan_records, METH_VARARGS, "Count the records of delimited text, or find their cells."},
-    {"split_spans", split_spans, METH_VARARGS, "Find the cells inside spans of text."},
-    {"arrange_pairs", arrange_pairs, METH_VARARGS,
-     "Rewrite lines of key-value pairs as a cell for each key."},
-    {"weigh_backslashes", weigh_backslashes, METH_VARARGS, "Tell what the backslashes of some text precede."},
-    {"is_utf8", is_utf8, METH_VARARGS, "Whether some bytes are valid UTF-8."},
-    {NULL, NULL, 0, NULL},
-};

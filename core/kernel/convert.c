@@ -46,7 +46,7 @@ static size_t unescape(const Table *t, Cell cell, uint8_t *to) {
 static inline bool has_no_escapes(const Table *t, Cell cell) {
     uint64_t found = 0;
     int escape = t->escape < 0 ? t->quote : t->escape;
-    for (int i = 0; i < OVERRUN; i += LANE)
+    for (int i = 0; i < OVERRUN; i += VECTOR)
         found |= find_any(cell.at + i, t->quote, escape, t->quote, escape) << i;
     return !(found & ((1U << cell.size) - 1));
 }
@@ -206,8 +206,7 @@ static PyObject *fill_arena(Request *r, Marks marks, bool markers, uint32_t *siz
     return result;
 }
 
-static PyObject *convert_cells(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(convert_cells, args) {
     PyObject *fields, *allocate, *result = NULL;
     const char *kinds;
     Py_ssize_t kind_count;
@@ -232,8 +231,3 @@ static PyObject *convert_cells(PyObject *self, PyObject *args) {
     free(outputs), free(sizes), close_request(&r);
     return result;
 }
-
-PyMethodDef convert_methods[] = {
-    {"convert_cells", convert_cells, METH_VARARGS, "Write some columns as Arrow buffers of text or numbers."},
-    {NULL, NULL, 0, NULL},
-};

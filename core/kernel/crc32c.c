@@ -82,7 +82,7 @@ uint32_t masked_crc32c(const uint8_t *data, size_t size) {
     return (crc >> 15 | crc << 17) + 0xa282ead8;
 }
 
-static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(crc32c, args) {
     Py_buffer data;
     int use_tables = 0;
     if (!PyArg_ParseTuple(args, "y*|p", &data, &use_tables)) return NULL;
@@ -90,8 +90,3 @@ static PyObject *py_crc32c(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&data);
     return PyLong_FromUnsignedLong(crc);
 }
-
-PyMethodDef crc32c_methods[] = {
-    {"crc32c", py_crc32c, METH_VARARGS, "crc32c(data, use_tables=False) -> the unmasked CRC-32C"},
-    {NULL, NULL, 0, NULL},
-};

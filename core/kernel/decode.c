@@ -2,7 +2,6 @@
  *
  * Only the regular encoding is decoded here: each key once, numbers packed, no unknown fields. For
  * anything else, damaged or merely unusual, a function returns None, and protobuf gives the verdict. */
-#include "buffer.h"
 #include "wire.h"
 
 /* ---- The plan: which keys to decode, and as what ---- */
@@ -48,7 +47,7 @@ static void free_plan(PyObject *capsule) {
     free(plan);
 }
 
-static PyObject *decode_plan(PyObject *Py_UNUSED(module), PyObject *description) {
+EXPORTED(decode_plan, description) {
     Py_ssize_t count = PyTuple_Size(description);
     if (count < 0) return NULL;
     Plan *plan = calloc(1, sizeof *plan + (size_t)count * sizeof(Field));
@@ -220,7 +219,7 @@ static void hand_over(Column *column, PyObject **list) {
     }
 }
 
-static PyObject *decode_columns(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(decode_columns, args) {
     PyObject *capsule, *sources, *result = NULL;
     Py_buffer places;
     if (!PyArg_ParseTuple(args, "OO!y*", &capsule, &PyTuple_Type, &sources, &places)) return NULL;
@@ -309,7 +308,7 @@ static bool fill_row(PyObject *row, PyObject *blank, const Plan *plan, Span feat
     return true;
 }
 
-static PyObject *decode_row(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(decode_row, args) {
     PyObject *capsule, *blank;
     const uint8_t *data;
     Py_ssize_t size;
@@ -322,13 +321,3 @@ static PyObject *decode_row(PyObject *Py_UNUSED(module), PyObject *args) {
     PyErr_Clear();
     Py_RETURN_NONE;
 }
-
-PyMethodDef decode_methods[] = {
-    {"decode_plan", decode_plan, METH_O, "decode_plan(((key, dtype, length, flag), ...)) -> a plan"},
-    {"decode_columns", decode_columns, METH_VARARGS,
-     "decode_columns(plan, buffers, places) -> present, row offsets, values and value offsets of each key, "
-     "or None"},
-    {"decode_row", decode_row, METH_VARARGS,
-     "decode_row(plan, blank, payload) -> a filled copy of blank, or None"},
-    {NULL, NULL, 0, NULL},
-};

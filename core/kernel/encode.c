@@ -276,7 +276,7 @@ static bool read_column(PyObject *description, size_t rows, Column *column, Py_b
     return true;
 }
 
-static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(encode, args) {
     PyObject *descriptions, *result = NULL;
     Py_ssize_t start;
     Py_buffer out, ends;
@@ -312,13 +312,6 @@ static PyObject *py_encode(PyObject *Py_UNUSED(module), PyObject *args) {
     free(heads);
     free(views);
     free(columns);
-    PyBuffer_Release(&out);
-    PyBuffer_Release(&ends);
+    RELEASE(&out, &ends);
     return result;
 }
-
-PyMethodDef encode_methods[] = {
-    {"encode", py_encode, METH_VARARGS,
-     "encode(columns, first_row, out, ends, signature=0) -> how many rows fitted"},
-    {NULL, NULL, 0, NULL},
-};

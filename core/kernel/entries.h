@@ -8,10 +8,9 @@
  * bytes value. In a short entry every length fits a byte, so all but its value follows from its column
  * and the value's size. A compact record leaves all that out. core/example/compact.py has its layout.
  */
-#ifndef SHARDWRIGHT_ENTRIES_H
-#define SHARDWRIGHT_ENTRIES_H
+#pragma once
 
-#include "bits.h"
+#include "kernel.h"
 
 enum { BYTES_LIST = 0x0a, FLOAT_LIST = 0x12, INT64_LIST = 0x1a }; /* Their tags in a Feature. */
 enum { SHORT_ENTRY = 129, HEAD_BYTES = 10, SHORT_KEY = 92, COPY = 16, SHORT_REACH = 2 * SHORT_ENTRY };
@@ -95,5 +94,3 @@ static inline uint8_t *put_field(uint8_t *out, int tag, size_t length) {
 }
 
 static inline size_t field_size(size_t length) { return 1 + varint_size(length) + length; }
-
-#endif

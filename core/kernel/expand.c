@@ -1,4 +1,4 @@
-/* Compact records back to framed ones, gathered into one run. */
+/* Copies scattered records into one run: as they are, or from their compact form back to frames. */
 #include "entries.h"
 #include "wire.h"
 
@@ -90,7 +90,7 @@ static bool read_heads(PyObject *keys, Head *heads, size_t count) {
     return true;
 }
 
-static PyObject *py_expand(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(expand, args) {
     PyObject *keys;
     Columns columns;
     Py_buffer source, starts, sizes, out, ends;
@@ -113,13 +113,36 @@ static PyObject *py_expand(PyObject *Py_UNUSED(module), PyObject *args) {
         if (done < 0) PyErr_SetString(PyExc_ValueError, "a record does not fit its buffer or its columns");
     }
     free(heads);
-    Py_buffer *views[] = {&source, &starts, &sizes, &out, &ends};
-    for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
+    RELEASE(&source, &starts, &sizes, &out, &ends);
     return done < 0 ? NULL : PyLong_FromSsize_t(done);
 }
 
-PyMethodDef expand_methods[] = {
-    {"expand", py_expand, METH_VARARGS,
-     "expand(keys_and_kinds, signature, source, starts, sizes, out, ends) -> how many records fitted"},
-    {NULL, NULL, 0, NULL},
-};
+static bool gather(const Py_buffer *source, const uint8_t *starts, const uint8_t *sizes, size_t count,
+                   const Py_buffer *out) {
+    const uint8_t *data = source->buf;
+    uint64_t available = (uint64_t)source->len, room = (uint64_t)out->len;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t start = load64(starts + 8 * i), size = load64(sizes + 8 * i);
+        if (start > available || size > available - start || size > room) return false;
+        room -= size;
+    }
+    uint8_t *to = out->buf;
+    for (size_t i = 0; i < count; i++) {
+        size_t size = (size_t)load64(sizes + 8 * i);
+        if (i + AHEAD < count) prefetch_record(data, starts, sizes, i + AHEAD);
+        memcpy(to, data + load64(starts + 8 * i), size);
+        to += size;
+    }
+    return true;
+}
+
+EXPORTED(gather, args) {
+    Py_buffer source, starts, sizes, out;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &source, &starts, &sizes, &out)) return NULL;
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    done = starts.len == sizes.len && gather(&source, starts.buf, sizes.buf, (size_t)starts.len / 8, &out);
+    Py_END_ALLOW_THREADS
+    RELEASE(&source, &starts, &sizes, &out);
+    return none_if(done, "a record lies outside its buffer");
+}

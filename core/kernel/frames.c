@@ -1,6 +1,5 @@
 /* Finds and checks TFRecord frames, in bytes that are not trusted. */
-#include "buffer.h"
-#include "span.h"
+#include "bytes.h"
 
 /* False unless a whole frame starts here, with a length that passes its CRC. */
 static inline bool take_frame(Span *in, Span *payload) {
@@ -28,7 +27,7 @@ static bool walk_frames(const uint8_t *data, size_t size, bool check_payloads, B
     }
 }
 
-static PyObject *only_payload(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(only_payload, args) {
     const uint8_t *data;
     Py_ssize_t size;
     int check;
@@ -38,7 +37,7 @@ static PyObject *only_payload(PyObject *Py_UNUSED(module), PyObject *args) {
     return text_or_bytes(payload, false);
 }
 
-static PyObject *find_frames(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(find_frames, args) {
     const uint8_t *data;
     Py_ssize_t size;
     int check_payloads;
@@ -56,12 +55,3 @@ static PyObject *find_frames(PyObject *Py_UNUSED(module), PyObject *args) {
     free(damaged.data);
     return result;
 }
-
-PyMethodDef frames_methods[] = {
-    {"find_frames", find_frames, METH_VARARGS,
-     "find_frames(data, check_payloads) -> int64 offsets of the whole frames and their end; numbers of the "
-     "damaged"},
-    {"only_payload", only_payload, METH_VARARGS,
-     "only_payload(data, check) -> the payload of one frame, or None"},
-    {NULL, NULL, 0, NULL},
-};

@@ -3,9 +3,7 @@
  * Each path of keys is a node, with one slot for each row, or for each item of the nearest list around
  * it. A node has a track for each sort of value that it was seen with, which is null in the other slots.
  */
-#include "buffer.h"
 #include "numbers.h"
-#include "span.h"
 
 enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl/native.py. */
 enum { NONE = -1, MOST_NODES = 1 << 18, OVERRUN = 4 };
@@ -174,18 +172,6 @@ static inline bool take(Scanner *s, int byte) { return peek(s) == byte && ++s->a
 
 static inline bool take_word(Scanner *s, const char *word) {
     return starts_with(s->at, s->end, word) && (s->at += strlen(word));
-}
-
-/* The length of the UTF-8 character at `at`, which is not ASCII, or 0 if there is none. */
-static size_t character_size(const uint8_t *at, const uint8_t *end) {
-    size_t size = *at < 0xC2 ? 0 : *at < 0xE0 ? 2 : *at < 0xF0 ? 3 : *at < 0xF5 ? 4 : 0;
-    if (!size || (size_t)(end - at) < size) return 0;
-    for (size_t i = 1; i < size; i++) {
-        if ((at[i] & 0xC0) != 0x80) return 0;
-    }
-    int least = *at == 0xE0 ? 0xA0 : *at == 0xF0 ? 0x90 : 0;
-    int most = *at == 0xED ? 0x9F : *at == 0xF4 ? 0x8F : 0xFF;
-    return at[1] >= least && at[1] <= most ? size : 0;
 }
 
 static int take_code_unit(Scanner *s) {
@@ -401,7 +387,7 @@ static PyObject *describe_node(Node *node) {
                          (Py_ssize_t)node->owner->slots, node->has_objects ? Py_True : Py_False, tracks);
 }
 
-static PyObject *scan_json(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(scan_json, args) {
     Py_buffer data;
     Py_ssize_t most_cells;
     Scanner s = {0};
@@ -434,9 +420,3 @@ static PyObject *scan_json(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&data);
     return result;
 }
-
-PyMethodDef json_methods[] = {
-    {"scan_json", scan_json, METH_VARARGS,
-     "scan_json(data, most_depth, most_cells) -> (bytes, lines, each row's start, each row's line, nodes)"},
-    {NULL, NULL, 0, NULL},
-};

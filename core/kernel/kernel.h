@@ -1,6 +1,5 @@
 /* What the kernel's files share. It uses Python's limited API and links no other library. */
-#ifndef SHARDWRIGHT_KERNEL_H
-#define SHARDWRIGHT_KERNEL_H
+#pragma once
 
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
@@ -29,10 +28,20 @@
 /* A TFRecord is: length (8 bytes), its CRC (4), the payload, its CRC (4). */
 enum { FRAME_HEADER = 12, FRAME_FOOTER = 4 };
 
-/* Each file's functions, added to the module by module.c. */
-extern PyMethodDef cells_methods[], convert_methods[], crc32c_methods[], decode_methods[], encode_methods[],
-    expand_methods[], frames_methods[], gather_methods[], json_methods[], keys_methods[], objects_methods[],
-    strings_methods[], survey_methods[], tally_methods[], tokens_methods[];
+/* A function of the module. module.c lists them all, and _kernel.pyi says what each does. */
+#define EXPORTED(name, argument) PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *argument)
+
+/* Releases buffers that were parsed from arguments. One that was left out must be zeroed. */
+#define RELEASE(...) release_all((Py_buffer *[]){__VA_ARGS__, NULL})
+
+static inline void release_all(Py_buffer **views) {
+    while (*views) PyBuffer_Release(*views++);
+}
+
+/* The result of a function that returns nothing, and that raises ValueError unless its buffers fit. */
+static inline PyObject *none_if(bool fits, const char *otherwise) {
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "%s", otherwise);
+}
 
 void crc32c_init(void);
 uint32_t masked_crc32c(const uint8_t *data, size_t size);
@@ -53,6 +62,17 @@ static inline uint64_t load64(const void *from) {
 static inline void store32(void *to, uint32_t value) { memcpy(to, &value, sizeof value); }
 static inline void store64(void *to, uint64_t value) { memcpy(to, &value, sizeof value); }
 
+/* For a bit to be found, one must be set. */
+static inline size_t lowest_bit(uint64_t bits) { return (size_t)__builtin_ctzll(bits); }
+static inline size_t highest_bit(uint64_t bits) { return 63 - (size_t)__builtin_clzll(bits); }
+static inline int bit_length(uint64_t bits) { return (int)highest_bit(bits) + 1; }
+
+static inline size_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555;
+    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+    return (size_t)(((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56);
+}
+
 enum { CACHE_LINE = 64, AHEAD = 4, MOST_PREFETCHED = 1024 };
 
 /* Only a hint, so the place need not lie within the buffer. */
@@ -70,5 +90,3 @@ static inline void prefetch_record(const uint8_t *buffer, const uint8_t *starts,
     size_t start = (size_t)load64(starts + 8 * index), size = (size_t)load64(sizes + 8 * index);
     prefetch_lines(buffer, start, size < MOST_PREFETCHED ? size + CACHE_LINE : MOST_PREFETCHED);
 }
-
-#endif

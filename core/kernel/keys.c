@@ -1,5 +1,5 @@
 /* Mixing and sorting keys. NumPy is several times slower at both. */
-#include "bits.h"
+#include "kernel.h"
 
 enum { FEW = 24, MOST_BITS = 11 }; /* The ends of so many buckets stay in the nearest cache. */
 
@@ -16,7 +16,7 @@ static void insert_each(Item *items, size_t count) {
     }
 }
 
-/* Deals the items into buckets by the top bits of their range, and so on down, until few share a bucket. */
+/* Sorts the items into buckets by the top bits of their range, and so on down, until few share a bucket. */
 static void sort_roughly(Item *items, Item *spare, size_t count) {
     uint64_t least = UINT64_MAX, most = 0;
     for (size_t i = 0; i < count; i++) {
@@ -38,7 +38,7 @@ static void sort_roughly(Item *items, Item *spare, size_t count) {
     }
 }
 
-static PyObject *order_keys(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(order_keys, args) {
     Py_buffer keys, order, scratch;
     if (!PyArg_ParseTuple(args, "y*w*w*", &keys, &order, &scratch)) return NULL;
     size_t count = (size_t)keys.len / 8;
@@ -53,10 +53,8 @@ static PyObject *order_keys(PyObject *Py_UNUSED(module), PyObject *args) {
         for (size_t i = 0; i < count; i++) store64((uint8_t *)order.buf + 8 * i, items[i].index);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&keys), PyBuffer_Release(&order), PyBuffer_Release(&scratch);
-    if (fits) Py_RETURN_NONE;
-    PyErr_SetString(PyExc_ValueError, "the buffers do not fit the keys");
-    return NULL;
+    RELEASE(&keys, &order, &scratch);
+    return none_if(fits, "the buffers do not fit the keys");
 }
 
 static inline uint64_t mixed(uint64_t key) {
@@ -66,7 +64,7 @@ static inline uint64_t mixed(uint64_t key) {
     return key ^ key >> 31;
 }
 
-static PyObject *mix_values(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(mix_values, args) {
     Py_buffer keys, present, offsets, data;
     if (!PyArg_ParseTuple(args, "w*y*y*y*", &keys, &present, &offsets, &data)) return NULL;
     size_t count = (size_t)present.len;
@@ -75,7 +73,8 @@ static PyObject *mix_values(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     for (size_t i = 0; fits && i < count; i++) {
         uint64_t key = load64((uint8_t *)keys.buf + 8 * i), last = 0;
-        uint64_t at = load64((uint8_t *)offsets.buf + 8 * i), end = load64((uint8_t *)offsets.buf + 8 * i + 8);
+        const uint8_t *offset = (uint8_t *)offsets.buf + 8 * i;
+        uint64_t at = load64(offset), end = load64(offset + 8);
         if (((uint8_t *)present.buf)[i]) {
             if (!(fits = at <= end && end <= (uint64_t)data.len)) break;
             key = mixed(key ^ (end - at + 1));
@@ -85,13 +84,11 @@ static PyObject *mix_values(PyObject *Py_UNUSED(module), PyObject *args) {
         store64((uint8_t *)keys.buf + 8 * i, mixed(key ^ last));
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&keys), PyBuffer_Release(&present), PyBuffer_Release(&offsets), PyBuffer_Release(&data);
-    if (fits) Py_RETURN_NONE;
-    PyErr_SetString(PyExc_ValueError, "the buffers do not fit the keys");
-    return NULL;
+    RELEASE(&keys, &present, &offsets, &data);
+    return none_if(fits, "the buffers do not fit the keys");
 }
 
-static PyObject *mix_keys(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(mix_keys, args) {
     Py_buffer keys;
     if (!PyArg_ParseTuple(args, "w*", &keys)) return NULL;
     Py_BEGIN_ALLOW_THREADS
@@ -102,10 +99,3 @@ static PyObject *mix_keys(PyObject *Py_UNUSED(module), PyObject *args) {
     PyBuffer_Release(&keys);
     Py_RETURN_NONE;
 }
-
-PyMethodDef keys_methods[] = {
-    {"mix_keys", mix_keys, METH_VARARGS, "mix_keys(keys): a step of SplitMix64 for each, in place"},
-    {"mix_values", mix_values, METH_VARARGS, "mix_values(keys, present, offsets, data): hashes a column in"},
-    {"order_keys", order_keys, METH_VARARGS, "order_keys(keys, order, scratch): a stable argsort of uint64"},
-    {NULL, NULL, 0, NULL},
-};

@@ -1,18 +1,29 @@
 /* The module shardwright._kernel. */
 #include "kernel.h"
 
+/* Each function takes a tuple of arguments, or just one argument. */
+#define FUNCTIONS(TUPLE, ONE) \
+    TUPLE(add_tokens) TUPLE(arrange_pairs) TUPLE(convert_cells) TUPLE(crc32c) TUPLE(decode_columns) \
+    TUPLE(decode_row) TUPLE(encode) TUPLE(expand) TUPLE(fill_strings) TUPLE(find_frames) \
+    TUPLE(find_tokens) TUPLE(gather) TUPLE(is_utf8) TUPLE(mix_keys) TUPLE(mix_values) \
+    TUPLE(only_payload) TUPLE(order_keys) TUPLE(row_at) TUPLE(scan_json) TUPLE(scan_records) \
+    TUPLE(split_spans) TUPLE(string_crcs) TUPLE(survey_keys) TUPLE(tally_cells) TUPLE(transposed) \
+    TUPLE(visit_indices) TUPLE(weigh_backslashes) \
+    ONE(decode_plan) ONE(plain_column) ONE(plain_size)
+
+#define DECLARATION(name) EXPORTED(name, arguments);
+#define TAKES_TUPLE(name) {#name, py_##name, METH_VARARGS, NULL},
+#define TAKES_ONE(name) {#name, py_##name, METH_O, NULL},
+
+FUNCTIONS(DECLARATION, DECLARATION)
+
+static PyMethodDef methods[] = {FUNCTIONS(TAKES_TUPLE, TAKES_ONE) {NULL, NULL, 0, NULL}};
+
 static struct PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT, "_kernel", "Shardwright's compiled loops.", -1, NULL, NULL, NULL, NULL, NULL,
+    PyModuleDef_HEAD_INIT, "_kernel", "Shardwright's compiled loops.", -1, methods, NULL, NULL, NULL, NULL,
 };
 
 PyMODINIT_FUNC PyInit__kernel(void) {
-    PyMethodDef *tables[] = {cells_methods,   convert_methods, crc32c_methods, decode_methods, encode_methods,
-                             expand_methods,  frames_methods,  gather_methods, json_methods,   keys_methods,
-                             objects_methods, strings_methods, survey_methods, tally_methods,  tokens_methods};
     crc32c_init();
-    PyObject *module = PyModule_Create(&definition);
-    for (size_t i = 0; module && i < sizeof tables / sizeof *tables; i++) {
-        if (PyModule_AddFunctions(module, tables[i]) < 0) Py_CLEAR(module);
-    }
-    return module;
+    return PyModule_Create(&definition);
 }

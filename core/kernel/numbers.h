@@ -1,6 +1,5 @@
 /* Reads one cell as a number. schema/cells/numbers.py states the grammar and names the flags. */
-#ifndef SHARDWRIGHT_NUMBERS_H
-#define SHARDWRIGHT_NUMBERS_H
+#pragma once
 
 #include "text.h"
 
@@ -258,5 +257,3 @@ static inline double to_double(const Number *number) {
 #endif
     return to_double_slowly(number);
 }
-
-#endif

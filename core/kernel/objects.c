@@ -1,7 +1,7 @@
 /* Python's rows, built from columns and taken apart into columns. Whatever is not plain is left to Python. */
 #include "kernel.h"
 
-static PyObject *py_row_at(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(row_at, args) {
     PyObject *blank, *columns, *name;
     Py_ssize_t index, place = 0;
     if (!PyArg_ParseTuple(args, "O!O!n", &PyDict_Type, &blank, &PyList_Type, &columns, &index)) return NULL;
@@ -17,7 +17,7 @@ static PyObject *py_row_at(PyObject *Py_UNUSED(module), PyObject *args) {
     return row;
 }
 
-static PyObject *py_plain_size(PyObject *Py_UNUSED(module), PyObject *row) {
+EXPORTED(plain_size, row) {
     PyObject *value;
     Py_ssize_t place = 0, size = PyDict_CheckExact(row) ? 0 : -1;
     while (size >= 0 && PyDict_Next(row, &place, NULL, &value)) {
@@ -42,7 +42,7 @@ static bool put_row(PyObject *row, PyObject **keys, PyObject **columns, Py_ssize
     return true;
 }
 
-static PyObject *py_transposed(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(transposed, args) {
     PyObject *rows;
     Py_ssize_t width;
     if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &rows, &width)) return NULL;
@@ -63,7 +63,7 @@ static PyObject *py_transposed(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-/* False for a value that Arrow's type cannot hold. For text, `slots` are offsets, and `*text` is its bytes. */
+/* False for a value that Arrow's type cannot hold. For text, `slots` are offsets and `*text` its bytes. */
 static bool put_value(PyObject *value, uint8_t *slots, size_t index, const char **text) {
     if (PyLong_CheckExact(value)) {
         int overflow;
@@ -82,7 +82,7 @@ static bool put_value(PyObject *value, uint8_t *slots, size_t index, const char 
     return end <= INT32_MAX;
 }
 
-static PyObject *py_plain_column(PyObject *Py_UNUSED(module), PyObject *values) {
+EXPORTED(plain_column, values) {
     if (PyList_Size(values) < 0) return NULL;
     size_t count = (size_t)PyList_Size(values), mask_size = (count + 7) / 8;
     uint8_t *slots = calloc(8 * count + 8 + mask_size, 1);
@@ -117,14 +117,3 @@ static PyObject *py_plain_column(PyObject *Py_UNUSED(module), PyObject *values) 
     free(slots);
     return result;
 }
-
-PyMethodDef objects_methods[] = {
-    {"row_at", py_row_at, METH_VARARGS, "row_at(blank, columns, index) -> a dict with the keys of `blank`"},
-    {"plain_size", py_plain_size, METH_O,
-     "plain_size(row) -> the length of its texts, or -1 unless it is a dict of plain, unchanging values"},
-    {"transposed", py_transposed, METH_VARARGS,
-     "transposed(rows, width) -> a list for each key, or None unless all are dicts with the same keys"},
-    {"plain_column", py_plain_column, METH_O,
-     "plain_column(values) -> their one type of int, float and str, and Arrow's three buffers; or None"},
-    {NULL, NULL, 0, NULL},
-};

@@ -1,6 +1,5 @@
 /* Tells what the keys of many Examples hold, where there is no schema yet. As in decode.c, the bytes are not
  * trusted, and an unusual encoding gives None. */
-#include "buffer.h"
 #include "wire.h"
 
 typedef struct {
@@ -50,26 +49,6 @@ static inline Key *find_key(Keys *all, Span key, uint64_t head) {
         if (number > all->mask / 4 && !add_slots(all)) return NULL;
     }
     return (Key *)all->keys.data + number - 1;
-}
-
-static inline bool is_utf8(Span in) {
-    while (in.at < in.end) {
-        if (span_size(in) >= 8 && !(load64(in.at) & UINT64_C(0x8080808080808080))) {
-            in.at += 8;
-            continue;
-        }
-        uint8_t first = *in.at++;
-        if (first < 0x80) continue;
-        size_t more = first < 0xe0 ? 1 : first < 0xf0 ? 2 : 3;
-        if (first < 0xc2 || first > 0xf4 || span_size(in) < more) return false;
-        /* These bounds keep out overlong forms, surrogates and all beyond U+10FFFF. */
-        uint8_t least = first == 0xe0 ? 0xa0 : first == 0xf0 ? 0x90 : 0x80;
-        uint8_t most = first == 0xed ? 0x9f : first == 0xf4 ? 0x8f : 0xbf;
-        for (; more; more--, in.at++, least = 0x80, most = 0xbf) {
-            if (*in.at < least || *in.at > most) return false;
-        }
-    }
-    return true;
 }
 
 static inline bool survey_feature(Key *key, Span in) {
@@ -130,7 +109,7 @@ static PyObject *describe_keys(const Keys *all) {
     return result;
 }
 
-static PyObject *survey_keys(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(survey_keys, args) {
     const uint8_t *data;
     Py_ssize_t size;
     Py_buffer places;
@@ -148,9 +127,3 @@ static PyObject *survey_keys(PyObject *Py_UNUSED(module), PyObject *args) {
     PyErr_Clear();
     Py_RETURN_NONE;
 }
-
-PyMethodDef survey_methods[] = {
-    {"survey_keys", survey_keys, METH_VARARGS,
-     "survey_keys(data, places) -> {key: (kinds, filled, empty, longest, is_binary)}, or None"},
-    {NULL, NULL, 0, NULL},
-};

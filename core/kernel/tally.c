@@ -54,8 +54,7 @@ static HOT void tally_tile(const Table *t, size_t first, size_t last, size_t col
     memcpy(stored, tallies, sizeof tallies);
 }
 
-static PyObject *tally_cells(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(tally_cells, args) {
     PyObject *fields;
     Marks marks[2];
     Py_buffer tallies;
@@ -83,9 +82,3 @@ static PyObject *tally_cells(PyObject *self, PyObject *args) {
     PyBuffer_Release(&tallies);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
-
-PyMethodDef tally_methods[] = {
-    {"tally_cells", tally_cells, METH_VARARGS,
-     "Add what some columns hold to their tallies, for two sets of marks."},
-    {NULL, NULL, 0, NULL},
-};

@@ -1,39 +1,15 @@
 /* Passes over text that need no cells: weighing its encoding and backslashes, and sorting key-value pairs. */
 #include "text.h"
 
-/* The length of the UTF-8 character at `at`, which is not ASCII, or 0 if there is none. */
-static size_t character_length(const uint8_t *at, size_t left) {
-    size_t length = *at < 0xC2 || *at > 0xF4 ? 0 : *at < 0xE0 ? 2 : *at < 0xF0 ? 3 : 4;
-    if (!length || length > left) return 0;
-    int low = *at == 0xE0 ? 0xA0 : *at == 0xF0 ? 0x90 : 0x80;
-    int high = *at == 0xED ? 0x9F : *at == 0xF4 ? 0x8F : 0xBF;
-    for (size_t i = 1; i < length; i++, low = 0x80, high = 0xBF) {
-        if (at[i] < low || at[i] > high) return 0;
-    }
-    return length;
-}
-
-PyObject *is_utf8(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(is_utf8, args) {
     Py_buffer view;
+    bool is_valid;
     if (!PyArg_ParseTuple(args, "y*", &view)) return NULL;
-    const uint8_t *data = view.buf;
-    size_t size = (size_t)view.len, at = 0, length = 1;
     Py_BEGIN_ALLOW_THREADS
-    while (at < size && length) {
-        const uint64_t high = 0x8080808080808080;
-        while (size - at >= 32 && !((load64(data + at) | load64(data + at + 8) | load64(data + at + 16) |
-                                     load64(data + at + 24)) &
-                                    high))
-            at += 32;
-        while (size - at >= 8 && !(load64(data + at) & high)) at += 8;
-        if (size - at >= 8) at += lowest_bit(load64(data + at) & high) / 8;
-        while (at < size && data[at] < 0x80) at++;
-        while (at < size && data[at] >= 0x80 && (length = character_length(data + at, size - at))) at += length;
-    }
+    is_valid = !view.len || is_utf8((Span){view.buf, (const uint8_t *)view.buf + view.len});
     Py_END_ALLOW_THREADS
     PyBuffer_Release(&view);
-    return PyBool_FromLong(length != 0);
+    return PyBool_FromLong(is_valid);
 }
 
 /* sources/formats/text/records.py says what these mean. */
@@ -45,8 +21,7 @@ static bool is_at_edge(const uint8_t *data, size_t size, size_t at, int step, in
     return at >= size || data[at] == delimiter || data[at] == '\n' || data[at] == '\r';
 }
 
-PyObject *weigh_backslashes(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(weigh_backslashes, args) {
     Py_buffer view;
     int delimiter, quote, signs = 0;
     if (!PyArg_ParseTuple(args, "y*ii", &view, &delimiter, &quote)) return NULL;
@@ -111,7 +86,7 @@ static bool index_names(Pairs *p, size_t names_size) {
 }
 
 static inline size_t next_separator(const Pairs *p, size_t at, size_t end) {
-    for (; at < end && p->size - at >= LANE; at += LANE) {
+    for (; at < end && p->size - at >= VECTOR; at += VECTOR) {
         uint64_t found = find_any(p->data + at, p->between, p->after_key, p->between, p->after_key);
         if (found) return (at += lowest_bit(found)) < end ? at : end;
     }
@@ -165,8 +140,7 @@ static size_t write_cells(const Pairs *p, uint8_t *text, size_t used, uint8_t *e
     return used;
 }
 
-PyObject *arrange_pairs(PyObject *self, PyObject *args) {
-    (void)self;
+EXPORTED(arrange_pairs, args) {
     Pairs p = {0};
     Py_buffer data, spans, names, text, edges, faults, seen;
     if (!PyArg_ParseTuple(args, "y*y*y*iiw*w*w*w*", &data, &spans, &names, &p.between, &p.after_key, &text,
@@ -188,8 +162,7 @@ PyObject *arrange_pairs(PyObject *self, PyObject *args) {
     }
     Py_END_ALLOW_THREADS
     free(p.name_starts), free(p.values);
-    Py_buffer *views[] = {&data, &spans, &names, &text, &edges, &faults, &seen};
-    for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
+    RELEASE(&data, &spans, &names, &text, &edges, &faults, &seen);
     if (fault < 0) return PyErr_NoMemory();
     if (row < rows) return PyErr_Format(PyExc_ValueError, "a span or a buffer is out of range");
     return PyLong_FromSize_t(used);

@@ -1,8 +1,7 @@
 /* Searching text many bytes at a time: with SSE2 where there is such, and else a word at a time. */
-#ifndef SHARDWRIGHT_TEXT_H
-#define SHARDWRIGHT_TEXT_H
+#pragma once
 
-#include "bits.h"
+#include "bytes.h"
 
 #if (defined(__SSE2__)) && !defined(SHARDWRIGHT_PORTABLE)
 #include <emmintrin.h>
@@ -12,13 +11,9 @@
 /* In place of an escape character: a backslash that escapes anything, also outside quotes. */
 enum { DUMP = 256 };
 
-PyObject *weigh_backslashes(PyObject *self, PyObject *args);
-PyObject *is_utf8(PyObject *self, PyObject *args);
-PyObject *arrange_pairs(PyObject *self, PyObject *args);
-
-/* find_any gives a bit for each of the LANE bytes from `at` that is one of the four. */
+/* find_any gives a bit for each of the VECTOR bytes from `at` that is one of the four. */
 #ifdef USE_SSE2
-enum { LANE = 16 };
+enum { VECTOR = 16 };
 static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
     __m128i bytes = _mm_loadu_si128((const __m128i *)at);
 #define EQUAL(x) _mm_cmpeq_epi8(bytes, _mm_set1_epi8((char)(x)))
@@ -26,7 +21,7 @@ static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
         _mm_or_si128(_mm_or_si128(EQUAL(a), EQUAL(b)), _mm_or_si128(EQUAL(c), EQUAL(d))));
 }
 #else
-enum { LANE = 8 };
+enum { VECTOR = 8 };
 static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
     const uint64_t word = load64(at), ones = 0x0101010101010101, low = 0x7F * ones;
 #define DIFFERS(x) ((((word ^ ones * (uint8_t)(x)) & low) + low) | (word ^ ones * (uint8_t)(x)))
@@ -36,5 +31,3 @@ static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
 #endif
 
 static inline uint64_t find_byte(const uint8_t *at, int byte) { return find_any(at, byte, byte, byte, byte); }
-
-#endif

@@ -1,32 +1,11 @@
 /* A hash table of byte strings, to count them and to look them up. */
-#include "span.h"
-
-typedef struct {
-    Py_buffer values, offsets; /* The offsets are int64. */
-} Tokens;
+#include "bytes.h"
 
 typedef struct {
     Py_buffer slots; /* uint32, and a power of two of them. Each holds a token's place plus one, or zero. */
     unsigned long long seed;
-    Tokens tokens;
+    Strings tokens;
 } Table;
-
-static inline size_t count_of(const Tokens *tokens) {
-    return tokens->offsets.len < 8 ? 0 : (size_t)tokens->offsets.len / 8 - 1;
-}
-
-static inline const uint8_t *limit_of(const Tokens *tokens) {
-    return (const uint8_t *)tokens->values.buf + tokens->values.len;
-}
-
-static inline bool token_at(const Tokens *tokens, size_t place, Span *token) {
-    if (place >= count_of(tokens)) return false;
-    const uint8_t *data = tokens->values.buf, *offset = (const uint8_t *)tokens->offsets.buf + 8 * place;
-    uint64_t start = load64(offset), end = load64(offset + 8);
-    if (start > end || end > (uint64_t)tokens->values.len) return false;
-    *token = (Span){data + start, data + end};
-    return true;
-}
 
 static inline uint64_t stir(uint64_t hash) {
     hash = (hash ^ hash >> 32) * SPREAD;
@@ -43,7 +22,7 @@ static inline uint8_t *slot_of(const Table *table, Span token, const uint8_t *li
         uint8_t *slot = (uint8_t *)table->slots.buf + 4 * (((hash >> 32) + tried) & mask);
         Span known;
         if (!load32(slot)) return slot;
-        if (!token_at(&table->tokens, load32(slot) - 1, &known)) break;
+        if (!string_at(&table->tokens, load32(slot) - 1, &known)) break;
         if (span_size(known) == size && head_of(known, limit_of(&table->tokens)) == head &&
             (size <= 8 || !memcmp(known.at, token.at, size))) {
             return slot;
@@ -58,7 +37,7 @@ static bool add_all(const Table table, const uint8_t *counts, uint8_t *sums) {
         uint8_t *slot;
         uint64_t count = load64(counts + 8 * i);
         if (!count) continue;
-        if (!token_at(&table.tokens, i, &token)) return false;
+        if (!string_at(&table.tokens, i, &token)) return false;
         if (!(slot = slot_of(&table, token, limit_of(&table.tokens)))) return false;
         if (!load32(slot)) store32(slot, (uint32_t)i + 1);
         uint8_t *sum = sums + 8 * (size_t)(load32(slot) - 1);
@@ -67,11 +46,11 @@ static bool add_all(const Table table, const uint8_t *counts, uint8_t *sums) {
     return true;
 }
 
-static bool find_all(const Table table, const Tokens sought, uint8_t *places) {
+static bool find_all(const Table table, const Strings sought, uint8_t *places) {
     for (size_t i = 0; i < count_of(&sought); i++) {
         Span token;
         const uint8_t *slot;
-        if (!token_at(&sought, i, &token) || !(slot = slot_of(&table, token, limit_of(&sought))))
+        if (!string_at(&sought, i, &token) || !(slot = slot_of(&table, token, limit_of(&sought))))
             return false;
         store64(places + 8 * i, (uint64_t)load32(slot) - 1);
     }
@@ -84,7 +63,7 @@ typedef struct {
     Py_ssize_t first;
 } Codes;
 
-/* Counts each index in `by_index`, or with `out` gives its number there. The last one is for missing values. */
+/* Counts each index in `by_index`, or with `out` gives its number there. The last is for missing values. */
 static inline bool visit_all(const Codes codes, size_t count, uint8_t *by_index, size_t size, uint8_t *out) {
     const uint8_t *indices = codes.indices.buf, *validity = codes.validity.buf;
     for (size_t i = 0, at = (size_t)codes.first; i < count; i++, at++) {
@@ -97,7 +76,7 @@ static inline bool visit_all(const Codes codes, size_t count, uint8_t *by_index,
     return true;
 }
 
-static PyObject *visit_indices(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(visit_indices, args) {
     Codes codes;
     Py_ssize_t count;
     Py_buffer by_index, out = {0};
@@ -112,26 +91,15 @@ static PyObject *visit_indices(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     done = done && visit_all(codes, (size_t)count, by_index.buf, size, out.buf);
     Py_END_ALLOW_THREADS
-    Py_buffer *views[] = {&codes.indices, &codes.validity, &by_index, &out};
-    for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
-    if (done) Py_RETURN_NONE;
-    PyErr_SetString(PyExc_ValueError, "the indices do not fit their dictionary");
-    return NULL;
+    RELEASE(&codes.indices, &codes.validity, &by_index, &out);
+    return none_if(done, "the indices do not fit their dictionary");
 }
 
 static bool is_sound(const Table *table) {
     return table->slots.len >= 4 && count_of(&table->tokens) < UINT32_MAX;
 }
 
-static PyObject *finish(bool done, Table *table, Py_buffer *first, Py_buffer *second) {
-    Py_buffer *views[] = {&table->slots, &table->tokens.values, &table->tokens.offsets, first, second};
-    for (size_t i = 0; i < sizeof views / sizeof *views; i++) PyBuffer_Release(views[i]);
-    if (done) Py_RETURN_NONE;
-    PyErr_SetString(PyExc_ValueError, "the tokens do not fit their buffers");
-    return NULL;
-}
-
-static PyObject *add_tokens(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(add_tokens, args) {
     Table table;
     Py_buffer counts, sums;
     if (!PyArg_ParseTuple(args, "w*Ky*y*y*w*", &table.slots, &table.seed, &table.tokens.values,
@@ -142,12 +110,13 @@ static PyObject *add_tokens(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     done = done && add_all(table, counts.buf, sums.buf);
     Py_END_ALLOW_THREADS
-    return finish(done, &table, &counts, &sums);
+    RELEASE(&table.slots, &table.tokens.values, &table.tokens.offsets, &counts, &sums);
+    return none_if(done, "the tokens do not fit their buffers");
 }
 
-static PyObject *find_tokens(PyObject *Py_UNUSED(module), PyObject *args) {
+EXPORTED(find_tokens, args) {
     Table table;
-    Tokens sought;
+    Strings sought;
     Py_buffer places;
     if (!PyArg_ParseTuple(args, "y*Ky*y*y*y*w*", &table.slots, &table.seed, &table.tokens.values,
                           &table.tokens.offsets, &sought.values, &sought.offsets, &places)) {
@@ -157,16 +126,7 @@ static PyObject *find_tokens(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_BEGIN_ALLOW_THREADS
     done = done && find_all(table, sought, places.buf);
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&places);
-    return finish(done, &table, &sought.values, &sought.offsets);
+    RELEASE(&table.slots, &table.tokens.values, &table.tokens.offsets);
+    RELEASE(&sought.values, &sought.offsets, &places);
+    return none_if(done, "the tokens do not fit their buffers");
 }
-
-PyMethodDef tokens_methods[] = {
-    {"add_tokens", add_tokens, METH_VARARGS,
-     "add_tokens(slots, seed, values, offsets, counts, sums): add each count to the first of its equals"},
-    {"find_tokens", find_tokens, METH_VARARGS,
-     "find_tokens(slots, seed, values, offsets, sought_values, sought_offsets, places): -1 where it is none"},
-    {"visit_indices", visit_indices, METH_VARARGS,
-     "visit_indices(indices, validity, first, count, by_index[, out]): count each, or look each up"},
-    {NULL, NULL, 0, NULL},
-};

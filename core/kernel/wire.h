@@ -1,8 +1,7 @@
 /* Takes protobuf fields from the front of a span of bytes, and never reads beyond it. */
-#ifndef SHARDWRIGHT_WIRE_H
-#define SHARDWRIGHT_WIRE_H
+#pragma once
 
-#include "span.h"
+#include "bytes.h"
 
 enum { TAG_FIRST = 0x0a, TAG_SECOND = 0x12, TAG_THIRD = 0x1a };
 
@@ -52,5 +51,3 @@ static inline bool find_payload(const uint8_t *place, const Span *buffers, size_
     *payload = (Span){buffers[buffer].at + start, buffers[buffer].at + end};
     return true;
 }
-
-#endif
