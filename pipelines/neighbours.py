@@ -20,7 +20,7 @@ from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import JobStep
 from shardwright.steps.patterns import is_glob, overlap
 from shardwright.steps.registry import parse_steps
-from shardwright.steps.rowwise.sample import Sample
+from shardwright.steps.rowwise import Sample
 from shardwright.storage.dated import Found, Pattern, is_dated, span_label
 
 

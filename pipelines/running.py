@@ -12,7 +12,7 @@ from shardwright.errors import UsageError
 from shardwright.pipelines.inspection import check_steps_early
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import Run
-from shardwright.plan.databases import check_order, with_columns_in_use
+from shardwright.plan.binding import check_order, with_columns_in_use
 from shardwright.plan.input_spec import InputSpec
 from shardwright.plan.looking import lines_about_looks
 from shardwright.plan.pinned_rules import PinnedRules

@@ -5,22 +5,22 @@ from contextlib import suppress
 from typing import cast
 
 from shardwright.errors import UsageError
-from shardwright.plan.databases import check_order
-from shardwright.plan.deciding import DecidingColumns
+from shardwright.plan.deciding import DecidingColumns, deciding_columns
 from shardwright.plan.encoded import EncodedColumns
 from shardwright.plan.fit_bases import check_fit_bases
-from shardwright.plan.order import deciding_columns
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Schema
+from shardwright.sources.listing.versions import Listing
+from shardwright.sources.model import Reading
 from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.conform import Conform
 from shardwright.steps.fitted.encodings import schema_after
 from shardwright.steps.nodes import AssignSplits, Context, JobStep, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
-from shardwright.steps.splitting.inputs import feature_for
+from shardwright.steps.rowwise import Select
+from shardwright.steps.splitting.assign import feature_for
 from shardwright.steps.stage import Stage
 
 
@@ -29,11 +29,8 @@ def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:
     if not scan.schema.features:  # No row is left, and a later check says why.
         return dataclasses.replace(scan, nodes=scan.nodes + ((),) * len(plan.body))
     binder = _Binder(plan, scan, seed)
-    keeping = binder.deciding.before_schema(scan.schema)
-    head = (
-        (*keeping, *stages) if stages and type(stages[0].operator) is Conform else stages
-        for stages in scan.nodes
-    )
+    keeping = binder.deciding.before_schema(scan.schema, scan.meanings)
+    head = ((keeping, *stages) if stages and stages[0].is_typing else stages for stages in scan.nodes)
     reading = scan.reading
     if scan.origin:
         check_order(scan.origin.listing, plan, seed is not None)
@@ -59,7 +56,7 @@ class _Binder:
         if rule := SplitRule.of(self._options.recipe()):
             salt = rule.salt_after(scan.lineage.chosen_by)
             self._options = dataclasses.replace(self._options, split_salt=salt)
-        self.deciding = DecidingColumns(self._options, scan.columns, scan.meanings)
+        self.deciding = DecidingColumns(self._options, scan.columns)
         self._encoded = EncodedColumns()
         self._operators: dict[int | None, Operator] = {}  # Of the steps that are bound so far.
         self._is_assigned, self._doubted = False, plan.order.doubted
@@ -140,3 +137,28 @@ class _Binder:
         steps = self._plan.steps
         step, fit = steps[number].name, next(step.name for step in steps if step.effects.waits_for_splits)
         return f"The step {step} {reason}, but {fit} needs the splits sooner. Move {step} before {fit}."
+
+
+def check_order(listing: Listing, plan: Plan, shuffles: bool) -> None:
+    """Refuses what depends on the order of the input, where a database gives none."""
+    for location in filter(listing.options.is_unordered, listing.databases):
+        problem = f"{location} gives its rows in no order. Read it with a --query that has an ORDER BY"
+        if not shuffles:
+            raise UsageError(f"--no-shuffle keeps the input's order, but {problem}.")
+        for step in plan.steps:
+            if step.effects.goes_by_order:
+                raise step.refusal(f"it goes by the input's order, but {problem}, or give it `order_by`.")
+
+
+def with_columns_in_use(reading: Reading, plan: Plan) -> Reading:
+    """A database may charge for each, so it is asked for those that the steps up to a `select` use."""
+    used = deciding_columns(plan.options)
+    reading = dataclasses.replace(reading, also=tuple(used))
+    for step in plan.steps if reading.declared is None else ():
+        effects = step.effects
+        if isinstance(step, Select):
+            return dataclasses.replace(reading, picked=(*used, *step.columns))
+        if effects.is_own or effects.rows not in ("same", "fewer") or step.may_leave_out("*"):
+            break
+        used += [*effects.inputs, *effects.compares, *effects.changes]
+    return reading

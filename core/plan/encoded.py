@@ -1,13 +1,11 @@
 """Letting keys and orders see the values that they would see with no fitted step in the chain."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.features import columns_of, with_features
-from shardwright.steps.nodes import UNENCODED, JobStep
+from shardwright.steps.features import columns_of, has_parts, with_features
+from shardwright.steps.nodes import UNENCODED, JobStep, PerBatch
 from shardwright.steps.patterns import is_picked, picked_names
-from shardwright.steps.protocols import Step
 from shardwright.steps.stage import Stage
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
@@ -47,7 +45,7 @@ class EncodedColumns:
             )
             for other in later
             for feature in schema.features
-            if is_picked(feature.name, other.effects.compares) and columns_of(feature) == [feature.name]
+            if is_picked(feature.name, other.effects.compares) and not has_parts(feature)
         }
 
     def follow(self, step: JobStep, before: Schema, after: Schema, later: Sequence[JobStep]) -> list[Stage]:
@@ -64,9 +62,7 @@ class EncodedColumns:
         elif effects.is_own:
             self._computed(step, list(has.keys() - had.keys()), self._fit_behind(effects.inputs))
         else:
-            earlier = dict(
-                self._encoders
-            )  # An expression sees a column as it came, even one that is replaced.
+            earlier = dict(self._encoders)  # An expression sees even a column that is replaced as it came.
             for pattern, sources in effects.changes.items():
                 fit = self._fit_behind(sources) or self._fit_behind(sources, earlier)
                 self._computed(step, picked_names(pattern, after), fit)
@@ -74,13 +70,11 @@ class EncodedColumns:
             gathered = step.schema(with_features(before, *self._originals.values()))
             self._originals = {f.name: f for f in gathered.features if f.name in self._originals}
         self._computed(step, list(had.keys() - has.keys()), None)
-        return [Stage(_KeepOriginals(tuple(keeping)), before)] if keeping else []
+        return [Stage(PerBatch(_keep_originals, keeping), before)] if keeping else []
 
     def _fit_behind(self, patterns: Sequence[str], encoders: dict[str, str] | None = None) -> str | None:
         found = (encoders or self._encoders).items()
-        return next(
-            (fit for name, fit in found if is_picked(name, patterns) or _has_part(name, patterns)), None
-        )
+        return next((fit for name, fit in found if _is_read(name, patterns)), None)
 
     def _computed(self, step: JobStep, names: Sequence[str], fit: str | None) -> None:
         for name in names:
@@ -94,14 +88,10 @@ def _picked(patterns: Sequence[str], schema: Schema) -> list[str]:
     return [name for pattern in patterns for name in picked_names(pattern, schema)]
 
 
-def _has_part(name: str, patterns: Sequence[str]) -> bool:
+def _is_read(name: str, patterns: Sequence[str]) -> bool:
     """SQL names each key of a weighted feature by itself."""
-    return any(is_picked(pattern, [name]) for pattern in patterns)
+    return is_picked(name, patterns) or any(is_picked(pattern, [name]) for pattern in patterns)
 
 
-@dataclass(frozen=True)
-class _KeepOriginals(Step):
-    names: tuple[str, ...]
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        yield with_hidden(rows, {Hidden(UNENCODED, name): rows.columns[name] for name in self.names})
+def _keep_originals(rows: Rows, names: Sequence[str]) -> Rows:
+    return with_hidden(rows, {Hidden(UNENCODED, name): rows.columns[name] for name in names})

@@ -6,7 +6,6 @@ from shardwright.dataset.manifest import Basis
 from shardwright.errors import excerpt
 from shardwright.plan.scan import Scan
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.conform import Conform
 from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.fitted.fittable import FitStep, WithFit
 from shardwright.steps.fitted.vocabulary import unknown_shares
@@ -48,7 +47,7 @@ def _fitted_columns(scan: Scan) -> Iterator[tuple[Stage, dict[str, list[str]]]]:
     made: dict[str, list[str]] = {}
     schema, code = Schema(()), scan.origin and scan.origin.map_code
     for stage in scan.stages:
-        if type(stage.operator) is Conform:
+        if stage.is_typing:
             mapped = [f"the map {code}"] if code else []
             made = {feature.name: [*mapped, *_read_as(feature)] for feature in stage.schema.features}
         if step := stage.step:

@@ -5,23 +5,24 @@ float32 hold what `derive` has made?
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 import pyarrow as pa
 
 from shardwright.base.vectors import harmed_by_float32
+from shardwright.plan.deciding import effects_of_rules, keep_as_read
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.times import names_zone
 from shardwright.schema.infer.meanings import TextProfile, with_meanings
 from shardwright.schema.model import Meaning, Schema
-from shardwright.steps.conform import Conform
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import as_doubles, finite, scalars_of
 from shardwright.steps.map.step import RowMap
-from shardwright.steps.patterns import is_picked
+from shardwright.steps.nodes import PerBatch, sources_of
+from shardwright.steps.patterns import is_picked, overlap
 from shardwright.steps.stage import Stage
 from shardwright.table.rows import Rows
 
@@ -50,18 +51,12 @@ class TextLook:
 
     @classmethod
     def of(cls, plan: Plan) -> Self | None:
-        by_value, zones = list[str](), list[str]()
-        for _, condition in plan.options.split_where:
-            from shardwright.steps.sql.expression import effects_of  # It imports DuckDB.
-
-            effects = effects_of([condition], "--split-where")
-            by_value, zones = [*by_value, *effects.by_value], [*zones, *effects.zones]
-        in_rules, by_value = tuple(by_value), [*by_value, *plan.times]
-        for effects in (step.effects for step in reversed(plan.steps)):
-            for wanted, own in ((by_value, effects.by_value), (zones, effects.zones)):
-                wanted += own
-                for name, sources in reversed(list(effects.changes.items())):
-                    wanted += sources if is_picked(name, wanted) and not effects.is_own else ()
+        chain, rules = [step.effects for step in plan.steps], effects_of_rules(plan.options)
+        by_value, zones = sources_of(plan.times, chain), list[str]()
+        for at, effects in enumerate([*chain, *rules]):
+            by_value += sources_of(effects.by_value, chain[: at + 1])
+            zones += sources_of(effects.zones, chain[: at + 1])
+        in_rules = tuple(name for effects in rules for name in effects.by_value)
         return cls(tuple(set(by_value)), tuple(set(zones)), in_rules) if by_value or zones else None
 
     def scan(self, scan: Scan) -> Scan | None:
@@ -69,13 +64,10 @@ class TextLook:
         typed, left_out, times = self._columns(scan)
         if not (typed or left_out or times) or any(isinstance(s.operator, RowMap) for s in scan.stages):
             return None
-        stages = [next(stage for stage in scan.stages if type(stage.operator) is Conform)]
-        if left_out or times:
-            from shardwright.steps.splitting.rules import KeepForRules
-
-            stages.insert(0, Stage(KeepForRules((*left_out, *times.values()), as_text=True), Schema(())))
+        keeping = Stage(PerBatch(keep_as_read, (), (*left_out, *times.values())), Schema(()))
+        stages = keeping, next(stage for stage in scan.stages if stage.is_typing)
         reading = scan.reading and dataclasses.replace(scan.reading, also=tuple(left_out))
-        return dataclasses.replace(scan, nodes=(tuple(stages),), reading=reading)
+        return dataclasses.replace(scan, nodes=(stages,), reading=reading)
 
     def see(self, batches: Iterator[Rows], scan: Scan) -> Seen:
         seen, (typed, left_out, times) = Seen(), self._columns(scan)
@@ -95,53 +87,45 @@ class TextLook:
         for name, profile in seen.texts.items():
             if meaning := profile.meaning(pin.day_first.get(name) if pin else None):
                 found[name] = meaning
-        nodes = tuple(
-            tuple(dataclasses.replace(stage, schema=with_meanings(stage.schema, found)) for stage in stages)
-            for stages in scan.nodes
-        )
         origin = scan.origin and dataclasses.replace(scan.origin, pin=pin and pin.with_spellings(found))
-        return dataclasses.replace(scan, nodes=nodes, origin=origin, meanings=found)
+        scan = _with_schemas(scan, lambda schema: with_meanings(schema, found))
+        return dataclasses.replace(scan, origin=origin, meanings=found)
 
     def _columns(self, scan: Scan) -> tuple[list[str], list[str], dict[str, str]]:
         """Features of text, columns that have no feature, and the sources of times that came as text."""
-        single = [feature for feature in scan.schema.features if not feature.shape]
         texts = (f for f in scan.schema.features if f.type == "string" and not f.weight_separator)
         typed = [f.name for f in texts if is_picked(f.name, self.by_value)]
         named = {feature.name.casefold() for feature in scan.schema.features}
         left_out = [n for n in scan.columns if n.casefold() not in named and is_picked(n, self.in_rules)]
-        times = (
-            f for f in single if f.type == "timestamp" and not f.meaning and is_picked(f.name, self.zones)
-        )
-        return typed, left_out, {feature.name: feature.source for feature in times}
+        times = (f for f in scan.schema.features if f.type == "timestamp" and not (f.shape or f.meaning))
+        return typed, left_out, {f.name: f.source for f in times if is_picked(f.name, self.zones)}
 
 
 @dataclass(frozen=True)
 class FloatLook:
-    derived: tuple[str, ...]  # The columns that `derive` makes, and that no fitted step changes afterwards.
+    derived: tuple[str, ...]  # What `derive` makes, and windows over that, if no fitted step changes it.
 
     title = "Weighing derived numbers"
 
     @classmethod
     def of(cls, plan: Plan) -> Self | None:
         derived = list[str]()
-        for task in (task for node in plan.nodes for task in node.tasks):
-            if task.effects.derives:
-                derived += task.effects.changes
-            elif task.step and task.effects.is_encoding:
-                derived = [name for name in derived if not is_picked(name, task.effects.changes)]
+        for effects in (task.effects for node in plan.nodes for task in node.tasks if task.step):
+            if effects.is_encoding:
+                derived = [name for name in derived if not is_picked(name, effects.changes)]
+            elif not effects.is_own:
+                changes = effects.changes.items()
+                derived += [name for name, sources in changes if effects.derives or overlap(sources, derived)]
         return cls(tuple(derived)) if derived else None
 
     def scan(self, scan: Scan) -> Scan | None:
-        """No further than the last `derive`, since what follows may be dear."""
+        """No further than the last step that makes one, since what follows may be costly."""
         if not self._columns(scan):
             return None
-        places = (
-            (at, n)
-            for at, stages in enumerate(scan.nodes)
-            for n, s in enumerate(stages)
-            if s.name == "derive"
+        stages = ((at, n, s.step) for at, node in enumerate(scan.nodes) for n, s in enumerate(node))
+        at, last = max(
+            (at, n) for at, n, step in stages if step and {*self.derived} & {*step.effects.changes}
         )
-        at, last = max(places)
         if at < scan.done:
             return dataclasses.replace(scan, nodes=scan.nodes[: scan.done + 1])
         return dataclasses.replace(scan, nodes=(*scan.nodes[:at], scan.nodes[at][: last + 1]))
@@ -151,13 +135,8 @@ class FloatLook:
         return Seen(flagged={name for rows in batches for name in names if _is_harmed(rows.columns[name])})
 
     def answer(self, seen: Seen, scan: Scan) -> Scan:
-        at = max(at for at, stages in enumerate(scan.nodes) if stages)
-        last = dataclasses.replace(
-            scan.nodes[at][-1], schema=as_float64(scan.schema, seen.flagged & {*self._columns(scan)})
-        )
-        return dataclasses.replace(
-            scan, nodes=(*scan.nodes[:at], (*scan.nodes[at][:-1], last), *scan.nodes[at + 1 :])
-        )
+        last, wide = scan.schema, seen.flagged & {*self._columns(scan)}
+        return _with_schemas(scan, lambda schema: as_float64(schema, wide) if schema is last else schema)
 
     def _columns(self, scan: Scan) -> list[str]:
         return [f.name for f in scan.schema.features if f.type == "float32" and f.name in self.derived]
@@ -171,6 +150,11 @@ def lines_about_looks(plan: Plan) -> Iterator[str]:
     if floats := FloatLook.of(plan):
         names = ", ".join(dict.fromkeys(floats.derived))
         yield f"One more pass sees whether float32 is enough, if any of these is a float: {names}."
+
+
+def _with_schemas(scan: Scan, change: Callable[[Schema], Schema]) -> Scan:
+    nodes = (tuple(dataclasses.replace(s, schema=change(s.schema)) for s in node) for node in scan.nodes)
+    return dataclasses.replace(scan, nodes=tuple(nodes))
 
 
 def _is_harmed(column: pa.Array) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwright.errors import UsageError
+from shardwright.plan.deciding import deciding_columns
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.nodes import Effects, JobStep
 from shardwright.steps.patterns import is_glob, is_picked, overlap
@@ -84,14 +85,6 @@ def ends_of(steps: Sequence[JobStep]) -> dict[int, int]:
     return ends
 
 
-def deciding_columns(options: SplitOptions) -> list[str]:
-    if not options.split_where:
-        return list(options.split_inputs)
-    from shardwright.steps.splitting.rules import names_in_rules  # It imports DuckDB.
-
-    return [*options.split_inputs, *sorted(names_in_rules(options))]
-
-
 def _last_moment(
     steps: Sequence[JobStep], names: Sequence[str], options: SplitOptions
 ) -> tuple[int, list[int]]:
@@ -148,12 +141,8 @@ def _between(sample: Effects, other: JobStep) -> str | None:
         return next(iter([*effects.compares, *effects.inputs]), "*")
     if made and other.may_leave_out("*"):
         return made[0]
-    lost = next(filter(other.may_leave_out, seen), None)
-    return (
-        lost
-        or overlap([*seen, *made], effects.changes)
-        or overlap(made, [*effects.inputs, *effects.compares])
-    )
+    lost, changed = next(filter(other.may_leave_out, seen), None), overlap([*seen, *made], effects.changes)
+    return lost or changed or overlap(made, [*effects.inputs, *effects.compares])
 
 
 def _obstacle(steps: Sequence[JobStep]) -> tuple[JobStep, JobStep, str] | None:

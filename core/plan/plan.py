@@ -7,24 +7,11 @@ from dataclasses import dataclass
 
 from shardwright.plan.order import Order, order_of
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.nodes import (
-    AssignSplits,
-    Context,
-    Fit,
-    Hold,
-    JobStep,
-    Lookup,
-    Map,
-    Node,
-    Shuffle,
-    Task,
-    numbered,
-)
+from shardwright.steps.nodes import AssignSplits, Fit, Hold, JobStep, Lookup, Map, Node, Shuffle, Task
 from shardwright.steps.patterns import overlap
-from shardwright.steps.splitting.assign import Splitter
 from shardwright.steps.splitting.strata import CountStrata, KeyStrata
 
-TYPING = Map((Task("the schema"),))
+TYPING = Map.of("the schema")
 # Less is read again sooner than another pass starts, and the rows of more may not stay in the page cache.
 _HELD_INPUT_BYTES = range(32 << 20, 1 << 30)
 
@@ -88,21 +75,20 @@ def plan_of(
     holds_input: bool = False,
 ) -> Plan:
     """Raises UsageError where no order of nodes gives the chain its meaning. `is_split` is of the input."""
-
     order, nodes = order_of(steps, options), list[Node]()
-    nths = [nth for _, nth in numbered(steps)]
 
     def ending_with(number: int) -> list[int]:
         return [each for each, last in order.ends.items() if last == number]
 
     def running(number: int) -> Iterator[Node]:
-        yield from _nodes_of(steps[number], number)
+        step = steps[number]
+        yield from step.nodes(Task(f"{step.name} (step {number + 1})", step.bind, step.effects, step, number))
         for each in ending_with(number):
-            yield from _counting_for(each, steps[each].nodes_after_windows(nths[each]))
+            yield from _counting_for(each, steps[each].nodes_after_windows())
 
     def following_up(number: int) -> Iterator[Node]:
         for each in ending_with(number):
-            yield from _counting_for(each, steps[each].nodes_after_splits(nths[each], options, is_split))
+            yield from _counting_for(each, steps[each].nodes_after_splits(options, is_split))
 
     for number in order.before:
         nodes += [AssignSplits(is_tentative=True)] * (number in order.tentative)
@@ -110,21 +96,16 @@ def plan_of(
     if options.stratify:
         may_repeat = any(task.effects.is_own for node in (*head, *nodes) for task in node.tasks)
         if not options.is_by_content or order.key_step is not None or may_repeat:
-            nodes.append(Shuffle((Task("the class of each key", lambda at: KeyStrata(_splitter(at))),)))
-        nodes.append(Fit((Task("the strata", lambda at: CountStrata(_splitter(at))),), passes=2))
+            nodes.append(Shuffle.of("the class of each key", KeyStrata.of))
+        nodes.append(Fit((Task("the strata", CountStrata.of),), passes=2))
     nodes.append(AssignSplits())
     for at, number in enumerate(order.before):
         if all(steps[later].effects.rows != "merged" for later in order.before[at:]):
             nodes += following_up(number)
     for number in order.after:
         nodes += [*running(number), *following_up(number)]
-    held = list(_with_holds([*head, *_merged(nodes)], holds_input))
-    body = (*held[len(head) :], *[Hold()] * _derives_from_own(held))
+    body = tuple(_with_holds([*head, *_merged(nodes)], holds_input))[len(head) :]
     return Plan(tuple(head), body, tuple(steps), options, order, is_split, holds_input)
-
-
-def _nodes_of(step: JobStep, number: int) -> Sequence[Node]:
-    return step.nodes(Task(f"{step.name} (step {number + 1})", step.bind, step.effects, step, number))
 
 
 def _counting_for(number: int, nodes: Sequence[Node]) -> Iterator[Node]:
@@ -134,11 +115,6 @@ def _counting_for(number: int, nodes: Sequence[Node]) -> Iterator[Node]:
             for task in node.tasks
         )
         yield dataclasses.replace(node, tasks=tuple(tasks))
-
-
-def _splitter(context: Context) -> Splitter:
-    assert context.splitter is not None
-    return context.splitter()
 
 
 def _merged(nodes: Sequence[Node]) -> list[Node]:
@@ -160,27 +136,24 @@ def _may_share(first: Fit, second: Fit) -> bool:
     return bool(ours and theirs) and not overlap(ours, theirs)
 
 
-def _derives_from_own(nodes: Sequence[Node]) -> bool:
-    """Whether the pass that weighs derived numbers would run the user's code a second time."""
-    is_own = derives = False
-    for node in nodes:
-        if isinstance(node, Hold | Shuffle):
-            is_own = derives = False
-        for task in node.tasks:
-            is_own |= task.effects.is_own and task.effects.is_costly
-            derives |= is_own and task.effects.derives
-    return derives
-
-
 def _with_holds(nodes: Sequence[Node], holds_input: bool) -> Iterator[Node]:
-    """A fit or a lookup starts again from the last rows that were kept, so costly ones are held before it."""
-    is_costly = False
+    """A fit or a lookup starts again from the last rows that were kept, so costly ones are held before it.
+
+    So does the pass that weighs derived numbers, which must not run a user's code a second time.
+    """
+    is_costly = ran_own = derives_from_own = False
     for node in nodes:
-        if (isinstance(node, Fit | Lookup) and is_costly) or (isinstance(node, Fit) and holds_input):
-            yield Hold()
+        is_held = (isinstance(node, Fit | Lookup) and is_costly) or (isinstance(node, Fit) and holds_input)
+        yield from [Hold(), node] if is_held else [node]
+        if is_held or isinstance(node, Hold | Shuffle):
+            ran_own = derives_from_own = False
         if not isinstance(node, Map | AssignSplits):
             is_costly = holds_input = False
-        # A derived column's type depends on all its values, and a later step may drop some before a hold.
-        holds_input &= not any(task.effects.derives for task in node.tasks)
-        is_costly |= any(task.effects.is_costly for task in node.tasks)
-        yield node
+        for effects in (task.effects for task in node.tasks):
+            # A derived column's type depends on all its values, and a later step may drop some before a hold.
+            holds_input &= not effects.derives
+            is_costly |= effects.is_costly
+            ran_own |= effects.is_own and effects.is_costly
+            derives_from_own |= ran_own and effects.derives
+    if derives_from_own:
+        yield Hold()

@@ -1,30 +1,29 @@
-"""A plan as workers get it: how to read a chunk, and the stages that its rows then go through."""
+"""A plan as workers get it: how to read a chunk, the stages that its rows go through, and holding them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import ByValue
+from shardwright.runtime.spill import AnySpill
 from shardwright.schema.model import Meaning, Schema
 from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.survey import read_chunk
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.conform import Conform
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Operator
-from shardwright.steps.splitting.assign import Splitter
+from shardwright.steps.splitting.assign import Splitter, with_splits
 from shardwright.steps.stage import Stage
 from shardwright.table.account import Account
 from shardwright.table.files import InputFile
-from shardwright.table.held import HeldChunk
+from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 
 if TYPE_CHECKING:
@@ -63,9 +62,8 @@ class Scan(ByValue):
     def split_rule(self) -> SplitRule | None:
         """The one by which its rows get their splits, or got them in an earlier job."""
         splitters = (stage.operator for stage in self.stages if isinstance(stage.operator, Splitter))
-        return (
-            next((SplitRule.of(each.options.recipe()) for each in splitters), None) or self.lineage.split_rule
-        )
+        own = next((SplitRule.of(each.options.recipe()) for each in splitters), None)
+        return own or self.lineage.split_rule
 
     def before_commit(self) -> None:
         """Makes sure that the inputs are as they were, and pins what later days must follow."""
@@ -88,7 +86,7 @@ class Scan(ByValue):
     @property
     def kept_columns(self) -> frozenset[str] | None:
         """The input's columns whose cells reach the output as they are. It is None where all do."""
-        typed = [stage.schema for stage in self.stages if type(stage.operator) is Conform]
+        typed = [stage.schema for stage in self.stages if stage.is_typing]
         stored = {(feature.name, feature.type) for feature in self.schema.features}
         features = [f for schema in typed for f in schema.features if (f.name, f.type) in stored]
         kept = {name.casefold() for feature in features for name in (feature.name, *feature.sources)}
@@ -141,9 +139,7 @@ class Scan(ByValue):
         for rows in read_chunk(chunk, self.reading, notices):
             rows.file_rows = chunk.file_rows
             if chunk.file.split:
-                rows.splits = pa.DictionaryArray.from_arrays(
-                    np.zeros(len(rows), np.int64), [chunk.file.split]
-                )
+                rows = with_splits(rows, np.zeros(len(rows), np.int64), [chunk.file.split])
             yield rows
 
 
@@ -153,3 +149,53 @@ def _through(stages: Sequence[Stage], rows: Rows, account: Account) -> Iterator[
         return
     for made in stages[0].run(rows, account):
         yield from _through(stages[1:], made, account)
+
+
+HELD_CHUNK_BYTES = 16 << 20
+
+Spill = Callable[[], AnySpill | None]  # It gives None where rows must travel through the runner.
+
+
+def held(
+    batches: Iterable[Rows], source: object, reading: Reading | None, spill: Spill
+) -> Iterator[HeldChunk]:
+    """The batches that were made of one chunk, which is their `source`."""
+    text = _SourceText(source, reading) if isinstance(source, Chunk) and reading else None
+    pieces, size = list[Piece](), 0
+    for rows in batches:
+        pieces.append(Piece.of(dataclasses.replace(rows, raw=text) if rows.raw and text else rows, spill()))
+        if (size := size + pieces[-1].nbytes) >= HELD_CHUNK_BYTES:
+            yield HeldChunk(tuple(pieces), is_one_batch=False)
+            pieces, size = [], 0
+    if pieces:
+        yield HeldChunk(tuple(pieces), is_one_batch=False)
+
+
+def held_in_slices(batches: Iterable[Rows], size: int, spill: Spill) -> Iterator[HeldChunk]:
+    """Each slice has the text of its rows, since reading a whole chunk again for so few would cost more."""
+    for batch in batches:
+        for start in range(0, len(batch), size):
+            rows = batch.take(slice(start, start + size))
+            rows.raw = batch.raw and {n: batch.raw(n) for n in rows.numbers.tolist()}.__getitem__
+            yield HeldChunk((Piece.of(rows, spill()),))
+
+
+class _SourceText:
+    """Gives the text of a held row by reading its chunk again. Only a bad row is ever asked for."""
+
+    def __init__(self, chunk: Chunk, reading: Reading) -> None:
+        self._chunk, self._reading = chunk, reading
+        self._batches: Iterator[Rows] = iter(())
+        self._batch: Rows | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SourceText, (self._chunk, self._reading)
+
+    def __call__(self, number: int) -> str:
+        if self._batch is None or number < self._batch.numbers[0]:
+            self._batches = filter(len, read_chunk(self._chunk, self._reading, Notices()))
+            self._batch = next(self._batches)
+        while number > self._batch.numbers[-1]:
+            self._batch = next(self._batches)
+        assert self._batch.raw is not None
+        return self._batch.raw(number)

@@ -1,4 +1,4 @@
-"""The other tables of a job, in which its steps look rows up."""
+"""The other tables of a job, in which its steps look rows up, and the check of the keys that match them."""
 
 from __future__ import annotations
 
@@ -7,20 +7,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from shardwright.base.notices import Notices
-from shardwright.errors import UsageError
+from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
 from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import Plan, plan_of
 from shardwright.plan.scan import Scan
+from shardwright.schema.cells.numbers import FINITE, WHOLE
+from shardwright.schema.cells.parse import trimmed
+from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.rows import find_column
 from shardwright.schema.files.schema_file import is_inline
+from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import Input, locate
 from shardwright.sources.table_options import TableOptions
 from shardwright.splits.options import SplitOptions
+from shardwright.steps.joined.comparing import NUMBERS
 from shardwright.steps.joined.settings import OtherTable
 from shardwright.steps.joined.step import Joining
-from shardwright.steps.nodes import JobStep
+from shardwright.steps.keys import key_text
+from shardwright.steps.nodes import JobStep, PerBatch
+from shardwright.steps.patterns import is_picked
+from shardwright.steps.stage import Stage
+from shardwright.table.arrays import decoded, to_mask
 from shardwright.table.files import InputFile
+from shardwright.table.rows import Fault, Rows
 
 
 def table_in(step: JobStep) -> OtherTable | None:
@@ -54,9 +69,8 @@ class TableSpec:
 
     def comparing(self, names: Sequence[str]) -> TableSpec:
         """With more columns whose text the job compares by what it spells."""
-        return dataclasses.replace(
-            self, plan=dataclasses.replace(self.plan, times=(*self.plan.times, *names))
-        )
+        plan = dataclasses.replace(self.plan, times=(*self.plan.times, *names))
+        return dataclasses.replace(self, plan=plan)
 
 
 @dataclass(frozen=True)
@@ -104,9 +118,8 @@ class Tables:
     @property
     def recipe(self) -> dict[str, Any]:
         """How each is read. The job's own rows are read as its options say."""
-        read = {
-            f"step {n + 1}": t.spec.recipe for n, t in self.by_step.items() if t.spec.recipe and not t.is_own
-        }
+        others = ((number, table.spec.recipe) for number, table in self.by_step.items() if not table.is_own)
+        read = {f"step {number + 1}": recipe for number, recipe in others if recipe}
         return {"tables": read} if read else {}
 
 
@@ -125,3 +138,55 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
         origins += (dataclasses.replace(each, pin=None, rules=None) if step.is_own else each for each in read)
     scan = dataclasses.replace(scan, notices=notices, others=tuple(origins))
     return scan, plan_of(steps, plan.options, plan.head, plan.is_split, plan.holds_input)
+
+
+def with_keys_checked(scan: Scan, steps: Sequence[JobStep], keys: Sequence[str]) -> Scan:
+    """Stops a job whose keys would change as their text is read as numbers, as 1.10 becomes 1.1.
+
+    `keys` are those by which another job looks up the rows that the steps leave.
+    """
+    if not (scan.origin and scan.reading) or scan.origin.map_input:
+        return scan
+    for step in reversed(steps):
+        if step.effects.derives:
+            keys = [name for name in keys if not is_picked(name, list(step.effects.changes))]
+        elif isinstance(step, Joining):
+            keys = [*keys, *step.by, *(step.by.values() if step.is_own else ())]
+    held, flags = scan.origin.held, scan.origin.unpinned.inferred_numbers
+    checked = {
+        f: flags[f.name] & FINITE == WHOLE
+        for f in held.features
+        if f.name in flags and f.type in NUMBERS and not f.shape and is_picked(f.name, keys)
+    }
+    typing, *later = scan.nodes
+    if not checked or not any(stage.is_typing for stage in typing):
+        return scan
+    # A source leaves as text a column that is wanted as two types.
+    twins = (Feature(f"{f.name} as text", "string", column=f.source) for f in checked)
+    declared = scan.reading.declared or held
+    declared = dataclasses.replace(declared, features=(*declared.features, *twins))
+    nodes = ((Stage(PerBatch(_check_keys, checked), Schema(())), *typing), *later)
+    return dataclasses.replace(
+        scan, nodes=nodes, reading=dataclasses.replace(scan.reading, declared=declared)
+    )
+
+
+def _check_keys(rows: Rows, checked: Mapping[Feature, bool]) -> Rows:
+    """`checked` says of each whether all its cells end in .0, as pandas writes integers with gaps."""
+    for feature, is_padded in checked.items():
+        if (name := find_column(rows, feature.source)) is None or name not in rows.cells:
+            continue
+        numbers, _ = convert_column(rows.columns[name], rows.cells[name], feature, Notices())
+        cells, keys = trimmed(decoded(rows.columns[name]).cast(pa.string())), key_text(numbers)
+        keys = keys.cast(pa.string())
+        expected = pc.binary_join_element_wise(keys, ".0", "") if is_padded else keys
+        for at in np.flatnonzero(to_mask(pc.not_equal(cells, expected)))[:1].tolist():
+            fault = Fault(
+                f"the column is inferred as numbers, which would make this cell the key {keys[at]}",
+                name,
+                excerpt(cells[at].as_py()),
+                "In the schema of its table, declare it as string to match texts, or as "
+                f"{feature.type.replace('float32', 'float64')} to match numbers.",
+            )
+            raise DataError(str(rows.reject({at: fault}).rejected[-1]))
+    return rows

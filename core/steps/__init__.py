@@ -4,75 +4,39 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
+from shardwright.steps.registry import STEPS
+
 if TYPE_CHECKING:
-    from shardwright.schema.model import Feature, Schema
-    from shardwright.steps.chat.step import Chat
-    from shardwright.steps.features import with_features
-    from shardwright.steps.fitted.bucketize import Bucketize
-    from shardwright.steps.fitted.hash import Hash
-    from shardwright.steps.fitted.standardize import Standardize
-    from shardwright.steps.fitted.vocabulary import Vocabulary
-    from shardwright.steps.grouped.dedup import Dedup
-    from shardwright.steps.grouped.group import Group
-    from shardwright.steps.joined.join import Join
-    from shardwright.steps.joined.windows import Future, History
-    from shardwright.steps.protocols import Fitter, Regrouper, Step
-    from shardwright.steps.rowwise.derive import Derive
-    from shardwright.steps.rowwise.sample import Sample
-    from shardwright.steps.rowwise.select import Drop, Select
-    from shardwright.steps.rowwise.where import Where
-    from shardwright.steps.text.pack import Pack
-    from shardwright.steps.text.tokenize import Tokenize
-    from shardwright.table.rows import Fault, Rows
-
-__all__ = [
-    "Bucketize",
-    "Chat",
-    "Dedup",
-    "Derive",
-    "Drop",
-    "Fault",
-    "Feature",
-    "Fitter",
-    "Future",
-    "Group",
-    "Hash",
-    "History",
-    "Join",
-    "Pack",
-    "Regrouper",
-    "Rows",
-    "Sample",
-    "Schema",
-    "Select",
-    "Standardize",
-    "Step",
-    "Tokenize",
-    "Vocabulary",
-    "Where",
-    "with_features",
-]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__, _ = lazy_loader.attach(
-        __name__,
-        submod_attrs={
-            "fitted.vocabulary": ["Vocabulary"],
-            "fitted.hash": ["Hash"],
-            "fitted.standardize": ["Standardize"],
-            "fitted.bucketize": ["Bucketize"],
-            "grouped.group": ["Group"],
-            "joined.join": ["Join"],
-            "joined.windows": ["Future", "History"],
-            "text.tokenize": ["Tokenize"],
-            "chat.step": ["Chat"],
-            "text.pack": ["Pack"],
-            "rowwise.where": ["Where"],
-            "rowwise.derive": ["Derive"],
-            "rowwise.select": ["Drop", "Select"],
-            "rowwise.sample": ["Sample"],
-            "grouped.dedup": ["Dedup"],
-            "features": ["Fault", "Feature", "Rows", "Schema", "with_features"],
-            "protocols": ["Fitter", "Regrouper", "Step"],
-        },
-    )
+    from shardwright.schema.model import Feature as Feature
+    from shardwright.schema.model import Schema as Schema
+    from shardwright.steps.chat.step import Chat as Chat
+    from shardwright.steps.features import with_features as with_features
+    from shardwright.steps.fitted.bucketize import Bucketize as Bucketize
+    from shardwright.steps.fitted.hash import Hash as Hash
+    from shardwright.steps.fitted.standardize import Standardize as Standardize
+    from shardwright.steps.fitted.vocabulary import Vocabulary as Vocabulary
+    from shardwright.steps.grouped import Dedup as Dedup
+    from shardwright.steps.grouped import Group as Group
+    from shardwright.steps.joined.future import Future as Future
+    from shardwright.steps.joined.step import History as History
+    from shardwright.steps.joined.step import Join as Join
+    from shardwright.steps.protocols import Fitter as Fitter
+    from shardwright.steps.protocols import Regrouper as Regrouper
+    from shardwright.steps.protocols import Step as Step
+    from shardwright.steps.rowwise import Derive as Derive
+    from shardwright.steps.rowwise import Drop as Drop
+    from shardwright.steps.rowwise import Sample as Sample
+    from shardwright.steps.rowwise import Select as Select
+    from shardwright.steps.rowwise import Where as Where
+    from shardwright.steps.text.pack import Pack as Pack
+    from shardwright.steps.text.tokenize import Tokenize as Tokenize
+    from shardwright.table.rows import Fault as Fault
+    from shardwright.table.rows import Rows as Rows
+else:
+    _NAMES = {
+        "features": ["Fault", "Feature", "Rows", "Schema", "with_features"],
+        "protocols": ["Fitter", "Regrouper", "Step"],
+    }
+    for _name, _module in STEPS.items():
+        _NAMES.setdefault(_module, []).append(_name.capitalize())
+    __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submod_attrs=_NAMES)

@@ -27,8 +27,16 @@ def with_features(schema: Schema, *features: Feature) -> Schema:
 
 def columns_of(feature: Feature) -> list[str]:
     """One of its own name, but an image, boxes or weighted values have a column for each key."""
-    has_parts = feature.type in ("image", "boxes") or feature.weight_separator is not None
-    return [field.key for field in feature.fields()] if has_parts else [feature.name]
+    return [field.key for field in feature.fields()] if has_parts(feature) else [feature.name]
+
+
+def has_parts(feature: Feature) -> bool:
+    return feature.type in ("image", "boxes") or feature.weight_separator is not None
+
+
+def is_single(feature: Feature) -> bool:
+    """Whether it has one value in a row, so that it can be a key or give an order."""
+    return not (feature.shape or has_parts(feature))
 
 
 def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:
@@ -38,7 +46,7 @@ def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:
         for name in columns_of(feature):
             if name not in rows.columns or len(rows.columns[name]) != len(rows):
                 raise UsageError(f"The step {step} promised a column {name!r}, with a value for each row.")
-        if columns_of(feature) == [feature.name] and feature.type != "file":
+        if not has_parts(feature) and feature.type != "file":
             (column,) = flatten_batch(pa.table([rows.columns[feature.name]], [feature.name])).values()
             plain = as_parsed(Feature(feature.name, feature.type, feature.shape, names=feature.names))
             typed[feature.name], more = convert_column(column, None, plain, rows.notices)

@@ -13,14 +13,15 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers, Keys
-from shardwright.errors import UsageError
+from shardwright.errors import UsageError, excerpt
 from shardwright.example.encode import crcs_of, encode_rows
 from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.conform.by_value import order_keys
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
-from shardwright.table.arrays import LIST_TYPES, unnest
+from shardwright.steps.features import is_single
+from shardwright.table.arrays import decoded, with_scalars
 from shardwright.table.rows import Faults, Rows
 
 
@@ -31,30 +32,33 @@ def key_hashes(rows: Rows, features: Sequence[Feature]) -> Keys:
 
 def key_numbers(rows: Rows, features: Sequence[Feature]) -> Integers:
     """Equal for equal values and for no others, counted from 0 in the order in which they first appear."""
-    keys = [
-        pa.Array.from_buffers(
-            pa.large_binary(),
-            len(run),
-            [
-                None,
-                pa.py_buffer(np.append(run.starts, run.nbytes)),
-                pa.py_buffer(run.data[: run.nbytes].copy()),
-            ],
-        )
-        for run in encode_rows(_as_stored(rows, features), len(rows))
-    ]
+    keys = []
+    for run in encode_rows(_as_stored(rows, features), len(rows)):
+        offsets, data = map(pa.py_buffer, (np.append(run.starts, run.nbytes), run.data[: run.nbytes].copy()))
+        keys.append(pa.Array.from_buffers(pa.large_binary(), len(run), [None, offsets, data]))
     return np.asarray(pc.dictionary_encode(pa.concat_arrays(keys)).indices, np.int64)
 
 
 def portable_hashes(rows: Rows, features: Sequence[Feature]) -> Keys:
     """As a split key is hashed, so that neither the names nor the types of its columns play a part."""
-    keys: dict[str, pa.Array] = {}
+    keys = []
     for feature in features:
-        is_single = not feature.shape and len(feature.fields()) == 1
-        for values in [rows.columns[feature.name]] if is_single else _as_stored(rows, [feature]).values():
-            named = as_names(values, feature) if feature.names and is_single else values
-            keys[str(len(keys))] = key_text(named) if is_single else values
-    return crcs_of(keys, len(rows))
+        if is_single(feature):
+            keys.append(key_text(named(rows.columns[feature.name], feature)))
+        else:
+            keys += _as_stored(rows, [feature]).values()
+    return crcs_of({str(place): values for place, values in enumerate(keys)}, len(rows))
+
+
+def named(column: pa.Array, feature: Feature) -> pa.Array:
+    """Its plain values, which for a label are the names of its classes."""
+    return as_names(decoded(column), feature) if feature.names else decoded(column)
+
+
+def key_at(rows: Rows, features: Sequence[Feature], at: int) -> str:
+    """One row's key, for a message."""
+    values = ((f.name, named(rows.columns[f.name][at : at + 1], f)[0].as_py()) for f in features)
+    return ", ".join(f"{name} = {excerpt(value)}" for name, value in values)
 
 
 def ordering(rows: Rows, features: Sequence[Feature]) -> tuple[list[pa.Array], Faults]:
@@ -62,6 +66,12 @@ def ordering(rows: Rows, features: Sequence[Feature]) -> tuple[list[pa.Array], F
     found = [order_keys(rows.columns[feature.name], feature) for feature in features]
     faults = {row: fault for _, faults in reversed(found) for row, fault in faults.items()}
     return [key for keys, _ in found for key in keys], faults
+
+
+def sorted_by(keys: Sequence[pa.Array], direction: str = "ascending") -> Integers:
+    """The indices that sort rows by each key in turn. Ties keep their order, and gaps come last."""
+    table = pa.table({str(place): key for place, key in enumerate(keys)})
+    return np.asarray(pc.sort_indices(table, [(name, direction) for name in table.column_names]), np.int64)
 
 
 def check_ordered(features: Iterable[Feature], owner: str) -> None:
@@ -72,8 +82,7 @@ def check_ordered(features: Iterable[Feature], owner: str) -> None:
 
 def key_as_stored(values: pa.Array) -> pa.Array:
     """As int64 or binary, where that is how an Example would hold them."""
-    if pa.types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+    values = decoded(values)
     kind = values.type
     if pa.types.is_nested(kind):
         raise UsageError("A column of lists cannot be a key. Choose another column.")
@@ -106,18 +115,11 @@ def key_text(values: pa.Array) -> pa.Array:
 
 def _as_stored(rows: Rows, features: Sequence[Feature]) -> dict[str, pa.Array]:
     """With every digit of a float, but as in SQL, one zero and one NaN."""
-    floats = [
-        feature
-        for feature in features
-        if feature.type in ("float32", "float64") and not feature.weight_separator
-    ]
-    columns = rows.columns | {feature.name: _canonical(rows.columns[feature.name]) for feature in floats}
+    floats = [f for f in features if f.type in ("float32", "float64") and not f.weight_separator]
+    columns = rows.columns | {f.name: with_scalars(rows.columns[f.name], _canonical) for f in floats}
     exact = tuple(dataclasses.replace(f, type="float64") if f in floats else f for f in features)
     return to_stored(dataclasses.replace(rows, columns=columns), Schema(exact), Notices()).columns
 
 
 def _canonical(column: pa.Array) -> pa.Array:
-    if isinstance(column.type, LIST_TYPES):
-        lists, items = unnest(column)
-        return lists.holding(_canonical(items))
     return pc.if_else(pc.is_nan(column), np.nan, pc.add(column.cast(pa.float64()), 0.0))

@@ -10,8 +10,9 @@ import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self
 
 from shardwright.errors import UsageError
 from shardwright.schema.model import EncodedBy, Feature, Schema
@@ -89,7 +90,7 @@ class Context:
     rules: Sequence[tuple[str, str]] = ()  # Those of --split-where.
     earlier: Sequence[Effects] = ()  # Of the steps that run before it,
     later: Sequence[Effects] = ()  # and of those that run after it.
-    follows: Operator | None = None  # For a task that follows a step up, that step's operator.
+    follows: Any = None  # For a task that follows a step up, that step's operator.
     # For a user's step, which declares too little for the plan to be sure of it: the columns that it must
     # leave as they are, and whether it must keep each row, with what to say if it does not.
     keeps_columns: Mapping[str, str] = field(default_factory=dict)
@@ -105,8 +106,24 @@ class Context:
         originals = {name: rows.hidden[Hidden(UNENCODED, name)] for name in names}
         return dataclasses.replace(rows, columns=rows.columns | originals) if originals else rows
 
+    def splitter_if_known(self) -> Splitter | None:
+        """It is None also where only a later step makes the columns that decide the splits."""
+        with suppress(UsageError):
+            return self.splitter() if self.splitter else None
+        return None
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"splitter": None}  # It serves only while binding.
+
+
+class PerBatch(Step):
+    """The operator that calls `change(rows, *arguments)` on each batch."""
+
+    def __init__(self, change: Callable[..., Rows], *arguments: Any) -> None:
+        self.change, self.arguments = change, arguments
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        yield self.change(rows, *self.arguments)
 
 
 class Summarizer(AnyStep, Generic[Summary]):
@@ -152,6 +169,10 @@ class Task:
 class Node:
     tasks: tuple[Task, ...] = ()
 
+    @classmethod
+    def of(cls, title: str, bind: Callable[[Context], Operator] | None = None) -> Self:
+        return cls((Task(title, bind),))
+
 
 class Map(Node):
     """Runs its tasks on each batch of rows, within a worker."""
@@ -190,6 +211,8 @@ class Lookup(Node):
 class JobStep:
     """A step as the plan sees it: one of ours, or a user's behind an adapter."""
 
+    node: ClassVar[type[Node]] = Map  # The kind that does its work.
+
     @property
     def name(self) -> str:
         return name_of(self)
@@ -211,13 +234,13 @@ class JobStep:
 
     def nodes(self, task: Task) -> Sequence[Node]:
         """Those that do its work. `task` binds to `bind`, and belongs in the last of them."""
-        return [Map((task,))]
+        return [self.node((task,))]
 
-    def nodes_after_windows(self, nth: int) -> Sequence[Node]:
+    def nodes_after_windows(self) -> Sequence[Node]:
         """Those that drop the rows that it `withholds`."""
         return ()
 
-    def nodes_after_splits(self, nth: int, options: SplitOptions, is_split: bool) -> Sequence[Node]:
+    def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
         """Those that it needs once rows have their splits. `is_split` says whether the input gives them."""
         return ()
 

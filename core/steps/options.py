@@ -32,7 +32,6 @@ class StepOptions(Options):
     fitted: str | None = option(
         TEXT, None, "Use that dataset's vocabularies and figures, and fit nothing.", "DIR", content=False
     )
-
     keep_fit: bool = option(
         FLAG,
         False,
@@ -52,6 +51,4 @@ class StepOptions(Options):
             from shardwright.steps.fitted.reuse import with_fit_of
 
             steps = with_fit_of(self.fitted, steps)
-        return parse_steps(
-            [*filter(None, first), *steps, *([{"select": self.select}] if self.select else [])]
-        )
+        return parse_steps([*filter(None, [*first, *steps, self.select and {"select": self.select}])])

@@ -16,7 +16,7 @@ from shardwright.splits.expression import ALL
 from shardwright.steps.features import held_to
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
 from shardwright.steps.fitted.stored_fit import StoredFit
-from shardwright.steps.nodes import Context, Effects, Fit, JobStep, Keeper, Node, Shuffle, Summarizer, Task
+from shardwright.steps.nodes import Context, Effects, Fit, JobStep, Keeper, Shuffle, Summarizer
 from shardwright.steps.patterns import is_picked
 from shardwright.steps.protocols import Fitter, Regrouper, Step, name_of
 from shardwright.steps.splitting.families import PARENT, with_families
@@ -80,13 +80,12 @@ class OwnStep(JobStep):
 
 
 class OwnRegrouper(OwnStep):
+    node = Shuffle
+
     @property
     def effects(self) -> Effects:
         key, needs_splits = getattr(self.given, "split_key", ()), getattr(self.given, "needs_splits", False)
         return dataclasses.replace(super().effects, rows="merged", key=tuple(key), needs_splits=needs_splits)
-
-    def nodes(self, task: Task) -> Sequence[Node]:
-        return [Shuffle((task,))]
 
     def bind(self, context: Context) -> Regrouper:
         bound = _call(self.given, "bound", context.schema)
@@ -94,6 +93,8 @@ class OwnRegrouper(OwnStep):
 
 
 class OwnFitter(OwnStep, Fittable):
+    node = Fit
+
     @property
     def effects(self) -> Effects:
         return dataclasses.replace(super().effects, is_encoding=True)
@@ -117,9 +118,6 @@ class OwnFitter(OwnStep, Fittable):
 
     def fit_settings(self) -> dict[str, Any]:
         return {"fitter": json.loads(json.dumps(self.settings()))}
-
-    def nodes(self, task: Task) -> Sequence[Node]:
-        return [Fit((task,))]
 
     def bind(self, context: Context) -> Summarizer[Any]:
         return _Fitting(self, _call(self.given, "bound", context.schema), context)

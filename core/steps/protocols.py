@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from shardwright.base.vectors import Keys
 from shardwright.schema.model import Schema
@@ -78,6 +78,7 @@ class Regrouper(AnyStep, Protocol):
     @property
     def step(self) -> Step:
         """Gets batches of whole groups, with the rows in id order and their keys in `rows.groups`."""
+        return cast(Step, self)
 
     def groups(self, rows: Rows) -> Keys:
         """A 64-bit key for each row. Rows with the same key reach the step in one batch."""

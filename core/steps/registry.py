@@ -12,32 +12,32 @@ if TYPE_CHECKING:
     from shardwright.steps.declared import Declared
     from shardwright.steps.nodes import JobStep
 
-# MODULE:CLASS, under `shardwright.steps`.
+# The module under `shardwright.steps` that has each one's class, which is its name with a capital.
 STEPS = {
-    "where": "rowwise.where:Where",
-    "derive": "rowwise.derive:Derive",
-    "select": "rowwise.select:Select",
-    "drop": "rowwise.select:Drop",
-    "sample": "rowwise.sample:Sample",
-    "dedup": "grouped.dedup:Dedup",
-    "vocabulary": "fitted.vocabulary:Vocabulary",
-    "hash": "fitted.hash:Hash",
-    "standardize": "fitted.standardize:Standardize",
-    "bucketize": "fitted.bucketize:Bucketize",
-    "group": "grouped.group:Group",
-    "join": "joined.join:Join",
-    "history": "joined.windows:History",
-    "future": "joined.windows:Future",
-    "tokenize": "text.tokenize:Tokenize",
-    "chat": "chat.step:Chat",
-    "pack": "text.pack:Pack",
+    "where": "rowwise",
+    "derive": "rowwise",
+    "select": "rowwise",
+    "drop": "rowwise",
+    "sample": "rowwise",
+    "dedup": "grouped",
+    "vocabulary": "fitted.vocabulary",
+    "hash": "fitted.hash",
+    "standardize": "fitted.standardize",
+    "bucketize": "fitted.bucketize",
+    "group": "grouped",
+    "join": "joined.step",
+    "history": "joined.step",
+    "future": "joined.future",
+    "tokenize": "text.tokenize",
+    "chat": "chat.step",
+    "pack": "text.pack",
 }
 
 
 def step_class(name: str) -> type[Declared]:
     if name not in STEPS:
         raise UsageError(f"Unknown step {name!r}. {suggest(name, STEPS, 'steps')}")
-    found: type[Declared] = pkgutil.resolve_name(f"shardwright.steps.{STEPS[name]}")
+    found: type[Declared] = pkgutil.resolve_name(f"shardwright.steps.{STEPS[name]}:{name.capitalize()}")
     return found
 
 

@@ -8,6 +8,7 @@ from typing import cast
 from shardwright.errors import UsageError
 from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Schema
+from shardwright.steps.conform import Conform
 from shardwright.steps.nodes import Context, JobStep, Operator
 from shardwright.steps.protocols import Step, name_of
 from shardwright.table.account import Account, RowPlace
@@ -32,6 +33,11 @@ class Stage:
     @property
     def name(self) -> str:
         return self.step.name if self.step else name_of(self.operator)
+
+    @property
+    def is_typing(self) -> bool:
+        """Whether it holds the input's rows to their schema."""
+        return type(self.operator) is Conform
 
     def run(self, rows: Rows, account: Account) -> Iterator[Rows]:
         """The account takes over the rows that were dropped, added or rejected. No batch is empty."""

@@ -86,6 +86,22 @@ def test_dedup_takes_two_spellings_of_a_number_as_one_until_they_are_declared_te
     assert [row["v"] for row in rows_in("text")] == ["1.1", "1.10", "2.5"]
 
 
+@pytest.mark.parametrize(("value", "amounts"), [("sum", [9e6 + 1, 9e6, 0.5]), ("mean", [2**24 + 1] * 3)])
+def test_a_window_never_rounds_away_a_unit(value, amounts):
+    rows = parquet(user=[1] * 3, ts=[1, 2, 3], amount=amounts)
+    history = {"history": COUNT | {"values": {"v": f"{value}(amount)"}}}
+    with pytest.raises(DataError, match=f"The {value} 'v' is too large for float32. Declare 'amount'"):
+        convert(rows, history)
+    convert(rows, history, schema={"features": {"amount": "float64"}, "infer_others": True})
+    assert rows_in("out")[2]["v"] == sum(amounts[:2]) / (2 if value == "mean" else 1)
+
+
+def test_a_window_over_derived_numbers_keeps_their_digits():
+    last = {"history": COUNT | {"values": {"v": "last(big)"}}}
+    convert(parquet(user=[1, 1], ts=[1, 2]), {"derive": {"big": "ts / 1 + 16777216"}}, last, {"drop": "big"})
+    assert rows_in("out")[1]["v"] == 2**24 + 1
+
+
 def test_plain_numbers_and_the_whole_floats_of_pandas_are_keys():
     Path("in.csv").write_text("a,b,c\n42.0,-3,0.1\nNA,5,2\n")
     table = parquet(a=["42"], b=[-3], c=[0.1], v=[1])

@@ -9,7 +9,7 @@ import pytest
 
 import shardwright
 from shardwright.dataset.layout import WORK_FOLDER
-from shardwright.plan import holding, plan
+from shardwright.plan import plan, scan
 from shardwright.shuffle import groups
 from shardwright.sources import model
 from tests.support.jobs import files_in
@@ -35,7 +35,7 @@ def test_a_run_that_is_killed_at_random_and_resumed_gives_the_same_bytes(job, wr
         written = job.run("named")
     monkeypatch.setattr(model, "CHUNK_BYTES", 700)
     monkeypatch.setattr(groups, "LOAD_BYTES", 2500)
-    monkeypatch.setattr(holding, "HELD_CHUNK_BYTES", 500)
+    monkeypatch.setattr(scan, "HELD_CHUNK_BYTES", 500)
     rng, out = random.Random(repr(job.rows)), job.folder / "resumed"
     monkeypatch.setattr(plan, "_HELD_INPUT_BYTES", range(len(job.rows) % 3 and 1 << 30))
     at_every_chunk(monkeypatch, rng)

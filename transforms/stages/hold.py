@@ -7,8 +7,7 @@ from typing import Any
 import apache_beam as beam
 import numpy as np
 
-from shardwright.plan.holding import held, held_in_slices
-from shardwright.plan.scan import Scan
+from shardwright.plan.scan import Scan, held, held_in_slices
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.sources.survey import Findings
 from shardwright.steps.nodes import Hold

@@ -17,9 +17,8 @@ import pyarrow.compute as pc
 from apache_beam.pvalue import AsIter, AsSingleton
 
 from shardwright.errors import DataError
-from shardwright.plan.holding import held
 from shardwright.plan.input_spec import FileList
-from shardwright.plan.scan import Scan
+from shardwright.plan.scan import Scan, held
 from shardwright.runtime.spill import AnySpill
 from shardwright.shuffle import groups, lookup
 from shardwright.steps.joined.comparing import strays

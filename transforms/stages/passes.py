@@ -12,8 +12,7 @@ from shardwright.plan.binding import bind
 from shardwright.plan.looking import FloatLook, TextLook
 from shardwright.plan.plan import Plan, title_of
 from shardwright.plan.scan import Scan
-from shardwright.plan.spelled_keys import with_keys_checked
-from shardwright.plan.tables import Tables, TableSpec, with_tables
+from shardwright.plan.tables import Tables, TableSpec, with_keys_checked, with_tables
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle
 from shardwright.transforms.read_table import ScanInput

@@ -18,7 +18,7 @@ from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding
 from shardwright.steps.fitted.tokens import FIRST_ID, UNKNOWN_ID, from_lines
 from shardwright.steps.patterns import is_picked, spelled_as
-from shardwright.steps.rowwise.derive import Deriving
+from shardwright.steps.rowwise import Deriving
 from shardwright.steps.sql import syntax
 from shardwright.steps.sql.expression import SqlExpression
 from shardwright.steps.stage import Stage
@@ -264,7 +264,7 @@ def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: 
                 raise NoOpError(f"the {scale} decimal places of {source.name!r}")
             values = tf.cast(tf.math.rint(values * 10.0**scale), tf.int64)
         operands[spelled] = Value(values, present, scale)
-    found = translate(syntax.selected(tree), operands, rows)
+    found = translate(tree, operands, rows)
     if feature.type not in ("float32", "float64"):
         return Value(tf.cast(found.values, _TAKEN[feature.type]), found.present)
     return Value(values := as_float(found), found.present & ~tf.math.is_nan(values))

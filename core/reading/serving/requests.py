@@ -26,7 +26,7 @@ from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import Columnwise, Encoding
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.nodes import Context, JobStep
-from shardwright.steps.rowwise.select import Drop, Select
+from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Stage
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import decoded, kind_of, to_mask, with_scalars, without

@@ -37,7 +37,7 @@ from shardwright.steps.options import whole_columns
 from shardwright.steps.own import as_job_step
 from shardwright.steps.protocols import Step
 from shardwright.steps.registry import STEPS, step_class
-from shardwright.steps.rowwise.select import Drop, Select
+from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Stage
 from shardwright.table.rows import Hidden, Rows, with_hidden
 

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.vectors import Integers
+from shardwright.base.vectors import Integers, harmed_by_float32
 from shardwright.errors import DataError
 from shardwright.steps.joined.events import Events, Found, runs
-from shardwright.table.arrays import Lists, present, unnest, values_of
+from shardwright.table.arrays import ARROW_TYPES, Lists, present, unnest, values_of
 
 Partial = dict[Any, Any]  # Of NumPy or Arrow arrays, each with an entry for each row.
 
@@ -32,7 +32,12 @@ class Aggregate:
         return {key: earlier.get(key, 0) + later.get(key, 0) for key in earlier | later}
 
     def columns(self, partial: Partial) -> dict[str, pa.Array]:
-        raise NotImplementedError
+        """By default the result is the partial one."""
+        return partial
+
+    def more_bytes(self, events: Events, most_of_a_key: int) -> int:
+        """About what it adds to a row beyond one number."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Sum(Aggregate):
 
     name: str
     column: str
-    type: pa.DataType
+    type: str  # Of the result's feature.
     is_mean: bool
 
     def of(self, found: Found) -> Partial:
@@ -72,17 +77,19 @@ class Sum(Aggregate):
             for infinity in partial.keys() & {np.inf, -np.inf}:
                 total += np.where(partial[infinity], infinity, 0)
             total = total / counts if self.is_mean else total
-        if self.is_mean or pa.types.is_floating(self.type):
-            result = pa.array(total if pa.types.is_floating(self.type) else total.round(), from_pandas=True)
-            return {
-                self.name: result if result.type == self.type else result.cast(pa.int64()).view(self.type)
-            }
-        if (np.abs(total) >= 2.0**63).any():
+        is_too_large = self.type in ("int64", "duration") and (np.abs(total) >= 2.0**63).any()
+        if is_too_large or (self.type == "float32" and harmed_by_float32(total).any()):
             raise DataError(
-                f"The sum {self.name!r} is too large for int64. Declare {self.column!r} as float64."
+                f"The {'mean' if self.is_mean else 'sum'} {self.name!r} is too large for {self.type}. "
+                f"Declare {self.column!r}, or the column that it is derived from, as float64."
             )
-        exact = sum((partial[place] << _DIGIT_BITS * place for place in places), np.zeros_like(counts))
-        return {self.name: pa.array(exact).view(self.type)}
+        if self.type in ("float32", "float64"):
+            return {self.name: pa.array(total, from_pandas=True)}
+        if self.is_mean:
+            whole = pa.array(total.round(), from_pandas=True).cast(pa.int64())
+        else:
+            whole = pa.array(sum((partial[at] << _DIGIT_BITS * at for at in places), np.zeros_like(counts)))
+        return {self.name: whole.view(ARROW_TYPES[self.type])}
 
 
 def _digits(column: pa.Array) -> Iterator[tuple[float, Integers]]:
@@ -91,10 +98,8 @@ def _digits(column: pa.Array) -> Iterator[tuple[float, Integers]]:
         whole = values_of(column.cast(pa.int64()))
         signs, sizes = np.sign(whole), np.abs(whole).view(np.uint64)
         for place in range(-(-int(sizes.max(initial=0)).bit_length() // _DIGIT_BITS)):
-            yield (
-                place,
-                signs * ((sizes >> np.uint64(_DIGIT_BITS * place)).view(np.int64) & 2**_DIGIT_BITS - 1),
-            )
+            shifted = (sizes >> np.uint64(_DIGIT_BITS * place)).view(np.int64)
+            yield place, signs * (shifted & 2**_DIGIT_BITS - 1)
         return
     rest = values_of(column).astype(np.float64)
     if not np.isfinite(rest).all():
@@ -114,18 +119,13 @@ class Extreme(Aggregate):
     is_least: bool
 
     def of(self, found: Found) -> Partial:
-        best = found.extreme(self.column, self.is_least)
-        return {
-            self.name: pc.add(best, 0.0) if pa.types.is_floating(best.type) else best
-        }  # -0.0 ties with 0.
+        best = found.extreme(self.column, self.is_least)  # Adding 0 makes one value of 0 and -0.
+        return {self.name: pc.add(best, 0.0) if pa.types.is_floating(best.type) else best}
 
     def merge(self, earlier: Partial, later: Partial) -> Partial:
         first, second = earlier[self.name], later[self.name]
         is_better = (pc.less if self.is_least else pc.greater)(second, first)
         return {self.name: pc.if_else(pc.coalesce(is_better, first.is_null()), second, first)}
-
-    def columns(self, partial: Partial) -> dict[str, pa.Array]:
-        return partial
 
 
 @dataclass(frozen=True)
@@ -139,10 +139,8 @@ class Ends(Aggregate):
     def of(self, found: Found) -> Partial:
         needed = next(iter(self.sources.values())) if self.items else None  # A list can hold no gap.
         lists, picked = found.ends(self.items or 1, self.is_last, needed)
-        return {
-            name: lists.holding(found.events.columns[each].take(picked))
-            for name, each in self.sources.items()
-        }
+        columns = found.events.columns
+        return {name: lists.holding(columns[each].take(picked)) for name, each in self.sources.items()}
 
     def merge(self, earlier: Partial, later: Partial) -> Partial:
         return {name: self._merged(earlier[name], later[name]) for name in earlier}
@@ -160,15 +158,13 @@ class Ends(Aggregate):
     def columns(self, partial: Partial) -> dict[str, pa.Array]:
         return partial if self.items else {name: _only(column) for name, column in partial.items()}
 
-    def bytes_per_row(self, events: Events, most_of_a_key: int) -> int:
+    def more_bytes(self, events: Events, most_of_a_key: int) -> int:
         size = sum(events.columns[name].nbytes for name in self.sources.values()) // max(len(events), 1)
         return int(size * min(self.items or 1, most_of_a_key))
 
 
 def _only(column: pa.Array) -> pa.Array:
     lists, items = unnest(column)
-    return (
-        items
-        if len(items) == len(column)
-        else items.take(pa.array(lists.offsets[:-1], mask=lists.lengths == 0))
-    )
+    if len(items) == len(column):
+        return items
+    return items.take(pa.array(lists.offsets[:-1], mask=lists.lengths == 0))

@@ -14,7 +14,6 @@ from shardwright.base.notices import Notices
 from shardwright.base.options import number_or_nan
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError
-from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import without_nan
@@ -22,7 +21,7 @@ from shardwright.schema.model import Feature, Meaning
 from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.joined.events import EARLIEST, LATEST
 from shardwright.steps.joined.settings import microseconds_in
-from shardwright.steps.keys import key_text
+from shardwright.steps.keys import key_text, named
 from shardwright.table.arrays import ARROW_TYPES, decoded, present, values_of, without
 from shardwright.table.rows import Faults, Rows
 
@@ -57,7 +56,7 @@ def keys_of(rows: Rows, features: Sequence[Feature], forms: Sequence[str]) -> pa
             parts.append(_as_bytes(_cast(rows, feature, ARROW_TYPES[form])))
             continue
         if feature.type in _TEXTS:
-            text = (as_names(column, feature) if feature.names else column).cast(pa.large_binary())
+            text = named(column, feature).cast(pa.large_binary())
         else:
             text = key_text(without_nan(column.cast(pa.float64())) if "float" in feature.type else column)
         # The length keeps (1, 23) apart from (12, 3).
@@ -120,9 +119,7 @@ class Clock:
             return cls("int64" if types == {"int64"} else "float64")
         if types in ({"time"}, {"duration"}):
             return cls("duration")
-        found = " and ".join(
-            dict.fromkeys(f"{feature.name!r} is {_type_of(feature)}" for feature in features)
-        )
+        found = " and ".join(dict.fromkeys(f"{f.name!r} is {_type_of(f)}" for f in features))
         raise ValueError(
             f"times are all dates or all numbers, but {found}. To read seconds since 1970 as dates, declare "
             "them as {type: timestamp, format: '%s'}"

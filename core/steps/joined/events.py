@@ -4,7 +4,7 @@ The rows that are looked up are called events here. Times are int64 that order a
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -59,7 +59,7 @@ class Events:
         high = np.maximum(low, self._first_from(codes, windows.ends, "right"))
         return Found(self, codes, low, high, windows.times)
 
-    def _first_from(self, codes: Integers, times: Integers, side: str) -> Integers:
+    def _first_from(self, codes: Integers, times: Integers, side: Literal["left", "right"]) -> Integers:
         if not len(self) or (side == "left" and (times <= self.times[0]).all()):
             return self._bounds[np.maximum(codes, 0)]
         if side == "right" and (times >= self.times[-1]).all():
@@ -195,14 +195,10 @@ class Found:
         order = _order(keys := self._codes << 32 | ranks)
         places[order] = np.arange(len(order))
         known_from = events.codes << 32 | _search(self._now[by_time], events.known, "left")
-        reached, passed = (
-            np.searchsorted(each[order], np.arange(len(events)), "right") for each in (self._high, self._low)
-        )
-        return (
-            places,
-            np.minimum(np.maximum(reached, _search(keys[order], known_from, "left")), passed),
-            passed,
-        )
+        reached = np.searchsorted(self._high[order], np.arange(len(events)), "right")
+        passed = np.searchsorted(self._low[order], np.arange(len(events)), "right")
+        first = np.maximum(reached, _search(keys[order], known_from, "left"))
+        return places, np.minimum(first, passed), passed
 
 
 def runs(starts: Integers, lists: Lists) -> Integers:
@@ -221,8 +217,8 @@ def _order(values: Integers) -> Integers:
     return np.arange(len(values)) if is_sorted else order_of(values.view(np.uint64) ^ np.uint64(2**63))
 
 
-def _search(among: Integers, values: Integers, side: str) -> Integers:
+def _search(among: Integers, values: Integers, side: Literal["left", "right"]) -> Integers:
     """In sorted order, since a search at random misses the processor's cache at nearly every step."""
     order, found = _order(values), np.empty(len(values), np.int64)
-    found[order] = np.searchsorted(among, values[order], "left" if side == "left" else "right")
+    found[order] = np.searchsorted(among, values[order], side)
     return found

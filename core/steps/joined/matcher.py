@@ -11,25 +11,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.vectors import Integers, Keys, splitmix
-from shardwright.errors import DataError, excerpt
-from shardwright.schema.arrow_fields import as_names
+from shardwright.errors import DataError
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import Feature
+from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.features import in_groups
 from shardwright.steps.fitted.tokens import crcs_of_tokens
-from shardwright.steps.joined.after_splits import for_later, remarks_on
 from shardwright.steps.joined.aggregates import Aggregate, Ends, Partial
 from shardwright.steps.joined.comparing import Clock, keys_of, ordinals, shifted, strays
 from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Windows
+from shardwright.steps.keys import key_at
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
-from shardwright.table.arrays import decoded, present, values_of
+from shardwright.table.arrays import Mask, present, to_mask, values_of
 from shardwright.table.files import InputFile
 from shardwright.table.joining import as_usual
-from shardwright.table.rows import ROW_BITS, Hidden, Rows, with_hidden
+from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Hidden, Rows, with_hidden
 
-KEY, TIME, KNOWN, MATCHED = (Hidden("lookup", name) for name in ("key", "time", "known", "matched"))
-_AS_EVENT = "event"  # The purpose of those, where a row of the job's own is looked up by other columns.
+# The purposes of a row's key and times: to look others up, and to be looked up, if that is by others.
+_LOOKUP, _AS_EVENT = "lookup", "event"
+KEY, TIME, KNOWN, MATCHED = (Hidden(_LOOKUP, name) for name in ("key", "time", "known", "matched"))
 
 
 class Side(NamedTuple):
@@ -40,12 +41,7 @@ class Side(NamedTuple):
     known: Feature | None = None
 
     def key_at(self, rows: Rows, at: int) -> str:
-        def shown(feature: Feature) -> str:
-            value = decoded(rows.columns[feature.name][at : at + 1])
-            named = as_names(value, feature) if feature.names else value
-            return f"{feature.name} = {excerpt(named[0].as_py())}"
-
-        return ", ".join(map(shown, self.keys))
+        return key_at(rows, self.keys, at)
 
 
 class Reach(NamedTuple):
@@ -95,9 +91,7 @@ class Matcher(Step):
         keyed = self.with_keys(rows)
         if self.is_own and self.theirs != self.ours:
             theirs = self._compared(self.context.unencoded(rows), self.theirs)
-            keyed = with_hidden(
-                keyed, {name._replace(purpose=_AS_EVENT): each for name, each in theirs.items()}
-            )
+            keyed = with_hidden(keyed, {Hidden(_AS_EVENT, n.column): each for n, each in theirs.items()})
         rows, keys = in_groups(keyed, self.context.schema, _hashes(keyed)), keyed.hidden[KEY]
         assert rows.groups is not None
         if keys.null_count:
@@ -111,9 +105,9 @@ class Matcher(Step):
 
     def own_events_in(self, rows: Rows) -> Rows:
         """The same, of rows that come from `for_shuffle`."""
-        purpose = KEY.purpose if self.theirs == self.ours else _AS_EVENT
+        purpose = _LOOKUP if self.theirs == self.ours else _AS_EVENT
         compared = {
-            Hidden(KEY.purpose, n.column): each for n, each in rows.hidden.items() if n.purpose == purpose
+            Hidden(_LOOKUP, n.column): each for n, each in rows.hidden.items() if n.purpose == purpose
         }
         return self._events(rows, rows.numbers, compared)
 
@@ -121,18 +115,16 @@ class Matcher(Step):
         shown = () if self.theirs.time else (feature.name for feature in self.theirs.keys)
         columns = {name: as_usual(rows.columns[name]) for name in shown}
         columns |= {name: as_usual(rows.columns[name]).cast(type) for name, type in self.sources.items()}
-        events = Rows(
-            columns, ids, lines=None if self.theirs.time else rows.lines, parts=rows.parts, hidden=compared
-        )
+        lines = None if self.theirs.time else rows.lines
+        events = Rows(columns, ids, lines=lines, parts=rows.parts, hidden=compared)
         return dataclasses.replace(events, groups=_hashes(events))
 
     def no_events(self) -> Rows:
         """A batch with the columns that `events_in` gives, and no row."""
         time = pa.float64() if self.clock.type == "float64" else pa.int64()
         hidden = {KEY: pa.array([], pa.large_binary()), TIME: pa.array([], time), KNOWN: pa.array([], time)}
-        return Rows(
-            {name: pa.array([], type) for name, type in self.sources.items()}, np.arange(0), hidden=hidden
-        )
+        columns = {name: pa.array([], type) for name, type in self.sources.items()}
+        return Rows(columns, np.arange(0), hidden=hidden)
 
     def _compared(self, rows: Rows, side: Side) -> dict[Hidden, pa.Array]:
         """A row that lacks a time gets no key, so that it matches nothing."""
@@ -189,33 +181,61 @@ class Matcher(Step):
         (counts,), columns = partials[0].values(), dict[str, Any]()
         for aggregate, partial in zip(self.aggregates, partials[1:], strict=True):
             columns |= aggregate.columns(partial)
-        hidden = {
-            name: values for name, values in keyed.hidden.items() if name != KEY and name.purpose != _AS_EVENT
-        }
+        hidden = {n: values for n, values in keyed.hidden.items() if n != KEY and n.purpose != _AS_EVENT}
         hidden[MATCHED] = pa.array(counts > 0)
         return dataclasses.replace(keyed, columns=keyed.columns | columns, hidden=hidden, groups=None)
 
     def added_bytes(self, events: Events, most_of_a_key: int) -> int:
         """About what a row grows by."""
-        return sum(
-            8 + (each.bytes_per_row(events, most_of_a_key) if isinstance(each, Ends) else 0)
-            for each in self.aggregates
-        )
+        return sum(8 + each.more_bytes(events, most_of_a_key) for each in self.aggregates)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         rows = rows.reject(strays(self.context.unencoded(rows), self.ours.time, rows.hidden[TIME]))
-        hidden = {name: values for name, values in rows.hidden.items() if name not in (TIME, MATCHED)}
         rows.counts["matched"] += rows.hidden[MATCHED].true_count
-        yield self.finished(dataclasses.replace(rows, hidden=hidden), rows.hidden[MATCHED], rows.hidden[TIME])
+        yield self.finished(without_hidden(rows, TIME, MATCHED), rows.hidden[MATCHED], rows.hidden[TIME])
 
     def finished(self, rows: Rows, matched: pa.Array, times: pa.Array) -> Rows:
         return with_hidden(rows, {self.for_later("matched"): matched})
 
     def for_later(self, what: str) -> Hidden:
-        return for_later(self.name, self.context.nth, what)
+        """Names values that wait for a task that follows the step up."""
+        return Hidden(AFTER_SPLITS, f"{self.name} {self.context.nth} {what}")
+
+    def with_matches_counted(self, rows: Rows) -> Rows:
+        count_matches(rows, to_mask(rows.hidden[self.for_later("matched")]))
+        return without_hidden(rows, self.for_later("matched"))
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
-        return remarks_on(counts)
+        def share(part: int, whole: int) -> str:
+            return f"{1000 * part // whole / 10:g}%"  # Rounded down, so that 100% means all.
+
+        sizes = {
+            name.removeprefix("rows/"): n for name, n in counts.items() if name.startswith("rows/") and n
+        }
+        if not (total := counts["rows_in"]):
+            return []
+        line = f"{share(counts['matched'], total)} of the rows matched"
+        shares = ", ".join(f"{name} {share(counts[f'matched/{name}'], n)}" for name, n in sizes.items())
+        return [line if sizes in ({}, {DEFAULT_SPLIT: total}) else f"{line} ({shares})"]
+
+
+def without_hidden(rows: Rows, *names: Hidden) -> Rows:
+    return dataclasses.replace(
+        rows, hidden={n: values for n, values in rows.hidden.items() if n not in names}
+    )
+
+
+def in_splits(rows: Rows) -> Iterator[tuple[str, Mask]]:
+    """Each split, with the rows that it has so far."""
+    if rows.splits is not None:
+        numbers = values_of(rows.splits.indices.fill_null(-1))
+        yield from ((name, numbers == at) for at, name in enumerate(rows.splits.dictionary.to_pylist()))
+
+
+def count_matches(rows: Rows, matched: Mask) -> None:
+    for name, is_in in in_splits(rows):
+        if size := np.count_nonzero(is_in):
+            rows.counts.update({f"rows/{name}": size, f"matched/{name}": np.count_nonzero(is_in & matched)})
 
 
 def matchable(events: Rows) -> Rows:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import datetime
 import math
 import os
@@ -10,15 +9,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shardwright.base.options import NAMES, TEXT, Kind, number_or_nan
 from shardwright.base.passwords import without_password
+from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.schema.model import Schema
-
-if TYPE_CHECKING:
-    from shardwright.schema.infer.pinned import PinnedSchema
-    from shardwright.steps.nodes import JobStep
+from shardwright.steps.nodes import JobStep
+from shardwright.steps.rowwise import Where
 
 DAY = 86_400 * 10**6
 MOST_ITEMS = 1_000_000
@@ -47,8 +45,6 @@ class OtherTable:
 
 
 def _table(value: Any) -> OtherTable:
-    from shardwright.steps.rowwise.where import Where
-
     if isinstance(value, OtherTable):
         return value
     if isinstance(value, Mapping):
@@ -59,9 +55,7 @@ def _table(value: Any) -> OtherTable:
         where = options.pop("where", None)
         choice = {"table": options.get("table"), "query": options.get("query"), "where": where}
         written = {"inputs": table.written} | {name: each for name, each in choice.items() if each}
-        return dataclasses.replace(
-            table, written=written, options=options, steps=(Where(where),) if where else ()
-        )
+        return OtherTable(written, table.inputs, options, steps=(Where(where),) if where else ())
     listed = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(each, str | os.PathLike | int | float | None) for each in listed):
         return OtherTable("a table in memory", list(value) if isinstance(value, tuple) else value)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -18,10 +18,11 @@ from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.features import with_features
 from shardwright.steps.joined.comparing import NUMBERS, Clock
+from shardwright.steps.joined.matcher import Matcher
 from shardwright.steps.nodes import Context, sources_of
 from shardwright.steps.patterns import overlap, spelled_as
 from shardwright.steps.sql import syntax
-from shardwright.steps.sql.expression import SqlExpression, names_of
+from shardwright.steps.sql.expression import SqlExpression, effects_of
 from shardwright.steps.sql.values import constant_of
 from shardwright.table.arrays import ARROW_TYPES, Mask, present, to_mask, values_of
 from shardwright.table.rows import Rows
@@ -47,20 +48,21 @@ class TimeRules:
     unclear: Sequence[str]  # The splits that go by the time too, but whose rules cannot be tried on others.
 
     @classmethod
-    def of(cls, context: Context, time: Feature, clock: Clock) -> "TimeRules":
+    def of(cls, context: Context, matcher: Matcher) -> "TimeRules":
         """Raises ValueError for a rule that could begin to hold at any moment."""
-        meaning = time.meaning if time.type == "string" else None
-        time, rules, bounds, units, unclear = Feature(time.name, clock.type), [], set(), set(), []
+        given, clock = cast(Feature, matcher.ours.time), matcher.clock
+        meaning = given.meaning if given.type == "string" else None
+        time, rules, bounds, units, unclear = Feature(given.name, clock.type), [], set(), set(), []
         schema = with_features(context.unencoded_schema, time)
         columns = {feature.name: feature for feature in schema.features}
         behind_time = sources_of([time.name], context.earlier)
         changed = [name for e in context.later if not (e.is_encoding or e.is_own) for name in e.changes]
         for split, text in context.rules:
-            names = names_of(text, "--split-where")
+            names = effects_of(text, "--split-where").reads
             others = [name for name in names if spelled_as(name, columns) != time.name]
             if overlap(sources_of(others, [*context.earlier, *context.later]), behind_time):
                 unclear.append(split)
-            if others == names:
+            if len(others) == len(names):
                 continue
             text = _with_iso_times(text, time.name, meaning) if meaning else text
             units |= set(_units_in(text, time.name))
@@ -104,11 +106,9 @@ class TimeRules:
         """A number for each. It is 0 for train, which takes the rest unless a rule names it."""
         names = list(dict.fromkeys([DEFAULT_SPLIT, *(name for name, _ in self.rules)]))
         found = np.full(len(rows), -any(name == DEFAULT_SPLIT for name, _ in self.rules))
-        at_times = Rows(
-            rows.columns | {self.time.name: times.cast(ARROW_TYPES[self.time.type])}, np.arange(len(rows))
-        )
+        columns = rows.columns | {self.time.name: times.cast(ARROW_TYPES[self.time.type])}
         for name, rule in reversed(self.rules):
-            judged, holds = rule.run(at_times)
+            judged, holds = rule.run(Rows(columns, np.arange(len(rows))))
             found[judged.numbers[to_mask(holds)]] = names.index(name)
         return found
 
@@ -123,13 +123,12 @@ def hidden_start(split: str, time: str) -> str:
 
 def _with_iso_times(rule: str, time: str, meaning: Meaning) -> str:
     """A rule may spell the times that it compares as the column does, such as '24/03/2026'."""
-    statement = syntax.parse_sql(rule)
-    for node in syntax.nodes_in(statement):
+    for node in syntax.nodes_in(root := syntax.parse_sql(rule)):
         operands = syntax.children(node) if node["type"].startswith("COMPARE_") else []
         for operand in operands if any(_is_time(each, time) for each in operands) else ():
             if constant := constant_of(syntax.text_of(operand) or "", meaning):
                 syntax.replace(operand, constant)
-    return syntax.sql_of(syntax.selected(statement))
+    return syntax.sql_of(root)
 
 
 def _times_in(rule: str, clock: Clock) -> Iterator[float]:
@@ -167,7 +166,7 @@ def _unit_of(node: syntax.Node, texts: Sequence[str]) -> str | None:
 def _is_time(node: syntax.Node, time: str) -> bool:
     if node["class"] == "CAST" and not _is_date(node):
         return "AS TIMESTAMP" in syntax.sql_of(node).replace('"', "") and _is_time(node["child"], time)
-    return bool(node["class"] == "COLUMN_REF" and node["column_names"][0].casefold() == time.casefold())
+    return syntax.column_of(node).casefold() == time.casefold()
 
 
 def _is_date(node: syntax.Node) -> bool:

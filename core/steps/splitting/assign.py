@@ -13,7 +13,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -27,21 +26,19 @@ from shardwright.example.encode import crcs_of
 from shardwright.example.proto import Example
 from shardwright.records.records import Records
 from shardwright.schema.conform.stored import to_stored
-from shardwright.schema.model import Schema
+from shardwright.schema.model import Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.keys import key_as_stored, key_text
+from shardwright.steps.keys import key_as_stored, key_text, named
 from shardwright.steps.protocols import Step
 from shardwright.steps.splitting.families import FAMILY
-from shardwright.steps.splitting.inputs import feature_for, values_for
-from shardwright.table.arrays import present, values_of
-from shardwright.table.rows import AFTER_SPLITS, Fault, Hidden, Rows
-
-if TYPE_CHECKING:
-    from shardwright.steps.splitting.rules import Rules
+from shardwright.steps.sql.expression import SqlExpression
+from shardwright.table.arrays import present, to_mask, values_of
+from shardwright.table.rows import AFTER_SPLITS, SPLIT_INPUT, Fault, Hidden, Rows
 
 MOST_SPLITS = 1000
 STRATIFIED = Hidden("stratified")  # The number of the split in whose share of its class a row lies.
+FOR_RULES = "rule"  # The purpose of the hidden columns that rules read.
 
 _HASH_NAMES = {"shardwright": "crc32c-splitmix64/1", "tfx": "tfx-sha256/1"}
 
@@ -56,18 +53,24 @@ class Splitter(Step):
 
     options: SplitOptions
     source: Schema
-    rules: "Rules | None" = None
+    rules: Sequence[tuple[str, SqlExpression]] = ()
     # If no node follows, a row that goes by its content is left to the encoder, which has its record anyway.
     is_last: bool = False
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         rows = self._assigned(rows)
-        yield dataclasses.replace(
-            rows, hidden={n: v for n, v in rows.hidden.items() if n.purpose == AFTER_SPLITS}
-        )
+        hidden = {name: values for name, values in rows.hidden.items() if name.purpose == AFTER_SPLITS}
+        yield dataclasses.replace(rows, hidden=hidden)
 
     def by_rules(self, rows: Rows) -> Rows:
-        return self.rules.assign(rows) if self.rules else rows
+        """Assigns the rows that meet a condition, and leaves the others."""
+        own = list(rows.columns)
+        kept = {name.column: values for name, values in rows.hidden.items() if name.purpose == FOR_RULES}
+        rows = dataclasses.replace(rows, columns=kept | rows.columns)
+        for name, condition in self.rules:
+            rows, holds = condition.run(rows)
+            rows = with_splits(rows, np.where(to_mask(holds), 0, -1), [name])
+        return dataclasses.replace(rows, columns={name: rows.columns[name] for name in own})
 
     def preview(self, rows: Rows) -> Integers:
         """A number for the split that each row would get by its columns. All others count as one split."""
@@ -106,18 +109,13 @@ def with_splits(rows: Rows, numbers: Integers, names: Sequence[str]) -> Rows:
         all_names = list(dict.fromkeys([*earlier, *names]))
         renumbered = np.array([*map(all_names.index, names), -1])[numbers]
         numbers, names = np.where(present(rows.splits), values_of(rows.splits.indices), renumbered), all_names
-    indices = pa.array(numbers, pa.int64(), mask=numbers < 0)
-    return dataclasses.replace(
-        rows, splits=pa.DictionaryArray.from_arrays(indices, pa.array(names, pa.string()))
-    )
+    indices, dictionary = pa.array(numbers, pa.int64(), mask=numbers < 0), pa.array(names, pa.string())
+    return dataclasses.replace(rows, splits=pa.DictionaryArray.from_arrays(indices, dictionary))
 
 
 def salted(hashes: Keys, salt: str | None) -> Keys:
-    return (
-        splitmix(hashes)
-        if salt is None
-        else splitmix(splitmix(hashes) ^ np.uint64(xxhash.xxh3_64_intdigest(salt.encode())))
-    )
+    mixed = splitmix(hashes)
+    return mixed if salt is None else splitmix(mixed ^ np.uint64(xxhash.xxh3_64_intdigest(salt.encode())))
 
 
 @functools.lru_cache(maxsize=16)
@@ -130,9 +128,7 @@ class Assigner:
     """Gives each row a number, which stands for `names[number]`."""
 
     def __init__(self, options: SplitOptions, schema: Schema, notices: Notices) -> None:
-        self._options = options
-        self._features = {name: feature_for(name, schema) for name in options.split_inputs}
-        self._notices = notices
+        self._options, self._schema, self._notices = options, schema, notices
         weights = options.split or {}
         self.names = list(weights)
         self._ends, self._cuts = _ends_and_cuts(*map(str, weights.values()))
@@ -174,16 +170,13 @@ class Assigner:
             items = feature.int64_list if values.type == pa.int64() else feature.bytes_list
             items.SetInParent()  # TFX writes a missing CSV cell as an empty list.
             items.value.extend([] if value is None else [value])
-            buckets.append(
-                int.from_bytes(hashlib.sha256(feature.SerializeToString()).digest()) % int(ends[-1])
-            )
+            digest = hashlib.sha256(feature.SerializeToString()).digest()
+            buckets.append(int.from_bytes(digest) % int(ends[-1]))
         numbers: Integers = np.searchsorted(ends, buckets, "right")[distinct.indices.to_numpy()]
         return numbers
 
     def _by_column(self, rows: Rows, column: str) -> tuple[Rows, Integers]:
-        distinct = pc.dictionary_encode(
-            key_text(values_for(rows, column, self._features[column])).fill_null(b"")
-        )
+        distinct = pc.dictionary_encode(key_text(values_for(rows, column, self._schema)).fill_null(b""))
         names = [name.decode(errors="replace") for name in distinct.dictionary.to_pylist()]
         indices = distinct.indices.to_numpy()
         numbers = np.array([self._number(name) if is_split_name(name) else -1 for name in names], np.int64)
@@ -202,7 +195,7 @@ class Assigner:
         return self.names.index(name)
 
     def _key(self, rows: Rows, name: str) -> pa.Array:
-        values = values_for(rows, name, self._features[name])
+        values = values_for(rows, name, self._schema)
         if values.null_count:
             self._notices.add(f"The split key {name!r} is missing in some rows. They count as one key.")
         return values
@@ -211,3 +204,17 @@ class Assigner:
 def check_split_count(count: int) -> None:
     if count > MOST_SPLITS:
         raise DataError(f"--split-column gives over {MOST_SPLITS:,} splits. Did you mean --split-key?")
+
+
+def values_for(rows: Rows, name: str, schema: Schema) -> pa.Array:
+    """Of a column that decides splits. They are hidden if it is left out, or if its type rounds them."""
+    feature, kept = feature_for(name, schema), Hidden(SPLIT_INPUT, name)
+    if feature is None or (feature.type.startswith("float") and kept in rows.hidden):
+        return rows.hidden.get(kept, pa.nulls(len(rows), pa.binary()))
+    return named(rows.columns[feature.name], feature)
+
+
+def feature_for(name: str, schema: Schema) -> Feature | None:
+    exact = (feature for feature in schema.features if name == feature.name)
+    close = (f for f in schema.features if name.casefold() in (f.name.casefold(), f.source.casefold()))
+    return next(exact, None) or next(close, None)

@@ -18,15 +18,13 @@ import xxhash
 
 from shardwright.base.vectors import Integers, Keys
 from shardwright.errors import DataError
-from shardwright.schema.model import Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.features import identities_of
 from shardwright.steps.keys import key_text
-from shardwright.steps.nodes import Keeper, Summarizer
+from shardwright.steps.nodes import Context, Keeper, PerBatch, Summarizer
 from shardwright.steps.protocols import Regrouper, Step
-from shardwright.steps.splitting.assign import STRATIFIED, Assigner, Splitter, salted
+from shardwright.steps.splitting.assign import STRATIFIED, Assigner, Splitter, salted, values_for
 from shardwright.steps.splitting.families import FAMILY
-from shardwright.steps.splitting.inputs import feature_for, values_for
 from shardwright.table.arrays import present, values_of
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
@@ -41,28 +39,28 @@ _STRATUM = Hidden("stratum")  # A row's class, where all the rows of a key must 
 class _Strata:
     splitter: Splitter
 
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        assert context.splitter is not None
+        return cls(context.splitter())
+
     @property
     def options(self) -> SplitOptions:
         return self.splitter.options
-
-    @property
-    def source(self) -> Schema:
-        return self.splitter.source
 
     def classes(self, rows: Rows) -> pa.Array:
         """As text. Missing values are one class."""
         if _STRATUM in rows.hidden:
             return rows.hidden[_STRATUM].cast(pa.large_binary())
-        name = str(self.options.stratify)
-        text = key_text(values_for(rows, name, feature_for(name, self.source)))
+        text = key_text(values_for(rows, str(self.options.stratify), self.splitter.source))
         suffix = (pa.scalar(part, pa.large_binary()) for part in (b"=", b""))  # So that no text is "missing".
         return pc.binary_join_element_wise(text, *suffix).fill_null(b"missing")
 
     def keys(self, rows: Rows) -> Keys:
         """Equal for the rows that must stay together."""
         if self.options.split_key:
-            return Assigner(self.options, self.source, rows.notices).key_crcs(rows)
-        identities = identities_of(rows, self.source)
+            return Assigner(self.options, self.splitter.source, rows.notices).key_crcs(rows)
+        identities = identities_of(rows, self.splitter.source)
         if (families := rows.hidden.get(FAMILY)) is None:
             return identities
         return np.where(present(families), values_of(families).astype(np.uint64), identities)
@@ -82,10 +80,6 @@ class _Strata:
 
 class KeyStrata(_Strata, Regrouper):
     """A key's rows stay together, so keys with rows of several classes form a stratum of their own."""
-
-    @property
-    def step(self) -> Self:
-        return self
 
     def groups(self, rows: Rows) -> Keys:
         return self.keys(rows)
@@ -115,19 +109,16 @@ class CountStrata(_Strata, Summarizer[pa.Table]):
 
     def finish(self, summary: pa.Table, keep: Keeper | None) -> "_FindCuts":
         ends = list(accumulate(Fraction(str(weight)) for weight in (self.options.split or {}).values()))
-        names, bins, ranks = [], [], []
+        shares, names, bins, ranks = [end / ends[-1] for end in ends[:-1]], [], [], []
         for name, found, counts in _each_class(summary):
             # Each class rounds in its own way, so that many small ones do not all favour one split.
             lean, totals = Fraction(xxhash.xxh3_64_intdigest(name), 2**64), np.cumsum(counts)
-            before = np.array(
-                [math.floor(int(totals[-1]) * end / ends[-1] + lean) for end in ends[:-1]], np.int64
-            )
+            before = np.array([math.floor(int(totals[-1]) * share + lean) for share in shares], np.int64)
             at = np.minimum(np.searchsorted(totals, before, "right"), len(found) - 1)
             names.append(name)
             bins.append(found[at])
             ranks.append(before - (totals - counts)[at])
-        shape = (len(names), len(ends) - 1)
-        classes = pa.array(names, pa.large_binary())
+        shape, classes = (len(names), len(shares)), pa.array(names, pa.large_binary())
         return _FindCuts(self.splitter, classes, np.reshape(bins, shape), np.reshape(ranks, shape))
 
 
@@ -152,23 +143,16 @@ class _FindCuts(_Strata, Summarizer[pa.Table]):
                 inside = hashes >> _BIN_SHIFT == bin
                 # The rows of one key share a hash, so the nearest edge between keys must do.
                 edges = np.concatenate([[0], np.cumsum(counts[inside])])
-                cuts[place, cut] = np.append(hashes[inside], (bin + 1) << _BIN_SHIFT)[
-                    np.abs(edges - rank).argmin()
-                ]
-        return _WithinStrata(self.splitter, self.names, cuts)
+                nearest = np.abs(edges - rank).argmin()
+                cuts[place, cut] = np.append(hashes[inside], (bin + 1) << _BIN_SHIFT)[nearest]
+        return PerBatch(self._stratified, cuts)
 
-
-@dataclass(frozen=True)
-class _WithinStrata(_Strata, Step):
-    names: pa.Array
-    cuts: Integers
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
+    def _stratified(self, rows: Rows, cuts: Integers) -> Rows:
         numbers = np.zeros(len(rows), np.int64)
         if len(self.names):  # Otherwise the rules take every row.
-            cuts = self.cuts[values_of(pc.index_in(self.classes(rows), self.names))]
+            cuts = cuts[values_of(pc.index_in(self.classes(rows), self.names))]
             numbers = (cuts <= self.hashes(rows)[:, None]).sum(axis=1)
-        yield with_hidden(rows, {STRATIFIED: pa.array(numbers)})
+        return with_hidden(rows, {STRATIFIED: pa.array(numbers)})
 
 
 def _counted(classes: pa.Array, values: Integers) -> pa.Table:

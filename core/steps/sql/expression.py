@@ -3,35 +3,26 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.errors import DataError, NoColumnError, UsageError, excerpt, suggest
-from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import shown, without_nan
 from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.steps.features import columns_of
+from shardwright.steps.features import has_parts
+from shardwright.steps.keys import named
 from shardwright.steps.nodes import Effects
 from shardwright.steps.patterns import spelled_as
 from shardwright.steps.sql import syntax
-from shardwright.steps.sql.engine import evaluate, message_of
+from shardwright.steps.sql.engine import SqlError, evaluate
+from shardwright.steps.sql.syntax import names_in, parse_sql, sql_of
 from shardwright.steps.sql.values import Operand, Rewriter, columns_for, names_by_value, names_with_zones
-from shardwright.table.arrays import (
-    ARROW_TYPES,
-    LIST_TYPES,
-    decoded,
-    scalar_type,
-    to_mask,
-    typed_as,
-    value_types,
-    with_scalars,
-)
+from shardwright.table.arrays import ARROW_TYPES, scalar_type, to_mask, typed_as, value_types, with_scalars
 from shardwright.table.rows import Fault, Faults, Rows
 
 _SQL_TYPES = {"float32": "float64", "label": "string", "file": "bytes", "json": "string"}
@@ -41,32 +32,19 @@ _SQL_TYPES = {"float32": "float64", "label": "string", "file": "bytes", "json": 
 def _blaming(owner: str, text: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RecursionError, duckdb.Error) as error:
-        problem = message_of(error) if isinstance(error, duckdb.Error) else str(error)
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
         end = "" if problem.endswith(("?", ".")) else "."
         kind = NoColumnError if isinstance(error, NoColumnError) else UsageError
         raise kind(f"{owner}: in {excerpt(text, 200)}, {problem[0].lower()}{problem[1:]}{end}") from None
 
 
-def names_of(text: str, owner: str) -> list[str]:
-    """The columns that it names. This finds all that is wrong with it whatever the columns are."""
-    with _blaming(owner, text):
-        statement = syntax.parse_sql(text)
-        syntax.check(statement)
-        return syntax.names_in(statement)
-
-
-def effects_of(texts: Iterable[str], owner: str) -> Effects:
-    """What a step must declare of the columns that these expressions read."""
-    found = [(names_of(text, owner), *_by_value_and_zones(text)) for text in texts]
-    reads, by_value, zones = ([name for each in found for name in each[part]] for part in range(3))
-    return Effects(reads=reads, by_value=by_value, zones=zones)
-
-
 @functools.lru_cache(maxsize=4096)
-def _by_value_and_zones(text: str) -> tuple[list[str], list[str]]:
-    statement = syntax.parse_sql(text)
-    return names_by_value(statement), names_with_zones(statement)
+def effects_of(text: str, owner: str) -> Effects:
+    """How it reads its columns. This finds all that is wrong with it whatever those columns are."""
+    with _blaming(owner, text):
+        syntax.check(root := parse_sql(text))
+        return Effects(reads=names_in(root), by_value=names_by_value(root), zones=names_with_zones(root))
 
 
 class SqlExpression:
@@ -76,38 +54,40 @@ class SqlExpression:
         self.text, self._owner, self._is_literal = text, owner, schema.is_literal
         self.operands: Sequence[Operand] = ()
         self._meaning: Meaning | None = None
-        known = dict(_columns_in(schema))
-        names = names_of(text, owner)
+        known = {feature.name: feature for feature in _columns_in(schema)}
+        names = effects_of(text, owner).reads
         with _blaming(owner, text):
             found = {name: _column_named(name, known) for name in names}
             self.inputs = {column: known[column] for column in found.values()}
             self._sql, self._aliases = text, {column: column for column in self.inputs}
-            if len({column.casefold() for column in self.inputs}) < len(self.inputs):
+            if len({column.casefold() for column in self.inputs}) < len(self.inputs):  # DuckDB ignores case.
                 self._aliases = {column: f"column {place}" for place, column in enumerate(self.inputs)}
-                self._sql = syntax.renamed(
-                    syntax.parse_sql(text), {n: self._aliases[c] for n, c in found.items()}
-                )
+                for _, spelled in syntax.references(root := parse_sql(text)):
+                    spelled[0] = self._aliases[found[spelled[0]]]
+                self._sql = sql_of(root)
             if not schema.is_literal:
                 self._sql = self._by_value(self._sql)
             self._type = evaluate(self._sql, self._empty(self.operands)).type
             self._sql = self._exact(self._sql)
 
     def _by_value(self, sql: str) -> str:
-        root = syntax.selected(syntax.parse_sql(sql))
+        root = parse_sql(sql)
         rewriter = Rewriter({self._aliases[name]: f for name, f in self.inputs.items()}, self._type_of)
         self._meaning, as_written = rewriter.meaning_of(root), copy.deepcopy(root)
         rewriter.rewrite(root)
         self.operands = rewriter.operands
-        return sql if root == as_written else syntax.sql_of(root)
+        return sql if root == as_written else sql_of(root)
 
     def _exact(self, sql: str) -> str:
         """Decimals travel as doubles, whose shortest text gives them back. An overflow goes on in doubles."""
-        casts = {}
-        for name, feature in self.inputs.items():
-            if feature.meaning and feature.meaning.type == "decimal":
+        features, root = {self._aliases[n].casefold(): f for n, f in self.inputs.items()}, parse_sql(sql)
+        exact = None
+        for node, _ in syntax.references(root):
+            feature = features.get(syntax.column_of(node).casefold())
+            if feature and feature.meaning and feature.meaning.type == "decimal":
                 decimal = f"DECIMAL(38, {feature.meaning.scale}){'[]' * len(feature.shape)}"
-                casts[self._aliases[name].casefold()] = f"{_quoted(self._aliases[name])}::VARCHAR::{decimal}"
-        exact = syntax.substituted(syntax.parse_sql(sql), casts) if casts else None
+                syntax.replace(node, f"{sql_of(node)}::VARCHAR::{decimal}")
+                exact = sql_of(root)
         if exact is None or (type := self._type_of(exact, self.operands)) is None:
             return sql
         value = f"TRY({exact})"
@@ -119,17 +99,12 @@ class SqlExpression:
     def _type_of(self, sql: str, operands: Sequence[Operand]) -> pa.DataType | None:
         try:
             return evaluate(sql, self._empty(operands)).type
-        except duckdb.Error:
+        except SqlError:
             return None
 
     def _empty(self, operands: Sequence[Operand]) -> pa.Table:
-        columns = {
-            self._aliases[name]: self._as_meant(
-                pa.nulls(0, typed_as(_SQL_TYPES.get(f.type, f.type), len(f.shape))), f
-            )
-            for name, f in self.inputs.items()
-        }
-        return _with_operands(pa.table(columns or {"": pa.nulls(0)}), operands)[0]
+        types = {n: typed_as(_SQL_TYPES.get(f.type, f.type), len(f.shape)) for n, f in self.inputs.items()}
+        return self._table({name: pa.nulls(0, type) for name, type in types.items()}, 0, operands)[0]
 
     def _as_meant(self, column: pa.Array, feature: Feature) -> pa.Array:
         """In one Arrow type for all batches, whatever a default, a shuffle or a request has made of it."""
@@ -144,9 +119,7 @@ class SqlExpression:
 
     def feature(self, name: str) -> Feature:
         """What holds its values. Fractions are float32, unless a column that it reads is float64."""
-        scalar = self._type
-        while isinstance(scalar, LIST_TYPES):
-            scalar = scalar.value_type
+        scalar = scalar_type(self._type)
         ((kind, shape),) = value_types(self._type)
         if pa.types.is_decimal(scalar):
             kind = "float32" if scalar.scale else "int64"
@@ -157,9 +130,8 @@ class SqlExpression:
         if kind not in ARROW_TYPES:
             with _blaming(self._owner, self.text):
                 raise ValueError(f"the result is {kind or 'NULL'}, which has no form in an Example. Cast it")
-        meaning = (
-            self._meaning if kind == "string" or getattr(self._meaning, "type", "") == "decimal" else None
-        )
+        is_decimal = self._meaning and self._meaning.type == "decimal"
+        meaning = self._meaning if kind == "string" or is_decimal else None
         if kind == "timestamp":
             meaning = Meaning("timestamp", is_zoned=scalar.tz is not None)
         return Feature(name, str(kind), shape, meaning=meaning)
@@ -172,37 +144,38 @@ class SqlExpression:
 
     def run(self, rows: Rows) -> tuple[Rows, pa.Array]:
         """The rows on which it does not fail, and its value for each."""
-        table, strays = self._table(rows)
-        try:
+        table, strays = self._table(self._columns(rows), len(rows), self.operands)
+        with suppress(SqlError):
             return rows, self._values(table)
-        except duckdb.Error:
-            pass
         try:
-            failed = np.flatnonzero(
-                to_mask(evaluate(f"TRY((\n{self._sql}\n) IS NULL) IS NULL", table))
-            ).tolist()
-            rows = rows.reject(
-                {row: strays.get(row) or self._fault(table, row, row == failed[0]) for row in failed}
-            )
-            return rows, self._values(self._table(rows)[0])
-        except duckdb.Error as error:
+            fails = to_mask(evaluate(f"TRY((\n{self._sql}\n) IS NULL) IS NULL", table))
+            failed = np.flatnonzero(fails).tolist()
+            faults = {row: strays.get(row) or self._fault(table, row, row == failed[0]) for row in failed}
+            return rows.reject(faults), self._values(table.filter(~fails))
+        except SqlError as error:
             place = f" in {rows.file.url}" if rows.file else ""
-            raise DataError(
-                f"{self._owner}: {excerpt(self.text, 200)} fails{place}: {message_of(error)}."
-            ) from None
+            raise DataError(f"{self._owner}: {excerpt(self.text, 200)} fails{place}: {error}.") from None
 
     def _values(self, table: pa.Table) -> pa.Array:
         values = evaluate(self._sql, table)
         return values if self._is_literal else without_nan(values)
 
-    def _table(self, rows: Rows) -> tuple[pa.Table, Faults]:
-        columns = {
-            self._aliases[name]: as_names(rows.columns[name], feature)
-            if feature.names
-            else self._as_meant(decoded(rows.columns[name]), feature)
-            for name, feature in self.inputs.items()
-        }
-        return _with_operands(pa.table(columns or {"": pa.nulls(len(rows))}), self.operands)
+    def _columns(self, rows: Rows) -> dict[str, pa.Array]:
+        return {name: named(rows.columns[name], feature) for name, feature in self.inputs.items()}
+
+    def _table(
+        self, columns: Mapping[str, pa.Array], size: int, operands: Sequence[Operand]
+    ) -> tuple[pa.Table, Faults]:
+        """With the operands' columns too. The faults are of the rows in which one spells no value."""
+        meant = {self._aliases[n]: self._as_meant(column, self.inputs[n]) for n, column in columns.items()}
+        table, strays = pa.table(meant or {"": pa.nulls(size)}), Faults()
+        for place, operand in enumerate(operands):
+            values, faults = by_value(evaluate(f"TRY({operand.sql})", table), operand.meaning)
+            flags = pc.if_else(np.isin(np.arange(size), list(faults)), "stray", pa.scalar(None, pa.string()))
+            for name, column in zip(columns_for(place), (values, flags), strict=True):
+                table = table.append_column(name, column)
+            strays = {at: dataclasses.replace(f, column=operand.column) for at, f in faults.items()} | strays
+        return table, strays
 
     def _fault(self, table: pa.Table, row: int, explained: bool) -> Fault:
         """Asking why costs a query, and only the first bad row's reason is ever shown."""
@@ -210,41 +183,21 @@ class SqlExpression:
         if explained:
             try:
                 evaluate(self._sql, table.slice(row, 1))
-            except duckdb.Error as error:
-                fix = f"{message_of(error)}. {fix}"
+            except SqlError as error:
+                fix = f"{error}. {fix}"
         found = ", ".join(shown(table[alias].chunk(0), row) for alias in self._aliases.values())
         column = next(iter(self.inputs)) if len(self.inputs) == 1 else None
         return Fault(f"the expression {excerpt(self.text)} fails", column, found or None, fix)
 
 
-def _with_operands(table: pa.Table, operands: Sequence[Operand]) -> tuple[pa.Table, Faults]:
-    strays = Faults()
-    for place, operand in enumerate(operands):
-        values, faults = by_value(evaluate(f"TRY({operand.sql})", table), operand.meaning)
-        is_stray = np.isin(np.arange(len(table)), list(faults))
-        marks = pc.if_else(is_stray, "stray", pa.scalar(None, pa.string()))
-        for name, column in zip(columns_for(place), (values, marks), strict=True):
-            table = table.append_column(name, column)
-        strays = {row: dataclasses.replace(f, column=operand.column) for row, f in faults.items()} | strays
-    return table, strays
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def _columns_in(schema: Schema) -> Iterator[tuple[str, Feature]]:
+def _columns_in(schema: Schema) -> Iterator[Feature]:
+    """SQL names each part of a feature by itself."""
     for feature in schema.features:
-        if columns_of(feature) == [feature.name]:
-            yield feature.name, feature
-        else:
-            for field in feature.fields():
-                yield (
-                    field.key,
-                    Feature(
-                        field.key, "label" if field.names else field.dtype, field.shape, names=field.names
-                    ),
-                )
+        if not has_parts(feature):
+            yield feature
+            continue
+        for part in feature.fields():
+            yield Feature(part.key, "label" if part.names else part.dtype, part.shape, names=part.names)
 
 
 def _column_named(name: str, known: Mapping[str, Feature]) -> str:

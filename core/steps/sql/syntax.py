@@ -3,11 +3,11 @@
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from shardwright.errors import suggest
-from shardwright.steps.sql.engine import connection
+from shardwright.steps.sql.engine import query
 
 Node = dict[str, Any]
 
@@ -33,76 +33,56 @@ def unsteady(name: str) -> ValueError:
 
 
 def parse_sql(text: str) -> Node:
-    """The statement that selects the expression. Raises ValueError with a clause that says what is wrong."""
-    parsed = _call("json_serialize_sql", f"SELECT {text}\n")
+    """Raises ValueError with a clause that says what is wrong."""
+    parsed = _serialized(f"SELECT {text}\n")
     if parsed["error"]:
         raise ValueError(parsed["error_message"])
+    first, *more = (statement["node"] for statement in parsed["statements"])
     plain = _plain()["statements"][0]["node"]
-    nodes = [statement["node"] for statement in parsed["statements"]]
-    chosen = nodes[0].get("select_list", ())
-    if len(nodes) > 1 or nodes[0] | {"select_list": 0} != plain | {"select_list": 0} or len(chosen) > 1:
+    chosen: list[Node] = first.get("select_list", ())
+    if more or first | {"select_list": 0} != plain | {"select_list": 0} or len(chosen) > 1:
         raise ValueError("expected one expression, and not a query")
     if chosen[0].get("alias") or text.rstrip().endswith(";"):
         raise ValueError("expected one expression, with nothing after it")
-    return parsed
-
-
-def check(statement: Node) -> None:
-    for node, _ in _selected_nodes(statement):
-        if node["class"] in _REFUSED_NODES:
-            raise ValueError(_REFUSED_NODES[node["class"]])
-        if node["class"] == "FUNCTION":
-            _check_function(node["function_name"].lower(), len(node["arguments"]) + bool(_receiver(node)))
-
-
-def names_in(statement: Node) -> list[str]:
-    """The columns that it names, as it spells them."""
-    return list(dict.fromkeys(names[0] for names in _references(statement)))
-
-
-def renamed(statement: Node, names: Mapping[str, str]) -> str:
-    """The expression's text, with other names for its columns."""
-    for spelled in list(_references(statement)):
-        spelled[0] = names[spelled[0]]
-    return sql_of(selected(statement))
-
-
-def substituted(statement: Node, texts: Mapping[str, str]) -> str:
-    """The expression's text, with SQL in place of some columns. Their names are in folded letter case."""
-    for node, bound in list(_selected_nodes(statement)):
-        if (
-            node["class"] == "COLUMN_REF"
-            and (name := node["column_names"][0].casefold()) in texts.keys() - bound
-        ):
-            replace(node, texts[name])
-    return sql_of(selected(statement))
-
-
-def selected(statement: Node) -> Node:
-    node: Node = statement["statements"][0]["node"]["select_list"][0]
-    return node
-
-
-def selecting(node: Node) -> Node:
-    statement = _plain()["statements"][0]
-    return _plain() | {
-        "statements": [statement | {"node": statement["node"] | {"select_list": [node | {"alias": ""}]}}]
-    }
+    return chosen[0]
 
 
 def sql_of(node: Node) -> str:
-    query, tree = "SELECT json_deserialize_sql(?)", json.dumps(selecting(node))
-    return str(connection().execute(query, [tree]).fetchall()[0][0]).removeprefix("SELECT ")
+    (statement,) = _plain()["statements"]
+    selecting = statement | {"node": statement["node"] | {"select_list": [node | {"alias": ""}]}}
+    ((text,),) = query("SELECT json_deserialize_sql(?)", json.dumps(_plain() | {"statements": [selecting]}))
+    return str(text).removeprefix("SELECT ")
+
+
+def check(root: Node) -> None:
+    for node in nodes_in(root):
+        if node["class"] in _REFUSED_NODES:
+            raise ValueError(_REFUSED_NODES[node["class"]])
+        if node["class"] == "FUNCTION":
+            _check_function(function_of(node), len(node["arguments"]) + bool(_receiver(node)))
+
+
+def nodes_in(root: Node) -> list[Node]:
+    return [node for node, _ in _nodes(root)]
+
+
+def references(root: Node) -> Iterator[tuple[Node, list[str]]]:
+    """Each node that names a column, with its list of names, of which the column's is the first."""
+    for node, bound in list(_nodes(root)):
+        names = node["column_names"] if node["class"] == "COLUMN_REF" else _receiver(node)
+        if names and names[0].lower() not in bound:
+            yield node, names
+
+
+def names_in(root: Node) -> list[str]:
+    """The columns that it names, as it spells them."""
+    return list(dict.fromkeys(names[0] for _, names in references(root)))
 
 
 def replace(node: Node, text: str) -> None:
     alias = node.get("alias", "")
     node.clear()
-    node.update(selected(parse_sql(text)), alias=alias)
-
-
-def nodes_in(statement: Node) -> list[Node]:
-    return [node for node, _ in _selected_nodes(statement)]
+    node.update(parse_sql(text), alias=alias)
 
 
 def children(node: Node) -> list[Node]:
@@ -122,6 +102,10 @@ def function_of(node: Node) -> str:
     return str(node.get("function_name", "")).lower()
 
 
+def column_of(node: Node) -> str:
+    return str(node["column_names"][0]) if node["class"] == "COLUMN_REF" else ""
+
+
 def text_of(node: Node) -> str | None:
     """Of a constant in quotes."""
     literal = node.get("literal", {})
@@ -138,19 +122,11 @@ def is_for_text(function: str) -> bool:
 
 @functools.cache
 def _plain() -> Node:
-    return _call("json_serialize_sql", "SELECT 1")
+    return _serialized("SELECT 1")
 
 
-def _call(function: str, text: str) -> Node:
-    found: Node = json.loads(connection().execute(f"SELECT {function}(?)", [text]).fetchall()[0][0])
-    return found
-
-
-def _references(statement: Node) -> Iterator[list[str]]:
-    for node, bound in _selected_nodes(statement):
-        names = node["column_names"] if node["class"] == "COLUMN_REF" else _receiver(node)
-        if names and names[0].lower() not in bound:
-            yield names
+def _serialized(statement: str) -> Node:
+    return dict(json.loads(query("SELECT json_serialize_sql(?)", statement)[0][0]))
 
 
 def _receiver(node: Node) -> list[str]:
@@ -159,18 +135,13 @@ def _receiver(node: Node) -> list[str]:
     return path if len(path) > 1 and path[0] != "main" else []
 
 
-def _selected_nodes(statement: Node) -> Iterator[tuple[Node, frozenset[str]]]:
-    return _nodes(statement["statements"][0]["node"]["select_list"], frozenset())
-
-
-def _nodes(tree: Any, bound: frozenset[str]) -> Iterator[tuple[Node, frozenset[str]]]:
+def _nodes(tree: Any, bound: frozenset[str] = frozenset()) -> Iterator[tuple[Node, frozenset[str]]]:
     """Each expression in the tree, with the names that the lambdas around it have taken."""
     if isinstance(tree, dict):
         if "class" in tree:
             yield tree, bound
             if tree["class"] == "LAMBDA" and tree.get("syntax_type") == "LAMBDA_KEYWORD":
-                taken = (node for node, _ in _nodes(tree["lhs"], bound) if node["class"] == "COLUMN_REF")
-                bound |= {node["column_names"][0].lower() for node in taken}
+                bound |= {name.lower() for name in names_in(tree["lhs"])}
         tree = list(tree.values())
     for branch in tree if isinstance(tree, list) else ():
         yield from _nodes(branch, bound)
@@ -179,9 +150,9 @@ def _nodes(tree: Any, bound: frozenset[str]) -> Iterator[tuple[Node, frozenset[s
 @functools.cache
 def _functions() -> dict[str, list[tuple[str, str | None, str | None, list[str]]]]:
     """For each name: the kind, stability, macro and parameter types of each of its forms."""
-    query = "SELECT function_name, function_type, stability, macro_definition, parameter_types"
+    columns = "function_name, function_type, stability, macro_definition, parameter_types"
     found = defaultdict(list)
-    for name, *form in connection().execute(f"{query} FROM duckdb_functions()").fetchall():
+    for name, *form in query(f"SELECT {columns} FROM duckdb_functions()"):
         found[name.lower()].append(tuple(form))
     return dict(found)
 
@@ -200,9 +171,8 @@ def _check_function(name: str, arguments: int) -> None:
     if not is_steady or name in _UNSTEADY or (name, arguments) == ("age", 1):
         raise unsteady(f"{name}()")
     for _, _, macro, _ in forms:
-        for node, _ in _selected_nodes(parse_sql(macro)) if macro else ():
-            word = node["column_names"][0].lower() if node["class"] == "COLUMN_REF" else None
-            if word in UNSTEADY_WORDS or node["class"] in ("SUBQUERY", "WINDOW"):
+        for node in nodes_in(parse_sql(macro)) if macro else ():
+            if column_of(node).lower() in UNSTEADY_WORDS or node["class"] in ("SUBQUERY", "WINDOW"):
                 raise unsteady(f"{name}()")
-            if node["class"] == "FUNCTION" and (inner := node["function_name"].lower()) != name:
+            if node["class"] == "FUNCTION" and (inner := function_of(node)) != name:
                 _check_function(inner, len(node["arguments"]))

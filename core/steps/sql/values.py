@@ -21,9 +21,8 @@ _PARTIAL = ("sqrt", "ln", "log", "log2", "log10", "pow", "power", "**", "^", "as
 _DIVISIONS = ("/", "//", "%", "divide", "mod", "fdiv", "fmod")
 _EXTREMES = ("greatest", "least")
 _LIST_ORDERS = r"(list|array)_(max|min|median|sort|reverse_sort|grade_up)"
-_EQUALITIES = {f"COMPARE_{name}" for name in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN")} | {
-    "COMPARE_DISTINCT_FROM",
-    "COMPARE_NOT_DISTINCT_FROM",
+_EQUALITIES = {
+    f"COMPARE_{name}" for name in ("EQUAL", "NOTEQUAL", "IN", "NOT_IN", "DISTINCT_FROM", "NOT_DISTINCT_FROM")
 }
 # These give one of their operands, or some of its items.
 _CHOICES = {
@@ -42,17 +41,17 @@ class Operand(NamedTuple):
     column: str | None  # Where it is just that.
 
 
-def names_by_value(statement: Node) -> list[str]:
+def names_by_value(root: Node) -> list[str]:
     """The columns whose meaning could change the result. It is told before their types are known."""
-    wanting = (node for node in syntax.nodes_in(statement) if _wants_values(node))
-    return [name for node in wanting for name in syntax.names_in(syntax.selecting(node))]
+    wanting = (node for node in syntax.nodes_in(root) if _wants_values(node))
+    return [name for node in wanting for name in syntax.names_in(node)]
 
 
-def names_with_zones(statement: Node) -> list[str]:
+def names_with_zones(root: Node) -> list[str]:
     """Since our own zone is UTC, only these can tell a time with no zone from one in UTC."""
-    nodes = syntax.nodes_in(statement)
+    nodes = syntax.nodes_in(root)
     telling = any(node["class"] == "CAST" or function_of(node) in ("timezone", "strftime") for node in nodes)
-    return syntax.names_in(statement) if telling else []
+    return syntax.names_in(root) if telling else []
 
 
 def _ordered_by_letters(node: Node) -> Iterator[str]:
@@ -60,8 +59,8 @@ def _ordered_by_letters(node: Node) -> Iterator[str]:
     if re.fullmatch(_LIST_ORDERS, function_of(node)):
         yield from _passed_on(children(node))
     for function in (child for child in children(node) if child["class"] == "LAMBDA"):
-        items = _passed_on(syntax.children(function["lhs"]) or [function["lhs"]])
-        for inner in filter(_is_ordering, syntax.nodes_in(syntax.selecting(function["expr"]))):
+        items = syntax.names_in(function["lhs"])
+        for inner in filter(_is_ordering, syntax.nodes_in(function["expr"])):
             yield from (names := _passed_on(children(inner)))
             yield from _passed_on(children(node)) if {*names} & {*items} else ()
 
@@ -73,9 +72,12 @@ def _is_ordering(node: Node) -> bool:
 
 def _passed_on(nodes: Sequence[Node]) -> list[str]:
     """The columns whose values, or some of whose items, these expressions give unchanged."""
-    names = [node["column_names"][0] for node in nodes if node["class"] == "COLUMN_REF"]
-    choices = (node for node in nodes if {node["type"], function_of(node)} & _CHOICES)
-    return names + [name for node in choices for name in _passed_on(children(node))]
+    names = list(filter(None, map(syntax.column_of, nodes)))
+    return names + [name for node in nodes for name in _passed_on(_choices(node))]
+
+
+def _choices(node: Node) -> list[Node]:
+    return children(node) if {node["type"], function_of(node)} & _CHOICES else []
 
 
 def _wants_values(node: Node) -> bool:
@@ -97,9 +99,8 @@ def _time_spelled_by(text: str) -> Meaning | None:
 
 def constant_of(text: str, meaning: Meaning) -> str | None:
     """The SQL of a quoted value, read as the cells that it is compared with are."""
-    for type in {"date": ("date", "timestamp"), "int64": ("int64", "float64")}.get(
-        meaning.type, [meaning.type]
-    ):
+    wider = {"date": "timestamp", "int64": "float64"}.get(meaning.type)
+    for type in filter(None, (meaning.type, wider)):
         values, _ = by_value(pa.array([text]), dataclasses.replace(meaning, type=type, is_zoned=False))
         if not values.null_count:
             spelled = values.cast(pa.string())[0].as_py() + " microseconds" * (type == "duration")
@@ -128,9 +129,8 @@ class Rewriter:
                     f"it would order {feature.name!r} by its letters. Declare its type in the schema"
                 )
         if self._has_text and not in_lambda:
-            is_extreme = function_of(node) in _EXTREMES
-            if node["type"].startswith("COMPARE_") or is_extreme:
-                self._compare(node, node["type"] not in _EQUALITIES, is_extreme)
+            if _is_ordering(node) or node["type"] in _EQUALITIES:
+                self._compare(node)
             elif node["class"] in ("FUNCTION", "CAST", "CASE", "OPERATOR"):
                 self._compute(node)
         if function_of(node) in _DIVISIONS and len(operands := children(node)) == 2:
@@ -144,11 +144,11 @@ class Rewriter:
             if feature.names and not feature.shape:
                 return Meaning("category", order=feature.names)
             return feature.meaning if feature.type == "string" else None
-        chosen = children(node) if {node["type"], function_of(node)} & _CHOICES else []
-        found = {meaning for child in chosen if (meaning := self.meaning_of(child))}
+        found = {meaning for child in _choices(node) if (meaning := self.meaning_of(child))}
         return found.pop() if len(found) == 1 else None
 
-    def _compare(self, node: Node, is_ordered: bool, is_extreme: bool) -> None:
+    def _compare(self, node: Node) -> None:
+        is_ordered, is_extreme = _is_ordering(node), function_of(node) in _EXTREMES
         quoted = [child for child in children(node) if text_of(child) is not None]
         kinds = [(child, self._kind(child)) for child in children(node) if text_of(child) is None]
         texts = [child for child, kind in kinds if kind == "string"]
@@ -162,12 +162,8 @@ class Rewriter:
         written = [sql_of(child) if self._kind(child) == "string" else "''" for child in children(node)]
         for text in texts:
             own = self.meaning_of(text)
-            self._read(
-                text,
-                own
-                if own and "category" not in (own.type, meaning.type) and own.type != "string"
-                else meaning,
-            )
+            keeps_own = own and own.type != "string" and "category" not in (own.type, meaning.type)
+            self._read(text, own if own and keeps_own else meaning)
         for child, word, constant in zip(quoted, spelled, constants, strict=True):
             if constant is None:
                 kind = "number" if meaning.type in ("int64", "float64") else meaning.type
@@ -226,7 +222,7 @@ class Rewriter:
     def _read(self, text: Node, meaning: Meaning, may_be_stray: bool = False) -> None:
         """A stray cell fails a cast, and so only in the rows whose result depends on it."""
         if meaning.problem:
-            names = ", ".join(map(repr, syntax.names_in(syntax.selecting(text))))
+            names = ", ".join(map(repr, syntax.names_in(text)))
             raise ValueError(f"the column {names} {meaning.problem}")
         feature, place = self._feature(text), len(self.operands)
         self.operands.append(Operand(sql_of(text), meaning, feature.name if feature else None))
@@ -240,9 +236,8 @@ class Rewriter:
 
     def _kind(self, node: Node) -> str | None:
         type = self._type_of(sql_of(node), self.operands)
-        return (
-            None if type is None or node.get("literal", {}).get("kind") == "NULL_LITERAL" else kind_of(type)
-        )
+        is_null = node.get("literal", {}).get("kind") == "NULL_LITERAL"
+        return None if type is None or is_null else kind_of(type)
 
 
 def columns_for(place: int) -> Iterator[str]:

@@ -13,7 +13,7 @@ import pytest
 
 import shardwright
 from shardwright import UsageError
-from shardwright.plan import holding
+from shardwright.plan import scan
 from shardwright.steps import Fault, Feature, Step, with_features
 from shardwright.transforms import Apply, ToTable, WriteDataset
 from tests.support.jobs import TRIPS, files_in, rows_in, write_csv
@@ -166,7 +166,7 @@ def test_a_held_row_that_turns_out_bad_is_reported_as_the_file_has_it(tmp_path, 
     bad = [n for n in range(1, 200) if n % 7 == 0 or n % 50 == 0]
     assert [(each["line"], each["raw"]) for each in rejects] == [(n + 1, f"{n},t{n}") for n in bad]
     assert Counter(each["reason"] for each in rejects)["seven"] == 28
-    monkeypatch.setattr(holding, "HELD_CHUNK_BYTES", 1)
+    monkeypatch.setattr(scan, "HELD_CHUNK_BYTES", 1)
     shardwright.convert(source, tmp_path / "cut", steps=[NoSevens()], **options)
     assert files_in(tmp_path / "cut") == files_in(tmp_path / "whole")
 

@@ -9,9 +9,9 @@ import pytest
 from shardwright import UsageError
 from shardwright.base.notices import Notices
 from shardwright.example.encode import encode_rows
+from shardwright.plan.deciding import check_split_inputs, keep_as_read
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.steps.splitting.assign import Assigner
-from shardwright.steps.splitting.inputs import Keep, check_split_inputs
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 
@@ -24,7 +24,7 @@ def assign(columns, features=None, notices=None, **options):
     }
     options = WriteOptions.of({"split": HUNDRED, "split_key": list(columns)} | options)
     schema = load_schema({"features": features or {"other": "int64"}})
-    (rows,) = Keep(options.split_inputs).apply(Rows(columns, np.arange(len(next(iter(columns.values()))))))
+    rows = keep_as_read(Rows(columns, np.arange(len(next(iter(columns.values()))))), options.split_inputs)
     return Assigner(options, schema, notices or Notices()).by_columns(rows)[1].tolist()
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from shardwright.errors import UsageError
 from shardwright.shuffle import groups
-from shardwright.steps.grouped import group
+from shardwright.steps import grouped
 from tests.support.steps import run_steps
 
 SPLIT = {"split": "train=1,test=1"}
@@ -86,7 +86,7 @@ def test_types_and_remarks():
 def test_keys_whose_hashes_are_equal_stay_apart(monkeypatch, either_size):
     table, step = events(200, 9).drop_columns("home"), "group: {by: user, keep_last: 4}"
     expected = run_steps(table, step).rows
-    monkeypatch.setattr(group, "key_hashes", lambda rows, _: np.zeros(len(rows), np.uint64))
+    monkeypatch.setattr(grouped, "key_hashes", lambda rows, _: np.zeros(len(rows), np.uint64))
     assert run_steps(table, step, chunk_rows=30).rows == expected
 
 
@@ -114,7 +114,7 @@ def test_a_row_with_a_gap_or_without_a_key_is_bad_as_a_whole(either_size):
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_EVENTS", 50), ("MAX_RECORD_BYTES", 50 * 8)])
 def test_a_group_past_a_limit_is_a_bad_row_that_names_its_key(either_size, monkeypatch, limit, value):
-    monkeypatch.setattr(group, limit, value)
+    monkeypatch.setattr(grouped, limit, value)
     table = {"k": ["fits"] * 50 + ["one more"] * 51 + ["robot"] * 400, "x": np.arange(501)}
     found = run_steps(table, "group: {by: k, min_length: 45}", chunk_rows=40)
     assert found.rows == [{"k": "fits", "x": list(range(50))}]
@@ -128,9 +128,9 @@ def test_a_group_past_a_limit_is_a_bad_row_that_names_its_key(either_size, monke
 
 def test_a_giant_group_is_never_held_whole(monkeypatch):
     monkeypatch.setattr(groups, "LOAD_BYTES", 20_000)
-    sizes, histories = [], group._Grouping._histories
+    sizes, histories = [], grouped._Grouping._histories
     monkeypatch.setattr(
-        group._Grouping, "_histories", lambda self, rows: sizes.append(len(rows)) or histories(self, rows)
+        grouped._Grouping, "_histories", lambda self, rows: sizes.append(len(rows)) or histories(self, rows)
     )
     table = {"k": np.zeros(20_000, int), "t": np.arange(20_000)[::-1]}
     found = run_steps(table, "group: {by: k, order_by: t, keep_last: 3}", chunk_rows=500)

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from shardwright import UsageError
 from shardwright.shuffle import groups
-from shardwright.steps import Dedup, Drop, Sample, Select, Where
-from shardwright.steps.grouped import dedup
+from shardwright.steps import Dedup, Drop, Sample, Select, Where, grouped
 from shardwright.steps.nodes import recipe_of
 from shardwright.steps.options import StepOptions
 from shardwright.steps.registry import parse_steps
@@ -113,7 +112,7 @@ def test_dedup_keeps_what_the_query_does(rows, by, keep, ordered, setting):
         if setting != "roomy":
             patch.setattr(groups, "LOAD_BYTES", 1500)
         if setting == "colliding":
-            patch.setattr(dedup, "key_hashes", lambda rows, _: np.zeros(len(rows), np.uint64))
+            patch.setattr(grouped, "key_hashes", lambda rows, _: np.zeros(len(rows), np.uint64))
         result = run_steps(table, Dedup(by, keep, ["t"] * ordered), chunk_rows=4)
     assert result.column("id") == expected
     assert (result.account.steps[0]["rows_in"], result.account.steps[0]["rows_out"]) == (

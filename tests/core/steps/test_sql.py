@@ -122,8 +122,8 @@ def test_the_engine_itself_reaches_no_file(tmp_path):
         "SET enable_external_access = true",
         "SET TimeZone = 'EST'",
     ):
-        with pytest.raises(duckdb.Error, match=r"disabled|locked|Cannot"):
-            connection().execute(query)
+        with connection() as duck, pytest.raises(duckdb.Error, match=r"disabled|locked|Cannot"):
+            duck.execute(query)
 
 
 @pytest.mark.parametrize("chunk_rows", [1, 100])

@@ -1,27 +1,27 @@
-"""Gathering each key's events into one row of parallel lists."""
+"""The steps that bring a key's rows together: `dedup` keeps one, and `group` makes lists of them."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.limits import MAX_RECORD_BYTES
-from shardwright.base.options import NAMES, integer, option
+from shardwright.base.options import NAMES, choice, integer, option
 from shardwright.base.units import counted
-from shardwright.base.vectors import Integers, Keys, splitmix
-from shardwright.errors import excerpt
+from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.declared import REQUIRED, Declared
-from shardwright.steps.features import columns_of, ids_of
-from shardwright.steps.keys import check_ordered, key_hashes, key_numbers, ordering
-from shardwright.steps.nodes import UNENCODED, Context, Effects, Node, Shuffle, Task
+from shardwright.steps.features import columns_of, has_parts, ids_of, is_single
+from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, ordering, sorted_by
+from shardwright.steps.nodes import UNENCODED, Context, Effects, Shuffle
 from shardwright.steps.protocols import Regrouper
+from shardwright.steps.splitting.assign import Splitter
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import Lists, Mask, present, values_of, without
+from shardwright.table.arrays import Lists, Mask, decoded, present, values_of, without
 from shardwright.table.rows import Fault, Faults, Hidden, Rows
 from shardwright.table.sizes import row_bytes
 
@@ -38,6 +38,115 @@ _TOO_LARGE = Fault(
     f"the group has over {MOST_EVENTS:,} events or {MAX_RECORD_BYTES >> 20} MiB",
     fix="Bound it with `keep_last`, or leave the key out with a `where` step before `group`.",
 )
+
+
+def _groups(rows: Rows, context: Context, keys: Sequence[Feature], alone: Mask) -> Keys:
+    """The rows that stay alone are scattered, so that a million of them make no giant group."""
+    hashes = key_hashes(context.unencoded(rows), keys)
+    return np.where(alone, splitmix(ids_of(rows, context.schema)), hashes) if alone.any() else hashes
+
+
+@dataclass(frozen=True)
+class Dedup(Declared):
+    """Keeps one row for each value of some columns. Rows that lack all of `by` are all kept."""
+
+    by: Sequence[str] = option(NAMES, (), "The columns that make rows duplicates. By default, all.")
+    keep: Literal["first", "last"] = option(choice("first", "last"), "first", "Which of them stays.")
+    order_by: Sequence[str] = option(
+        NAMES, (), "The columns that say which is first. Then the input's order does."
+    )
+
+    node = Shuffle
+
+    @property
+    def effects(self) -> Effects:
+        return Effects(
+            compares=[*(self.by or ["*"]), *self.order_by],
+            by_value=self.order_by,
+            rows="fewer",
+            sees_other_rows=True,
+            goes_by_order=bool(self.by) and not self.order_by,
+        )
+
+    def bind(self, context: Context) -> Regrouper:
+        schema = context.unencoded_schema
+        order = self.features(self.order_by, schema)
+        for feature in order:
+            if not is_single(feature):
+                raise self.error(
+                    f"{feature.name!r} holds more than one value in a row, so it gives no order."
+                )
+        check_ordered(order, self.title())
+        keys = self.features(self.by, schema) or list(schema.features)
+        return _Deduplicating(self, context, keys, order, context.splitter_if_known())
+
+
+@dataclass(frozen=True)
+class _Deduplicating(Regrouper):
+    dedup: Dedup
+    context: Context
+    keys: list[Feature]
+    order: list[Feature]
+    splitter: Splitter | None  # To tell which duplicates lie across splits, before those are assigned.
+
+    def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
+        across = counts["across_splits"]
+        return [f"{counted(across, 'set')} of duplicates lay across splits"] if across else []
+
+    def groups(self, rows: Rows) -> Keys:
+        return _groups(rows, self.context, self.keys, self._keyless(rows))
+
+    def thin(self, rows: Rows) -> Rows:
+        """It leaves one row in each split, so that those across splits are still seen."""
+        values, splits = self._values(rows), self._splits(rows)
+        keys, strays = ordering(self.context.unencoded(rows), self.order)
+        kept = self._best(keys, values * (splits.max() + 1) + splits)
+        kept[list(strays)] = True
+        return rows.where(kept)
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        rows = rows.reject(ordering(self.context.unencoded(rows), self.order)[1])
+        assert rows.groups is not None
+        rows.counts["across_splits"] += 0
+        in_order = rows.groups[order_of(rows.groups)]
+        shared = np.flatnonzero(np.isin(rows.groups, in_order[1:][in_order[1:] == in_order[:-1]]))
+        kept = np.ones(len(rows), bool)
+        if len(shared):  # Equal hashes only name the rows that must be compared.
+            alike = rows.take(shared)
+            values, splits = self._values(alike), self._splits(alike)
+            kept[shared] = self._best(ordering(self.context.unencoded(alike), self.order)[0], values)
+            firsts = splits[np.unique(values, return_index=True)[1]]
+            rows.counts["across_splits"] += len(np.unique(values[splits != firsts[values]]))
+        yield rows.where(kept)
+
+    def _keyless(self, rows: Rows) -> Mask:
+        """A row that lacks all of `by` is nobody's duplicate."""
+        columns, keyless = self.context.unencoded(rows).columns, np.full(len(rows), bool(self.dedup.by))
+        for feature in self.keys if self.dedup.by else ():
+            keyless &= ~present(columns[columns_of(feature)[0]])
+        return keyless
+
+    def _values(self, rows: Rows) -> Integers:
+        """Equal for duplicates, and counted from 0 with none left out."""
+        values, keyless = key_numbers(self.context.unencoded(rows), self.keys), self._keyless(rows)
+        if keyless.any():
+            return np.unique(np.where(keyless, -1 - np.arange(len(rows)), values), return_inverse=True)[1]
+        return values
+
+    def _best(self, keys: list[pa.Array], values: Integers) -> Mask:
+        """For each value, the row that stays. One that lacks what orders it loses, for first and last."""
+        step, direction = (1, "ascending") if self.dedup.keep == "first" else (-1, "descending")
+        order = np.arange(len(values))[::step].copy()
+        if keys:
+            order = order[sorted_by([key.take(order) for key in keys], direction)]
+        best = np.zeros(len(values), bool)
+        best[order[np.unique(values[order], return_index=True)[1]]] = True
+        return best
+
+    def _splits(self, rows: Rows) -> Integers:
+        if rows.splits is not None:
+            return np.asarray(pc.dictionary_encode(decoded(rows.splits), "encode").indices, np.int64)
+        return self.splitter.preview(rows) if self.splitter else np.zeros(len(rows), np.int64)
 
 
 class _Histories(NamedTuple):
@@ -58,6 +167,8 @@ class Group(Declared):
     min_length: int = option(integer(1, MOST_EVENTS), 1, "Leave out the keys that have fewer rows.")
     first: Sequence[str] = option(NAMES, (), "Columns that keep the value of the key's first row alone.")
 
+    node = Shuffle
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.by:
@@ -67,42 +178,31 @@ class Group(Declared):
 
     @property
     def effects(self) -> Effects:
-        compares, single = [*self.by, *self.order_by], [*self.by, *self.first]
         return Effects(
-            compares=compares,
+            compares=[*self.by, *self.order_by],
             by_value=self.order_by,
             rows="merged",
             key=self.by,
-            single=single,
+            single=[*self.by, *self.first],
             goes_by_order=not self.order_by,
         )
 
-    def nodes(self, task: Task) -> Sequence[Node]:
-        return [Shuffle((task,))]
-
     def schema(self, schema: Schema) -> Schema:
         for feature in self.features([*self.by, *self.order_by], schema):
-            if feature.shape or columns_of(feature) != [feature.name]:
+            if not is_single(feature):
                 raise self.error(f"`by` and `order_by` take single values, and {feature.name!r} has several.")
         single = {feature.name for feature in self.features([*self.by, *self.first], schema)}
         features = (_alone(f, single) if f.name in single else self._as_list(f) for f in schema.features)
         return dataclasses.replace(schema, features=tuple(features))
 
     def _as_list(self, feature: Feature) -> Feature:
-        if columns_of(feature) != [feature.name] or (feature.type == "file" and feature.shape):
+        if has_parts(feature) or (feature.type == "file" and feature.shape):
             raise self.error(
                 f"there can be no list of {feature.name!r}. Name it under `first`, or drop it before."
             )
-        shape = (VARIABLE, *feature.shape)
-        return Feature(
-            feature.name,
-            feature.type,
-            shape,
-            feature.column,
-            names=feature.names,
-            pad_value=feature.pad_value,
-            meaning=feature.meaning if feature.type == "string" else None,
-        )
+        listed = Feature(feature.name, feature.type, (VARIABLE, *feature.shape), feature.column)
+        meaning = feature.meaning if feature.type == "string" else None
+        return dataclasses.replace(listed, names=feature.names, pad_value=feature.pad_value, meaning=meaning)
 
     def bind(self, context: Context) -> Regrouper:
         schema = context.unencoded_schema
@@ -121,27 +221,17 @@ class _Grouping(Regrouper):
     ordering: list[Feature]
     listed: list[str]
 
-    @property
-    def step(self) -> Self:
-        return self
-
-    @property
-    def _compared(self) -> list[str]:
-        return [feature.name for feature in (*self.keys, *self.ordering)]
-
     def groups(self, rows: Rows) -> Keys:
-        """Bad rows are scattered, so that a million of them make no giant group."""
-        keys, whole = key_hashes(self.context.unencoded(rows), self.keys), self._whole(rows)
-        return keys if whole.all() else np.where(whole, keys, splitmix(ids_of(rows, self.context.schema)))
+        return _groups(rows, self.context, self.keys, self._is_bad(rows))
 
     def thin(self, rows: Rows) -> Rows:
-        wanted = ~self._whole(rows)
+        wanted = self._is_bad(rows)
         good = np.flatnonzero(~wanted)
         if not len(good):
             return rows
         found = self._histories(rows.take(good) if wanted.any() else rows)
         wanted[good[found.order[found.starts]]] = True
-        if spare := rows.columns.keys() - {*self._compared, *self.listed}:
+        if spare := rows.columns.keys() - {*(f.name for f in self.keys + self.ordering), *self.listed}:
             emptied = {name: without(rows.columns[name], ~wanted) for name in spare}
             rows = dataclasses.replace(rows, columns=rows.columns | emptied)
         wanted[good[found.order[_ranges(found.kept_from, found.ends)]]] = True
@@ -179,50 +269,33 @@ class _Grouping(Regrouper):
             lines.append(f"min_length left out {counted(counts['short_keys'], 'key')}")
         return lines
 
-    def _required(self) -> dict[str, Fault]:
-        keys, order = ([feature.name for feature in each] for each in (self.keys, self.ordering))
-        reasons = {_NO_KEY: keys, _NO_PLACE: order, _GAP: self.listed}
-        return {name: fault for fault, names in reversed(reasons.items()) for name in names}
+    def _is_bad(self, rows: Rows) -> Mask:
+        return np.isin(np.arange(len(rows)), list(self._faults(rows)))
 
-    def _whole(self, rows: Rows) -> Mask:
-        whole = np.ones(len(rows), bool)
-        for name in self._required():
-            if rows.columns[name].null_count:
-                whole &= present(rows.columns[name])
-        whole[list(self._unordered(rows))] = False
-        return whole
-
-    def _unordered(self, rows: Rows) -> Faults:
-        """The rows whose text gives them no place, such as NA or a stray word among dates."""
+    def _faults(self, rows: Rows) -> Faults:
+        """Text may give a row no place either, as NA or a stray word among dates does."""
         faults = Faults()
         for feature in (feature for feature in self.ordering if feature.type == "string"):
             keys, strays = ordering(self.context.unencoded(rows), [feature])
             gaps = np.flatnonzero(~np.any(list(map(present, keys)), axis=0)).tolist()
             faults |= dict.fromkeys(gaps, dataclasses.replace(_NO_PLACE, column=feature.name)) | strays
-        return faults
-
-    def _faults(self, rows: Rows) -> Faults:
-        faults, required = self._unordered(rows), self._required()
-        for name in reversed([*self._compared, *self.listed]):
+        required = [(f.name, _NO_KEY) for f in self.keys] + [(f.name, _NO_PLACE) for f in self.ordering]
+        for name, fault in reversed([*required, *((name, _GAP) for name in self.listed)]):
             if rows.columns[name].null_count:
                 gaps = np.flatnonzero(~present(rows.columns[name])).tolist()
-                faults |= dict.fromkeys(gaps, dataclasses.replace(required[name], column=name))
+                faults |= dict.fromkeys(gaps, dataclasses.replace(fault, column=name))
         return faults
 
     def _too_large(self, rows: Rows, at: int) -> Fault:
-        columns = self.context.unencoded(rows).columns
-        key = (f"{feature.name} = {excerpt(columns[feature.name][at].as_py())}" for feature in self.keys)
-        return dataclasses.replace(_TOO_LARGE, found=f"the key {', '.join(key)}")
+        key = key_at(self.context.unencoded(rows), self.keys, at)
+        return dataclasses.replace(_TOO_LARGE, found=f"the key {key}")
 
     def _histories(self, rows: Rows) -> _Histories:
         unencoded = self.context.unencoded(rows)
         numbers = key_numbers(unencoded, self.keys)
         if rows.splits is not None:
             numbers = numbers * len(rows.splits.dictionary) + values_of(rows.splits.indices)
-        sorted_by = [pa.array(numbers), *ordering(unencoded, self.ordering)[0]]
-        table = pa.record_batch(sorted_by, list(map(str, range(len(sorted_by)))))
-        keys = [(name, "ascending") for name in table.schema.names]
-        order = np.asarray(pc.sort_indices(table, keys), np.int64)  # The sort is stable.
+        order = sorted_by([pa.array(numbers), *ordering(unencoded, self.ordering)[0]])
         sizes = np.bincount(numbers)
         ends = np.cumsum(sizes[sizes > 0])
         starts = ends - sizes[sizes > 0]

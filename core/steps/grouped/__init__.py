@@ -1,1 +1,0 @@
-"""Steps that bring a key's rows together."""

@@ -1,1 +1,0 @@
-"""Steps that need nothing but the row itself."""
