@@ -20,7 +20,7 @@ from shardwright.schema.files.schema_file import load_schema
 from shardwright.sources.memory.given import GivenTable, is_table, take_in
 from shardwright.sources.memory.source import MemoryTable
 from shardwright.sources.table_options import Inputs, Location, TableOptions
-from shardwright.steps.options import whole_columns
+from shardwright.steps.registry import whole_columns
 
 
 @with_option_docs(Job.declared())

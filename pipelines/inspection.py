@@ -22,9 +22,8 @@ from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.registry import format_by_name
 from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.conform import Conform
 from shardwright.steps.nodes import JobStep
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 
 _MOST_HEADERS = 200
 

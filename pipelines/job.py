@@ -7,7 +7,7 @@ from typing import Any
 from shardwright.base.options import FLAG, TEXT, Kind, Options, integer, option
 from shardwright.errors import UsageError
 from shardwright.sources.table_options import INPUTS, TableOptions
-from shardwright.steps.options import StepOptions
+from shardwright.steps.registry import StepOptions
 from shardwright.writing.options import WriteOptions
 
 # Beam's switches that may be on by default. For any other, false is the same as leaving it out.

@@ -22,9 +22,8 @@ from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import locate
 from shardwright.sources.table_options import GivenSchema
-from shardwright.steps.conform import Conform
 from shardwright.steps.fetch.step import Fetch, names_files
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 from shardwright.table.account import Account
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.collect import Collect

@@ -1,7 +1,7 @@
 """Binding a plan to the schema of its input, which gives each node its stages."""
 
-import dataclasses
 from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 from shardwright.errors import UsageError
@@ -27,7 +27,7 @@ from shardwright.steps.stage import Stage
 def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:
     """`scan` has the stages of the plan's head. With no `seed`, records keep the order of the input."""
     if not scan.schema.features:  # No row is left, and a later check says why.
-        return dataclasses.replace(scan, nodes=scan.nodes + ((),) * len(plan.body))
+        return replace(scan, nodes=scan.nodes + ((),) * len(plan.body))
     binder = _Binder(plan, scan, seed)
     keeping = binder.deciding.before_schema(scan.schema, scan.meanings)
     head = ((keeping, *stages) if stages and stages[0].is_typing else stages for stages in scan.nodes)
@@ -35,8 +35,8 @@ def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:
     if scan.origin:
         check_order(scan.origin.listing, plan, seed is not None)
     if reading and scan.origin and scan.origin.map_input is None:
-        reading = dataclasses.replace(reading, also=binder.deciding.names)
-    scan = dataclasses.replace(scan, nodes=(*head, *map(binder.stages, plan.body)), reading=reading)
+        reading = replace(reading, also=binder.deciding.names)
+    scan = replace(scan, nodes=(*head, *map(binder.stages, plan.body)), reading=reading)
     check_fit_bases(scan)
     return scan
 
@@ -55,7 +55,7 @@ class _Binder:
         self._options = self._with_default_key(plan.options)
         if rule := SplitRule.of(self._options.recipe()):
             salt = rule.salt_after(scan.lineage.chosen_by)
-            self._options = dataclasses.replace(self._options, split_salt=salt)
+            self._options = replace(self._options, split_salt=salt)
         self.deciding = DecidingColumns(self._options, scan.columns)
         self._encoded = EncodedColumns()
         self._operators: dict[int | None, Operator] = {}  # Of the steps that are bound so far.
@@ -71,7 +71,7 @@ class _Binder:
             return options
         key, schema = self._plan.steps[number].effects.key, self._schemas[number][0]
         names = (name for pattern in key for name in picked_names(pattern, schema) or [pattern])
-        return dataclasses.replace(options, split_key=tuple(dict.fromkeys(names)))
+        return replace(options, split_key=tuple(dict.fromkeys(names)))
 
     def _assigning(self, node: AssignSplits) -> tuple[Stage, ...]:
         if self._is_assigned:
@@ -91,7 +91,7 @@ class _Binder:
         # The encoder knows only the salt that the job names.
         has_its_salt = self._options.split_salt == self._plan.options.split_salt
         is_last = has_its_salt and isinstance(self._plan.body[-1], AssignSplits)
-        splitter = dataclasses.replace(self.deciding.splitter(self._schema), is_last=is_last)
+        splitter = replace(self.deciding.splitter(self._schema), is_last=is_last)
         return (Stage(splitter, self._schema),)
 
     def _stages_of(self, task: Task) -> list[Stage]:
@@ -100,12 +100,12 @@ class _Binder:
         splitter = None if self._is_assigned else lambda: self.deciding.splitter(before)
         context = Context(before, seed=self._seed, splitter=splitter, rules=self._options.split_where)
         if number is None:
-            context = dataclasses.replace(context, follows=self._operators.get(task.counts_for))
+            context = replace(context, follows=self._operators.get(task.counts_for))
             return [Stage(task.bind(context), before, counts_for=task.counts_for)]
         step, after = cast(JobStep, task.step), self._schemas[number][1]
         self._to_come.remove(number)
         later = [self._plan.steps[each] for each in self._to_come]
-        context = dataclasses.replace(
+        context = replace(
             context,
             nth=self._nths[number],
             earlier=[self._plan.steps[each].effects for each in self._operators if each is not None],
@@ -129,9 +129,7 @@ class _Binder:
             if is_picked(feature.name, names)
         }
         counted = self._options.stratify and self._too_late(number, "changes the rows that --stratify counts")
-        return dataclasses.replace(
-            context, keeps_columns={**context.keeps_columns, **deciding}, keeps_rows=counted
-        )
+        return replace(context, keeps_columns={**context.keeps_columns, **deciding}, keeps_rows=counted)
 
     def _too_late(self, number: int, reason: str) -> str:
         steps = self._plan.steps
@@ -153,11 +151,11 @@ def check_order(listing: Listing, plan: Plan, shuffles: bool) -> None:
 def with_columns_in_use(reading: Reading, plan: Plan) -> Reading:
     """A database may charge for each, so it is asked for those that the steps up to a `select` use."""
     used = deciding_columns(plan.options)
-    reading = dataclasses.replace(reading, also=tuple(used))
+    reading = replace(reading, also=tuple(used))
     for step in plan.steps if reading.declared is None else ():
         effects = step.effects
         if isinstance(step, Select):
-            return dataclasses.replace(reading, picked=(*used, *step.columns))
+            return replace(reading, picked=(*used, *step.columns))
         if effects.is_own or effects.rows not in ("same", "fewer") or step.may_leave_out("*"):
             break
         used += [*effects.inputs, *effects.compares, *effects.changes]

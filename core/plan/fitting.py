@@ -1,9 +1,8 @@
 """What the fitters of one pass have seen so far."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -36,7 +35,7 @@ class Summaries(ByValue):
         is_columnwise = all(fitter.columns is not None for fitter in self.fitters)
         if is_columnwise:
             keys = (key for fitter in self.fitters for key in fitter.columns or ())
-            rows = dataclasses.replace(rows, columns={key: rows.columns[key] for key in keys}, hidden={})
+            rows = replace(rows, columns={key: rows.columns[key] for key in keys}, hidden={})
         chosen: dict[str | None, Rows] = {None: rows}
         for place, fitter in enumerate(self.fitters):
             if (split := fitter.fit_on) not in chosen:
@@ -45,7 +44,7 @@ class Summaries(ByValue):
                 wanted = to_mask(pc.equal(rows.splits.dictionary, split))[np.asarray(rows.splits.indices)]
                 if is_columnwise and wanted.any():
                     columns = {key: _values_where(column, wanted) for key, column in rows.columns.items()}
-                    chosen[split] = dataclasses.replace(rows, columns=columns)
+                    chosen[split] = replace(rows, columns=columns)
                 else:
                     chosen[split] = rows.where(wanted)
             if len(chosen[split]):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardwright import storage
@@ -36,14 +35,13 @@ from shardwright.sources.survey import Findings
 from shardwright.sources.table_options import TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.conform import Conform
 from shardwright.steps.fetch.step import Fetch, fetched, names_files
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.map.text import MapInput, with_declared_text, with_text_kept
 from shardwright.steps.nodes import Effects, Hold, Map, Node, Task
-from shardwright.steps.options import StepOptions, whole_columns
-from shardwright.steps.stage import Stage
+from shardwright.steps.registry import StepOptions, whole_columns
+from shardwright.steps.stage import Conform, Stage
 from shardwright.storage.reads import Reads
 from shardwright.table.files import InputFile
 
@@ -77,7 +75,7 @@ class Origin:
     files: FileList
     guesses: Mapping[tuple[str, str], tuple[str, int]]
     pin: PinnedSchema | None
-    held: Schema  # To the pin.
+    held: Schema  # The input's, with the types that the pin gives it.
     unpinned: Schema  # What that would be if the job were not dated.
     rows: int | None = None  # Of all files. They are counted for a map.
     map_input: Schema | None = None
@@ -105,7 +103,7 @@ class InputSpec:
     pin: PinnedSchema | None
     recipe: Mapping[str, Any]  # With the content of the schema and the map in place of their names.
     max_rejects: int | str | None = None  # Where the options are a whole job's, and it writes.
-    files: FileList = dataclasses.field(default_factory=lambda: FileList(()))
+    files: FileList = field(default_factory=lambda: FileList(()))
     keeps_paths: bool = False  # Whether images and files are left for a later transform to fetch.
     rules: PinnedRules | None = None
     fitted: JobRecord | None = None  # The job whose fit this one applies.
@@ -128,21 +126,16 @@ class InputSpec:
             recipe["depends_on"] = versions_of(options.depends_on)
         if function := options.map or options.map_batches:
             row_map = RowMap.load(function, bool(options.map_batches), str(recipe.get("depends_on", "")))
-            recipe["map" if options.map else "map_batches"] = row_map.fingerprint.between(
-                f"{row_map.name} (", ")"
-            )
+            fingerprint = row_map.fingerprint.between(f"{row_map.name} (", ")")
+            recipe["map" if options.map else "map_batches"] = fingerprint
         elif isinstance(options, StepOptions):
             declared = with_whole(declared, whole_columns(options.steps))
-        has_split_options = isinstance(options, SplitOptions) and bool(
-            options.named_splits or options.split_column
-        )
+        splits = isinstance(options, SplitOptions) and bool(options.named_splits or options.split_column)
         reading = model.Reading(read_options, declared, chunk_bytes=model.CHUNK_BYTES)
         if row_map:
-            reading = dataclasses.replace(reading, declared=None, dropped=declared.drop if declared else ())
+            reading = replace(reading, declared=None, dropped=declared.drop if declared else ())
         return cls(
-            Listing(
-                inputs, read_options, output, markers, has_split_options, getattr(options, "scratch", None)
-            ),
+            Listing(inputs, read_options, output, markers, splits, getattr(options, "scratch", None)),
             reading,
             declared,
             row_map,
@@ -157,20 +150,20 @@ class InputSpec:
         options, reading = self.reading.options, self.reading
         mark = (rules.decimal_mark if rules else None) or (fitted.decimal_mark if fitted else None)
         if mark and not (options.decimal or options.thousands in (".", ",")):
-            reading = dataclasses.replace(reading, options=dataclasses.replace(options, decimal=mark))
-        return dataclasses.replace(self, reading=reading, rules=rules, fitted=fitted)
+            reading = replace(reading, options=replace(options, decimal=mark))
+        return replace(self, reading=reading, rules=rules, fitted=fitted)
 
     def listed(self, notices: Notices, first: int = 0) -> InputSpec:
         """Its files are numbered from `first` on."""
         found = self.listing.files(notices, self.reading)
-        files = FileList([dataclasses.replace(f, index=first + f.index) for f in found] if first else found)
+        files = FileList([replace(f, index=first + f.index) for f in found] if first else found)
         reading = self.reading.for_input_of(files.bytes)
         if reading.options.format == "images":
-            reading = dataclasses.replace(reading, classes=classes_of(files.all))
-        return dataclasses.replace(self, files=files, reading=reading)
+            reading = replace(reading, classes=classes_of(files.all))
+        return replace(self, files=files, reading=reading)
 
     def run_by(self, runtime: Runtime) -> InputSpec:
-        return dataclasses.replace(self, row_map=self.row_map and self.row_map.run_by(runtime))
+        return replace(self, row_map=self.row_map and self.row_map.run_by(runtime))
 
     @property
     def splits(self) -> tuple[str, ...]:
@@ -229,7 +222,7 @@ class InputSpec:
             effects = Effects(rows="any", is_costly=True, is_own=True)
             nodes += [Map((Task(f"the map {self.row_map.name}", effects=effects),))]
             nodes += [Hold(is_done=True)] * self.profiles_map
-        fetching = (Hold(rows_per_chunk=_ROWS_PER_FETCH), Map((Task("fetching files"),)))
+        fetching = (Hold(rows_per_chunk=_ROWS_PER_FETCH), Map.of("fetching files"))
         return (*nodes, TYPING, *(fetching if self.fetches else ()))
 
     def mapping(self, findings: Findings, input_rows: int | None = None) -> Scan:
@@ -238,13 +231,9 @@ class InputSpec:
         source = with_declared_text(self.input_schema(findings), self.declared, findings.profile)
         source = with_exact_times(with_input_types(source, findings.profile), self.declared)
         encoded, _ = self._inherited(source, findings)
-        row_map = dataclasses.replace(
-            self.row_map, declared=self.declared, input_rows=input_rows, source=encoded
-        )
+        row_map = replace(self.row_map, declared=self.declared, input_rows=input_rows, source=encoded)
         stages = Stage(MapInput(source), source), Stage(row_map, row_map.schema(source))
-        reading = dataclasses.replace(
-            self.reading, declared=with_text_kept(source, self.declared, findings.profile)
-        )
+        reading = replace(self.reading, declared=with_text_kept(source, self.declared, findings.profile))
         origin = Origin(self.listing, self.files, findings.guesses, None, source, source, input_rows, source)
         return Scan((stages,), reading=reading, origin=origin)
 
@@ -255,14 +244,14 @@ class InputSpec:
             start, profile = self.mapping(findings, input_rows), mapped.profile if mapped else Profile()
             if mapped:
                 notices.merge(mapped.notices)
-                start = dataclasses.replace(start, nodes=((), ()))
+                start = replace(start, nodes=((), ()))
             # Where the map dropped every row, the next pass fails on that, with the count.
             made_none = self.profiles_map and not (profile.contents or profile.first_bad)
 
             def resolve(declared: Schema | None) -> Schema:
                 if declared:  # What the map never got is not in its output to be dropped.
                     drop = (n for n in declared.drop if n not in findings.unknown or n in profile.contents)
-                    declared = dataclasses.replace(declared, drop=tuple(drop))
+                    declared = replace(declared, drop=tuple(drop))
                 return resolve_schema(declared, profile, notices)
 
             today = Schema(()) if made_none else self._as_fitted(resolve, profile, notices)
@@ -276,12 +265,11 @@ class InputSpec:
         held = with_exact_times(with_input_types(held, profile), self.declared)
         typing = (Stage(Conform(held, is_surveyed=not self.row_map or self.profiles_map), held),)
         # A dataset says for itself that it has images, so the plan may not have foreseen a fetch.
-        fetching = (Stage(Fetch(held, self.file_roots), fetched(held)),) * (
-            names_files(held) and not self.keeps_paths
-        )
+        has_files = names_files(held) and not self.keeps_paths
+        fetching = (Stage(Fetch(held, self.file_roots), fetched(held)),) if has_files else ()
         nodes = (typing, (), fetching) if self.fetches else (typing + fetching,)
         reads = Reads(set(self.known_reads)).merge((mapped or findings).reads)
-        is_listed = self.row_map.calls.code.watch is not None if self.row_map else bool(fetching)
+        is_listed = self.row_map.calls.code.watch is not None if self.row_map else has_files
         origin = Origin(
             self.listing,
             self.files,
@@ -296,10 +284,9 @@ class InputSpec:
             findings.decimal_mark(map_input or held) or (self.fitted.decimal_mark if self.fitted else None),
             self.rules and self.rules.seeing(map_input, findings.profile),
         )
-        reading = start.reading or dataclasses.replace(self.reading, declared=held)
+        reading = start.reading or replace(self.reading, declared=held)
         return Scan(start.nodes + nodes, notices, tuple(profile.names()), reading, origin, lineage=lineage)
 
     def _inherited(self, schema: Schema, findings: Findings) -> tuple[Schema, Lineage]:
-        return inherit(
-            schema, self.files.all, findings.footers, findings.profile, self.listing.assigns_splits
-        )
+        files, listing = self.files.all, self.listing
+        return inherit(schema, files, findings.footers, findings.profile, listing.assigns_splits)

@@ -4,9 +4,8 @@ Before the plan is bound: what does the text spell that steps and rules compare?
 float32 hold what `derive` has made?
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import pyarrow as pa
@@ -66,8 +65,8 @@ class TextLook:
             return None
         keeping = Stage(PerBatch(keep_as_read, (), (*left_out, *times.values())), Schema(()))
         stages = keeping, next(stage for stage in scan.stages if stage.is_typing)
-        reading = scan.reading and dataclasses.replace(scan.reading, also=tuple(left_out))
-        return dataclasses.replace(scan, nodes=(stages,), reading=reading)
+        reading = scan.reading and replace(scan.reading, also=tuple(left_out))
+        return replace(scan, nodes=(stages,), reading=reading)
 
     def see(self, batches: Iterator[Rows], scan: Scan) -> Seen:
         seen, (typed, left_out, times) = Seen(), self._columns(scan)
@@ -87,9 +86,9 @@ class TextLook:
         for name, profile in seen.texts.items():
             if meaning := profile.meaning(pin.day_first.get(name) if pin else None):
                 found[name] = meaning
-        origin = scan.origin and dataclasses.replace(scan.origin, pin=pin and pin.with_spellings(found))
+        origin = scan.origin and replace(scan.origin, pin=pin and pin.with_spellings(found))
         scan = _with_schemas(scan, lambda schema: with_meanings(schema, found))
-        return dataclasses.replace(scan, origin=origin, meanings=found)
+        return replace(scan, origin=origin, meanings=found)
 
     def _columns(self, scan: Scan) -> tuple[list[str], list[str], dict[str, str]]:
         """Features of text, columns that have no feature, and the sources of times that came as text."""
@@ -123,12 +122,11 @@ class FloatLook:
         if not self._columns(scan):
             return None
         stages = ((at, n, s.step) for at, node in enumerate(scan.nodes) for n, s in enumerate(node))
-        at, last = max(
-            (at, n) for at, n, step in stages if step and {*self.derived} & {*step.effects.changes}
-        )
+        making = ((at, n) for at, n, step in stages if step and step.effects.changes.keys() & self.derived)
+        at, last = max(making)
         if at < scan.done:
-            return dataclasses.replace(scan, nodes=scan.nodes[: scan.done + 1])
-        return dataclasses.replace(scan, nodes=(*scan.nodes[:at], scan.nodes[at][: last + 1]))
+            return replace(scan, nodes=scan.nodes[: scan.done + 1])
+        return replace(scan, nodes=(*scan.nodes[:at], scan.nodes[at][: last + 1]))
 
     def see(self, batches: Iterator[Rows], scan: Scan) -> Seen:
         names = self._columns(scan)
@@ -153,8 +151,8 @@ def lines_about_looks(plan: Plan) -> Iterator[str]:
 
 
 def _with_schemas(scan: Scan, change: Callable[[Schema], Schema]) -> Scan:
-    nodes = (tuple(dataclasses.replace(s, schema=change(s.schema)) for s in node) for node in scan.nodes)
-    return dataclasses.replace(scan, nodes=tuple(nodes))
+    nodes = (tuple(replace(s, schema=change(s.schema)) for s in node) for node in scan.nodes)
+    return replace(scan, nodes=tuple(nodes))
 
 
 def _is_harmed(column: pa.Array) -> bool:

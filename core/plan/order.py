@@ -38,7 +38,7 @@ def order_of(steps: Sequence[JobStep], options: SplitOptions) -> Order:
         key_step = next((number for number in nearest if steps[number].effects.key), None)
         names += steps[key_step].effects.key if key_step is not None else ()
     first_fit = next((number for number in range(end) if steps[number].effects.waits_for_splits), end)
-    ready, doubted = first_fit, []
+    ready, doubted = first_fit, []  # The steps that wait for the splits run just before the step `ready`.
     for number in range(first_fit, end):
         drops_late = any(last == number != each for each, last in ends.items())
         if (reason := _bearing(steps[number], names, options, drops_late)) is None:

@@ -1,7 +1,6 @@
 """What the first day of a dated job decides besides its schema and fits, such as its split rule."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -42,7 +41,7 @@ class PinnedRules:
     def seeing(self, map_input: Schema | None, profile: Profile) -> "PinnedRules":
         features = map_input.features if map_input else ()
         text = (f.name for f in features if (f.type, f.shape) == ("string", ()) and not is_empty(f, profile))
-        return dataclasses.replace(self, map_text=tuple(text))
+        return replace(self, map_text=tuple(text))
 
     def check(self, rule: SplitRule | None) -> None:
         rule = _if_keyed(rule)
@@ -73,7 +72,7 @@ class PinnedRules:
     def _again(self) -> "PinnedRules":
         try:
             data = storage.store_for(self.url).read_bytes(self.url)
-            return dataclasses.replace(self, found=msgspec.json.decode(data, type=_Rules))
+            return replace(self, found=msgspec.json.decode(data, type=_Rules))
         except FileNotFoundError:
             return self
         except msgspec.DecodeError as error:

@@ -1,9 +1,8 @@
 """The plan of a job: a pure function of its steps and split options, made before any row is read."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwright.plan.order import Order, order_of
 from shardwright.splits.options import SplitOptions
@@ -111,10 +110,9 @@ def plan_of(
 def _counting_for(number: int, nodes: Sequence[Node]) -> Iterator[Node]:
     for node in nodes:
         tasks = (
-            dataclasses.replace(task, title=f"{task.title} (step {number + 1})", counts_for=number)
-            for task in node.tasks
+            replace(task, title=f"{task.title} (step {number + 1})", counts_for=number) for task in node.tasks
         )
-        yield dataclasses.replace(node, tasks=tuple(tasks))
+        yield replace(node, tasks=tuple(tasks))
 
 
 def _merged(nodes: Sequence[Node]) -> list[Node]:
@@ -125,7 +123,7 @@ def _merged(nodes: Sequence[Node]) -> list[Node]:
         if (isinstance(last, Map) and isinstance(node, Map)) or (
             isinstance(last, Fit) and isinstance(node, Fit) and _may_share(last, node)
         ):
-            merged[-1] = dataclasses.replace(last, tasks=last.tasks + node.tasks)
+            merged[-1] = replace(last, tasks=last.tasks + node.tasks)
         else:
             merged.append(node)
     return merged

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -96,8 +95,8 @@ class Scan(ByValue):
 
     def with_operators(self, at: int, change: Callable[[Stage], Operator]) -> Scan:
         """For the stages of one node, once its pass has run."""
-        stages = tuple(dataclasses.replace(stage, operator=change(stage)) for stage in self.nodes[at])
-        return dataclasses.replace(self, nodes=(*self.nodes[:at], stages, *self.nodes[at + 1 :]))
+        stages = tuple(replace(stage, operator=change(stage)) for stage in self.nodes[at])
+        return replace(self, nodes=(*self.nodes[:at], stages, *self.nodes[at + 1 :]))
 
     def rows(
         self,
@@ -124,7 +123,7 @@ class Scan(ByValue):
         stages = [stage for stages in self.nodes[self.done : until] for stage in stages]
         for at, stage in enumerate(stages):
             if isinstance(stage.operator, RowMap):
-                before = dataclasses.replace(self, nodes=(tuple(stages[:at]),), done=0)
+                before = replace(self, nodes=(tuple(stages[:at]),), done=0)
                 rows = next(before.rows(chunk, Account()), None)
                 return rows is not None and stage.operator.is_repeatable(rows)
         return True
@@ -163,7 +162,7 @@ def held(
     text = _SourceText(source, reading) if isinstance(source, Chunk) and reading else None
     pieces, size = list[Piece](), 0
     for rows in batches:
-        pieces.append(Piece.of(dataclasses.replace(rows, raw=text) if rows.raw and text else rows, spill()))
+        pieces.append(Piece.of(replace(rows, raw=text) if rows.raw and text else rows, spill()))
         if (size := size + pieces[-1].nbytes) >= HELD_CHUNK_BYTES:
             yield HeldChunk(tuple(pieces), is_one_batch=False)
             pieces, size = [], 0

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -69,8 +68,8 @@ class TableSpec:
 
     def comparing(self, names: Sequence[str]) -> TableSpec:
         """With more columns whose text the job compares by what it spells."""
-        plan = dataclasses.replace(self.plan, times=(*self.plan.times, *names))
-        return dataclasses.replace(self, plan=plan)
+        plan = replace(self.plan, times=(*self.plan.times, *names))
+        return replace(self, plan=plan)
 
 
 @dataclass(frozen=True)
@@ -88,11 +87,11 @@ class Tables:
                 except UsageError as error:
                     raise step.refusal(f"in `table`: {error}") from None
                 if own and table.is_own:
-                    spec = dataclasses.replace(spec, pin=own.pin).following(own.rules, own.fitted)
+                    spec = replace(spec, pin=own.pin).following(own.rules, own.fitted)
                 elif table.pin:
                     spec = spec.following(PinnedRules.beside(table.pin), None)
                 plan = plan_of(table.steps, SplitOptions(), spec.nodes())
-                plan = dataclasses.replace(plan, times=tuple(cast(Joining, step).their_times))
+                plan = replace(plan, times=tuple(cast(Joining, step).their_times))
                 found[number] = TableSpec(spec, plan, cls.of(table.steps, output, own), table.is_own)
         return cls(found)
 
@@ -103,7 +102,7 @@ class Tables:
             # The neighbouring days may be regrouped, which finds a row's file by its place in their list.
             spec = table.spec.listed(notices, 0 if table.is_own else first)
             tables = table.tables.listed(notices, first := first + spec.files.count)
-            found[number] = dataclasses.replace(table, spec=spec, tables=tables)
+            found[number] = replace(table, spec=spec, tables=tables)
             first += len(tables.files)
         return Tables(found)
 
@@ -135,8 +134,8 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
             for line in other.notices.lines():
                 notices.add(f"In the table of step {number + 1}: {line}")
         read = (each for each in (other.origin, *other.others) if each)
-        origins += (dataclasses.replace(each, pin=None, rules=None) if step.is_own else each for each in read)
-    scan = dataclasses.replace(scan, notices=notices, others=tuple(origins))
+        origins += (replace(each, pin=None, rules=None) if step.is_own else each for each in read)
+    scan = replace(scan, notices=notices, others=tuple(origins))
     return scan, plan_of(steps, plan.options, plan.head, plan.is_split, plan.holds_input)
 
 
@@ -164,11 +163,9 @@ def with_keys_checked(scan: Scan, steps: Sequence[JobStep], keys: Sequence[str])
     # A source leaves as text a column that is wanted as two types.
     twins = (Feature(f"{f.name} as text", "string", column=f.source) for f in checked)
     declared = scan.reading.declared or held
-    declared = dataclasses.replace(declared, features=(*declared.features, *twins))
+    declared = replace(declared, features=(*declared.features, *twins))
     nodes = ((Stage(PerBatch(_check_keys, checked), Schema(())), *typing), *later)
-    return dataclasses.replace(
-        scan, nodes=nodes, reading=dataclasses.replace(scan.reading, declared=declared)
-    )
+    return replace(scan, nodes=nodes, reading=replace(scan.reading, declared=declared))
 
 
 def _check_keys(rows: Rows, checked: Mapping[Feature, bool]) -> Rows:

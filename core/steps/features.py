@@ -1,7 +1,7 @@
 """Changing a schema, and holding the columns of a step to the one that it promised."""
 
-import dataclasses
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ def with_features(schema: Schema, *features: Feature) -> Schema:
     """With these features added, or in the place of those of their names."""
     by_name = {feature.name: feature for feature in (*schema.features, *features)}
     drop = tuple(name for name in schema.drop if name not in by_name)
-    return dataclasses.replace(schema, features=tuple(by_name.values()), drop=drop)
+    return replace(schema, features=tuple(by_name.values()), drop=drop)
 
 
 def columns_of(feature: Feature) -> list[str]:
@@ -50,8 +50,8 @@ def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:
             (column,) = flatten_batch(pa.table([rows.columns[feature.name]], [feature.name])).values()
             plain = as_parsed(Feature(feature.name, feature.type, feature.shape, names=feature.names))
             typed[feature.name], more = convert_column(column, None, plain, rows.notices)
-            faults = {row: dataclasses.replace(f, column=feature.name) for row, f in more.items()} | faults
-    return dataclasses.replace(rows, columns=rows.columns | typed).reject(faults)
+            faults = {row: replace(f, column=feature.name) for row, f in more.items()} | faults
+    return replace(rows, columns=rows.columns | typed).reject(faults)
 
 
 def ids_of(rows: Rows, schema: Schema) -> Keys:
@@ -66,7 +66,7 @@ def ids_of(rows: Rows, schema: Schema) -> Keys:
 def in_groups(rows: Rows, schema: Schema, groups: Keys) -> Rows:
     """With their groups' keys, and numbered by their ids, so that files can be mixed."""
     ids = ids_of(rows, schema) if rows.groups is None else rows.numbers  # An earlier node made those ids.
-    return dataclasses.replace(rows, groups=groups, numbers=ids.view(np.int64), file=None, raw=None)
+    return replace(rows, groups=groups, numbers=ids.view(np.int64), file=None, raw=None)
 
 
 def identities_of(rows: Rows, schema: Schema) -> Keys:
@@ -86,5 +86,5 @@ def why_text(feature: Feature) -> str:
 
 
 def as_float64(schema: Schema, names: Collection[str]) -> Schema:
-    wider = (dataclasses.replace(f, type="float64") for f in schema.features if f.name in names)
+    wider = (replace(f, type="float64") for f in schema.features if f.name in names)
     return with_features(schema, *wider)

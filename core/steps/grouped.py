@@ -1,8 +1,7 @@
 """The steps that bring a key's rows together: `dedup` keeps one, and `group` makes lists of them."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -193,7 +192,7 @@ class Group(Declared):
                 raise self.error(f"`by` and `order_by` take single values, and {feature.name!r} has several.")
         single = {feature.name for feature in self.features([*self.by, *self.first], schema)}
         features = (_alone(f, single) if f.name in single else self._as_list(f) for f in schema.features)
-        return dataclasses.replace(schema, features=tuple(features))
+        return replace(schema, features=tuple(features))
 
     def _as_list(self, feature: Feature) -> Feature:
         if has_parts(feature) or (feature.type == "file" and feature.shape):
@@ -202,7 +201,7 @@ class Group(Declared):
             )
         listed = Feature(feature.name, feature.type, (VARIABLE, *feature.shape), feature.column)
         meaning = feature.meaning if feature.type == "string" else None
-        return dataclasses.replace(listed, names=feature.names, pad_value=feature.pad_value, meaning=meaning)
+        return replace(listed, names=feature.names, pad_value=feature.pad_value, meaning=meaning)
 
     def bind(self, context: Context) -> Regrouper:
         schema = context.unencoded_schema
@@ -233,7 +232,7 @@ class _Grouping(Regrouper):
         wanted[good[found.order[found.starts]]] = True
         if spare := rows.columns.keys() - {*(f.name for f in self.keys + self.ordering), *self.listed}:
             emptied = {name: without(rows.columns[name], ~wanted) for name in spare}
-            rows = dataclasses.replace(rows, columns=rows.columns | emptied)
+            rows = replace(rows, columns=rows.columns | emptied)
         wanted[good[found.order[_ranges(found.kept_from, found.ends)]]] = True
         return rows.where(wanted)
 
@@ -259,7 +258,7 @@ class _Grouping(Regrouper):
         large = rows.take(np.sort(firsts[found.too_large]))
         made.rejected = large.reject({at: self._too_large(large, at) for at in range(len(large))}).rejected
         made.dropped += len(rows) - len(made) - len(large)
-        yield dataclasses.replace(made, groups=None)
+        yield replace(made, groups=None)
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         lines = [f"{counted(counts['events'], 'event')} in {counted(counts['rows_out'], 'sequence')}"]
@@ -278,17 +277,17 @@ class _Grouping(Regrouper):
         for feature in (feature for feature in self.ordering if feature.type == "string"):
             keys, strays = ordering(self.context.unencoded(rows), [feature])
             gaps = np.flatnonzero(~np.any(list(map(present, keys)), axis=0)).tolist()
-            faults |= dict.fromkeys(gaps, dataclasses.replace(_NO_PLACE, column=feature.name)) | strays
+            faults |= dict.fromkeys(gaps, replace(_NO_PLACE, column=feature.name)) | strays
         required = [(f.name, _NO_KEY) for f in self.keys] + [(f.name, _NO_PLACE) for f in self.ordering]
         for name, fault in reversed([*required, *((name, _GAP) for name in self.listed)]):
             if rows.columns[name].null_count:
                 gaps = np.flatnonzero(~present(rows.columns[name])).tolist()
-                faults |= dict.fromkeys(gaps, dataclasses.replace(fault, column=name))
+                faults |= dict.fromkeys(gaps, replace(fault, column=name))
         return faults
 
     def _too_large(self, rows: Rows, at: int) -> Fault:
         key = key_at(self.context.unencoded(rows), self.keys, at)
-        return dataclasses.replace(_TOO_LARGE, found=f"the key {key}")
+        return replace(_TOO_LARGE, found=f"the key {key}")
 
     def _histories(self, rows: Rows) -> _Histories:
         unencoded = self.context.unencoded(rows)
@@ -312,7 +311,7 @@ class _Grouping(Regrouper):
 
 
 def _alone(feature: Feature, single: set[str]) -> Feature:
-    return feature if feature.parallel_to in single else dataclasses.replace(feature, parallel_to=None)
+    return feature if feature.parallel_to in single else replace(feature, parallel_to=None)
 
 
 def _ranges(starts: Integers, ends: Integers) -> Integers:

@@ -4,8 +4,8 @@ Within one column, `key_hashes` and `key_numbers` compare exactly, so two texts 
 key must agree between types, tables or days, it is `key_text`. An order is `ordering`.
 """
 
-import dataclasses
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -117,8 +117,8 @@ def _as_stored(rows: Rows, features: Sequence[Feature]) -> dict[str, pa.Array]:
     """With every digit of a float, but as in SQL, one zero and one NaN."""
     floats = [f for f in features if f.type in ("float32", "float64") and not f.weight_separator]
     columns = rows.columns | {f.name: with_scalars(rows.columns[f.name], _canonical) for f in floats}
-    exact = tuple(dataclasses.replace(f, type="float64") if f in floats else f for f in features)
-    return to_stored(dataclasses.replace(rows, columns=columns), Schema(exact), Notices()).columns
+    exact = tuple(replace(f, type="float64") if f in floats else f for f in features)
+    return to_stored(replace(rows, columns=columns), Schema(exact), Notices()).columns
 
 
 def _canonical(column: pa.Array) -> pa.Array:

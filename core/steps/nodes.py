@@ -6,12 +6,11 @@ gives an operator, which is what works on the rows.
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self
 
 from shardwright.errors import UsageError
@@ -104,7 +103,7 @@ class Context:
         """The rows as a key or an order must see them."""
         names = (name for feature in self.originals for name in columns_of(feature))
         originals = {name: rows.hidden[Hidden(UNENCODED, name)] for name in names}
-        return dataclasses.replace(rows, columns=rows.columns | originals) if originals else rows
+        return replace(rows, columns=rows.columns | originals) if originals else rows
 
     def splitter_if_known(self) -> Splitter | None:
         """It is None also where only a later step makes the columns that decide the splits."""

@@ -1,9 +1,8 @@
 """A user's `Step`, `Fitter` or `Regrouper` as a step of the plan. Nothing else looks at a user's object."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,14 +43,14 @@ def _call(step: Any, method: str, *arguments: Any) -> Any:
 
 def _plain(rows: Rows) -> Rows:
     """Our steps make use of dictionary arrays, which many of Arrow's functions refuse."""
-    return dataclasses.replace(rows, columns={name: decoded(each) for name, each in rows.columns.items()})
+    return replace(rows, columns={name: decoded(each) for name, each in rows.columns.items()})
 
 
 @dataclass(frozen=True)
 class OwnStep(JobStep):
     given: Any
     # Taken before it runs, since it may then fill a cache that its default settings would cover.
-    _settings: Any = dataclasses.field(init=False, compare=False, repr=False)
+    _settings: Any = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_settings", _call(self.given, "settings"))
@@ -85,7 +84,7 @@ class OwnRegrouper(OwnStep):
     @property
     def effects(self) -> Effects:
         key, needs_splits = getattr(self.given, "split_key", ()), getattr(self.given, "needs_splits", False)
-        return dataclasses.replace(super().effects, rows="merged", key=tuple(key), needs_splits=needs_splits)
+        return replace(super().effects, rows="merged", key=tuple(key), needs_splits=needs_splits)
 
     def bind(self, context: Context) -> Regrouper:
         bound = _call(self.given, "bound", context.schema)
@@ -97,7 +96,7 @@ class OwnFitter(OwnStep, Fittable):
 
     @property
     def effects(self) -> Effects:
-        return dataclasses.replace(super().effects, is_encoding=True)
+        return replace(super().effects, is_encoding=True)
 
     @property
     def why_unstorable(self) -> str | None:

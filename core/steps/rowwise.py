@@ -1,9 +1,8 @@
 """The steps that need nothing but the row itself."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -36,7 +35,7 @@ class Where(Declared):
 
     @property
     def effects(self) -> Effects:
-        return dataclasses.replace(effects_of(self.condition, self.title()), rows="fewer")
+        return replace(effects_of(self.condition, self.title()), rows="fewer")
 
     def settings(self) -> str:
         return self.condition
@@ -115,7 +114,7 @@ class Derive(Declared):
             if name in given and has_parts(given[name]):
                 raise self.error(f"{name!r} has several keys, so it cannot be replaced. Choose another name.")
             expression = SqlExpression(text, schema, self.title())
-            feature = dataclasses.replace(expression.feature(name), encodings=self._encodings(text, schema))
+            feature = replace(expression.feature(name), encodings=self._encodings(text, schema))
             compiled.append((feature, expression))
             schema = schema if name in given else with_features(schema, feature)
         return compiled
@@ -153,7 +152,7 @@ class Deriving(Step):
             rows = rows.with_columns({waiting[feature.name]: values})
         columns = dict(rows.columns)
         made = {name: columns.pop(place) for name, place in waiting.items()}
-        rows = dataclasses.replace(rows, columns=columns).with_columns(made)
+        rows = replace(rows, columns=columns).with_columns(made)
         return held_to(rows, [feature for feature, _ in self.expressions], "derive")
 
 
@@ -172,14 +171,14 @@ class _Choice(Declared):
         if not (chosen := self._chosen(schema)):
             raise self.error("it leaves no column.")
         names = {feature.name for feature in chosen}
-        return dataclasses.replace(schema, features=tuple(_on_its_own(feature, names) for feature in chosen))
+        return replace(schema, features=tuple(_on_its_own(feature, names) for feature in chosen))
 
     def bind(self, context: Context) -> Step:
         return PerBatch(_with_only, [name for f in self._chosen(context.schema) for name in columns_of(f)])
 
 
 def _with_only(rows: Rows, names: Sequence[str]) -> Rows:
-    return dataclasses.replace(rows, columns={n: rows.columns[n] for n in names if n in rows.columns})
+    return replace(rows, columns={n: rows.columns[n] for n in names if n in rows.columns})
 
 
 class Select(_Choice):
@@ -207,8 +206,8 @@ class Drop(_Choice):
 def _on_its_own(feature: Feature, names: set[str]) -> Feature:
     """Without its ties to features that are gone. The schema has checked and used those already."""
     if feature.parallel_to and feature.parallel_to not in names:
-        feature = dataclasses.replace(feature, parallel_to=None)
-    return dataclasses.replace(feature, pixels=None) if feature.pixels == "normalize" else feature
+        feature = replace(feature, parallel_to=None)
+    return replace(feature, pixels=None) if feature.pixels == "normalize" else feature
 
 
 @dataclass(frozen=True)
@@ -230,9 +229,7 @@ class Sample(Declared):
     def effects(self) -> Effects:
         effects = effects_of(self.where, self.title()) if self.where else Effects()
         changes = {self.weight: effects.reads} if self.weight else {}
-        return dataclasses.replace(
-            effects, changes=changes, compares=self.key, rows="fewer", splits=self.splits
-        )
+        return replace(effects, changes=changes, compares=self.key, rows="fewer", splits=self.splits)
 
     def schema(self, schema: Schema) -> Schema:
         if self.weight is None:

@@ -1,18 +1,47 @@
 """An operator in its place among others, with the accounting that no operator has to do."""
 
-import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
+from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.checks import check_schema
+from shardwright.schema.conform.rows import conform
 from shardwright.schema.model import Schema
-from shardwright.steps.conform import Conform
 from shardwright.steps.nodes import Context, JobStep, Operator
 from shardwright.steps.protocols import Step, name_of
 from shardwright.table.account import Account, RowPlace
 from shardwright.table.rows import Rows
+
+
+@dataclass(frozen=True)
+class Conform(Step):
+    """The operator that holds rows to a schema."""
+
+    target: Schema
+    is_surveyed: bool = True  # If not, nobody has yet said which columns the schema leaves out.
+    is_typed: bool = False  # Whether another scan has done it already.
+
+    def schema(self, schema: Schema) -> Schema:
+        return self.target
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        if not self.is_surveyed:
+            _note_left_out(rows, self.target, rows.notices)
+        yield rows if self.is_typed else conform(rows, self.target, rows.notices)
+
+
+def _note_left_out(rows: Rows, schema: Schema, notices: Notices) -> None:
+    unknown = rows.columns.keys() - schema.sources
+    if not unknown:
+        return
+    known = {name.casefold() for name in (*schema.sources, *schema.drop)}
+    for name in unknown:
+        folded = name.casefold()
+        related = (f"{folded}/".startswith(f"{each}/") or each.startswith(f"{folded}/") for each in known)
+        if not any(related):
+            notices.add(f"The schema leaves out the column {name!r}. List it under `drop` if that is meant.")
 
 
 @dataclass(frozen=True)
@@ -42,7 +71,7 @@ class Stage:
     def run(self, rows: Rows, account: Account) -> Iterator[Rows]:
         """The account takes over the rows that were dropped, added or rejected. No batch is empty."""
         if (owner := self.counts_for if self.number is None else self.number) is not None:
-            rows = dataclasses.replace(rows, counts=account.steps[owner])
+            rows = replace(rows, counts=account.steps[owner])
         counts, accounted = rows.counts, 0
         for made in cast(Step, self.operator).apply(rows):
             accounted += made.input_rows

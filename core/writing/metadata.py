@@ -31,11 +31,11 @@ from shardwright.schema.files.schema_file import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
 from shardwright.sources.listing.versions import describe_inputs, fingerprint
 from shardwright.sources.options import spelled
-from shardwright.steps.conform import Conform
 from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits
 from shardwright.steps.fitted.tokens import forget_loaded
 from shardwright.steps.splitting.assign import hash_name
+from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
 from shardwright.table.cell_style import CellStyle
 from shardwright.writing.bounds import check_unknown

@@ -10,7 +10,7 @@ from shardwright.launch.console import json_flag, print_json, print_notice, prin
 from shardwright.launch.flags import WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import Job
 from shardwright.sources.table_options import TableOptions
-from shardwright.steps.options import StepOptions
+from shardwright.steps.registry import StepOptions
 
 _FLAGS = {"date", "span", "workers", *(o.name for o in (*TableOptions.declared(), *StepOptions.declared()))}
 

@@ -24,10 +24,9 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import table_in
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.conform import Conform
 from shardwright.steps.declared import REQUIRED
 from shardwright.steps.registry import STEPS, parse_steps, step_class
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 from tests.support import chats, tokenizers
 
 # No step changes or drops the column `n`, so it tells which rows of the input a record was made of.

@@ -15,9 +15,8 @@ from shardwright.schema.infer.profile import profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.sources.listing.versions import Listing
 from shardwright.sources.options import ReadOptions
-from shardwright.steps.conform import Conform
 from shardwright.steps.registry import parse_steps
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 from shardwright.table.account import Account
 from shardwright.table.files import InputFile
 from shardwright.table.held import HeldChunk, Piece

@@ -21,18 +21,17 @@ from shardwright.dataset.manifest import InputRules
 from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.conform import Conform
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import Columnwise, Encoding
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.rowwise import Drop, Select
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import decoded, kind_of, to_mask, with_scalars, without
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.nested.names import json_column
-from shardwright.table.rows import BadRow, Rows
+from shardwright.table.rows import Rows
 
 
 @dataclass(frozen=True)
@@ -67,19 +66,7 @@ class ReadRequests(Conform):
                 if not faults:  # Or else the schema finds them again.
                     columns[name] = with_scalars(typed, lambda values: values.cast(pa.float32()))
                     rows.cells.pop(name, None)
-        for made in super().apply(rows):
-            made.rejected = list(map(self._explained, made.rejected))
-            yield made
-
-    def _explained(self, bad: BadRow) -> BadRow:
-        whole = {feature.name for feature in self.target.features if feature.type == "int64"}
-        if bad.fault.column not in whole.intersection(self.needs_given):
-            return bad
-        fix = (
-            "A request brings this column as a step added it. If its source was encoded by then, send its "
-            "ids, or move the encoding after that step."
-        )
-        return replace(bad, fault=replace(bad.fault, fix=fix))
+        return super().apply(rows)
 
     def _with_gaps(self, column: pa.Array) -> pa.Array:
         kind = kind_of(column.type)

@@ -26,19 +26,17 @@ from shardwright.reading.serving.requests import (
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.meanings import with_meanings
 from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.steps.conform import Conform
 from shardwright.steps.features import columns_of, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Context, JobStep
-from shardwright.steps.options import whole_columns
 from shardwright.steps.own import as_job_step
 from shardwright.steps.protocols import Step
-from shardwright.steps.registry import STEPS, step_class
+from shardwright.steps.registry import STEPS, step_class, whole_columns
 from shardwright.steps.rowwise import Drop, Select
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Conform, Stage
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 _PURPOSE = "requested"

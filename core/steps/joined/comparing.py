@@ -1,8 +1,7 @@
 """Bringing the keys and the times of two tables into forms that compare by value."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -79,14 +78,14 @@ def _by_value(rows: Rows, feature: Feature) -> tuple[pa.Array, Faults]:
     column = decoded(rows.columns[feature.name])
     if feature.type != "string":
         return column, {}
-    meaning = dataclasses.replace(feature.meaning or Meaning("timestamp"), type=_type_of(feature))
+    meaning = replace(feature.meaning or Meaning("timestamp"), type=_type_of(feature))
     if meaning.has_nanoseconds:
         raise DataError(
             f"Column {feature.name!r} has nanoseconds, but times are matched by the microsecond. "
             "To drop those digits, declare it as a timestamp in the schema."
         )
     column, faults = by_value(column, meaning)
-    return column, {at: dataclasses.replace(fault, column=feature.name) for at, fault in faults.items()}
+    return column, {at: replace(fault, column=feature.name) for at, fault in faults.items()}
 
 
 def _cast(rows: Rows, feature: Feature, type: pa.DataType, is_strict: bool = True) -> pa.Array:

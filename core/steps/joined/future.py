@@ -1,9 +1,8 @@
 """Labels from a key's later rows, and dropping the rows whose labels are unknown or would leak."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,7 @@ class Future(Window):
 
     @property
     def effects(self) -> Effects:
-        return dataclasses.replace(super().effects, rows="fewer", withholds=True)
+        return replace(super().effects, rows="fewer", withholds=True)
 
     @property
     def reach(self) -> Reach:
@@ -50,9 +49,8 @@ class Future(Window):
         return [] if self.table and self.table.feeds_window else [dropping]
 
     def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
-        finding = Fit.of(
-            "the period of each split", lambda at: _FindPeriods(at.follows, {*(options.split or ())})
-        )
+        weighted = set(options.split or ())
+        finding = Fit.of("the period of each split", lambda at: _FindPeriods(at.follows, weighted))
         may_go_by_time = bool(is_split or options.split_where or options.split_column)
         return [*[finding] * may_go_by_time, *super().nodes_after_splits(options, is_split)]
 
@@ -77,7 +75,7 @@ class _Labeller(Matcher):
     rules: TimeRules
 
     def ending_at(self, latest: float | None) -> Matcher:
-        return dataclasses.replace(self, end=latest) if self.end is None else self
+        return replace(self, end=latest) if self.end is None else self
 
     def finished(self, rows: Rows, matched: pa.Array, times: pa.Array) -> Rows:
         values, has_time, length = values_of(times), present(times), self.reach.length
@@ -119,9 +117,8 @@ class _Labeller(Matcher):
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         reasons = {"unknown": "passes the end of the table", "leaking": "reaches into a later split"}
-        dropped = (
-            f"dropped {counted(counts[n], 'row')} whose window {reasons[n]}" for n in reasons if counts[n]
-        )
+        found = ((counts[name], reason) for name, reason in reasons.items() if counts[name])
+        dropped = (f"dropped {counted(count, 'row')} whose window {reason}" for count, reason in found)
         return [*super().remarks(counts), *dropped]
 
 

@@ -1,9 +1,8 @@
 """The operator of a `Lookup` node. A row gets the same values whether its table is broadcast or not."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,7 +116,7 @@ class Matcher(Step):
         columns |= {name: as_usual(rows.columns[name]).cast(type) for name, type in self.sources.items()}
         lines = None if self.theirs.time else rows.lines
         events = Rows(columns, ids, lines=lines, parts=rows.parts, hidden=compared)
-        return dataclasses.replace(events, groups=_hashes(events))
+        return replace(events, groups=_hashes(events))
 
     def no_events(self) -> Rows:
         """A batch with the columns that `events_in` gives, and no row."""
@@ -183,7 +182,7 @@ class Matcher(Step):
             columns |= aggregate.columns(partial)
         hidden = {n: values for n, values in keyed.hidden.items() if n != KEY and n.purpose != _AS_EVENT}
         hidden[MATCHED] = pa.array(counts > 0)
-        return dataclasses.replace(keyed, columns=keyed.columns | columns, hidden=hidden, groups=None)
+        return replace(keyed, columns=keyed.columns | columns, hidden=hidden, groups=None)
 
     def added_bytes(self, events: Events, most_of_a_key: int) -> int:
         """About what a row grows by."""
@@ -220,9 +219,7 @@ class Matcher(Step):
 
 
 def without_hidden(rows: Rows, *names: Hidden) -> Rows:
-    return dataclasses.replace(
-        rows, hidden={n: values for n, values in rows.hidden.items() if n not in names}
-    )
+    return replace(rows, hidden={n: values for n, values in rows.hidden.items() if n not in names})
 
 
 def in_splits(rows: Rows) -> Iterator[tuple[str, Mask]]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import msgspec
@@ -46,7 +45,7 @@ class _Stored(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, added: Schema) -> bytes:
-        meanings = {f.name: dataclasses.replace(f.meaning, stray=None) for f in added.features if f.meaning}
+        meanings = {f.name: replace(f.meaning, stray=None) for f in added.features if f.meaning}
         fitted = {f.name: each.step for f in added.features for each in f.encodings if each.column}
         stored = cls(schema_to_dict(added), meanings, fitted)
         return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
@@ -82,7 +81,7 @@ class Joining(Declared):
         return self.table is None or self.table.is_own
 
     def with_table(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, table=self.table and dataclasses.replace(self.table, **changes))
+        return replace(self, table=self.table and replace(self.table, **changes))
 
     def located(self, folder: str) -> Self:
         return self.with_table(folder=self.table.folder or folder) if self.table else self
@@ -188,7 +187,7 @@ def _as_added(feature: Feature, name: str, **changes: Any) -> Feature:
     """It keeps its type, but not what its own table asked of it: an unmatched row has no value."""
     changes |= dict.fromkeys(("column", "default", "parallel_to", "source_id"))
     pixels = None if feature.pixels == "normalize" else feature.pixels
-    return dataclasses.replace(feature, name=name, pixels=pixels, columns=(), required=False, **changes)
+    return replace(feature, name=name, pixels=pixels, columns=(), required=False, **changes)
 
 
 def _types_of(feature: Feature) -> dict[str, pa.DataType]:
@@ -253,12 +252,11 @@ class Join(Joining):
         return [name.casefold().removeprefix((self.prefix or "").casefold()) for name in names]
 
     def bind(self, context: Context) -> Matcher:
-        matcher = dataclasses.replace(super().bind(context), needs_a_match=True)
+        matcher = replace(super().bind(context), needs_a_match=True)
         if self.unmatched == "keep":
             return matcher
-        return _Dropping(
-            **vars(matcher), rejects=self.unmatched == "reject", splitter=context.splitter_if_known()
-        )
+        splitter = context.splitter_if_known()
+        return _Dropping(**vars(matcher), rejects=self.unmatched == "reject", splitter=splitter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -308,15 +306,15 @@ class Window(Joining):
 
     @property
     def effects(self) -> Effects:
-        theirs = [*self.by.values(), *filter(None, [self.known_at])] if self.is_own else []
-        changes = {name: [v.column] if v.column and self.is_own else [] for name, v in self._values.items()}
-        times = [*self.time, *(self.their_times if self.is_own else ())]
+        if not self.is_own:
+            changes = dict.fromkeys(self._values, ())
+            return Effects(changes=changes, compares=[*self.by, *self.time], by_value=list(self.time))
         return Effects(
-            changes=changes,
-            compares=[*self.by, *self.time, *theirs],
-            by_value=times,
-            sees_other_rows=self.is_own,
-            is_window=self.is_own,
+            changes={name: [value.column] if value.column else [] for name, value in self._values.items()},
+            compares=[*self.by, *self.by.values(), *self.their_times],
+            by_value=self.their_times,
+            sees_other_rows=True,
+            is_window=True,
         )
 
     def sources_of(self, names: Sequence[str]) -> list[str]:
@@ -335,9 +333,8 @@ class Window(Joining):
             raise self.error(f"{function} cannot take {source.name!r}, which is no plain value or list.")
         if function in ("first", "last"):
             as_list = {"shape": (VARIABLE, *source.shape), "separator": None} if value.items else {}
-            return _as_added(source, name, **as_list), Ends(
-                {name: source.name}, function == "last", value.items
-            )
+            ends = Ends({name: source.name}, function == "last", value.items)
+            return _as_added(source, name, **as_list), ends
         if source.shape or source.type not in (*NUMBERS, "bool", *(TEMPORAL if is_extreme else ["duration"])):
             found = f"a list of {source.type}" if source.shape else source.type
             raise self.error(

@@ -74,9 +74,8 @@ class TimeRules:
                 unclear.append(split)
             unclear += [split] if overlap(names, changed) else []
             bounds |= set(_times_in(text, clock))
-        return cls(
-            time, rules, sorted(bounds), next((unit for unit in _PARTS if unit in units), None), unclear
-        )
+        finest = next((unit for unit in _PARTS if unit in units), None)
+        return cls(time, rules, sorted(bounds), finest, unclear)
 
     def leaks(self, rows: Rows, times: pa.Array, ends: pa.Array) -> Mask:
         leaks = np.zeros(len(rows), bool)

@@ -14,7 +14,7 @@ from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import TypedRows, conform, find_column
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.conform import Conform
+from shardwright.steps.stage import Conform
 from shardwright.table.arrays import Mask, kind_of, present, to_mask
 from shardwright.table.joining import as_usual
 from shardwright.table.rows import Rows

@@ -6,11 +6,10 @@ own Example or, with key columns, an Example that holds each as text under the k
 With a salt, the result is XORed with the salt's XXH3-64 and goes through one more step.
 """
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 
@@ -60,17 +59,17 @@ class Splitter(Step):
     def apply(self, rows: Rows) -> Iterator[Rows]:
         rows = self._assigned(rows)
         hidden = {name: values for name, values in rows.hidden.items() if name.purpose == AFTER_SPLITS}
-        yield dataclasses.replace(rows, hidden=hidden)
+        yield replace(rows, hidden=hidden)
 
     def by_rules(self, rows: Rows) -> Rows:
         """Assigns the rows that meet a condition, and leaves the others."""
         own = list(rows.columns)
         kept = {name.column: values for name, values in rows.hidden.items() if name.purpose == FOR_RULES}
-        rows = dataclasses.replace(rows, columns=kept | rows.columns)
+        rows = replace(rows, columns=kept | rows.columns)
         for name, condition in self.rules:
             rows, holds = condition.run(rows)
             rows = with_splits(rows, np.where(to_mask(holds), 0, -1), [name])
-        return dataclasses.replace(rows, columns={name: rows.columns[name] for name in own})
+        return replace(rows, columns={name: rows.columns[name] for name in own})
 
     def preview(self, rows: Rows) -> Integers:
         """A number for the split that each row would get by its columns. All others count as one split."""
@@ -81,10 +80,10 @@ class Splitter(Step):
 
     def tried_on(self, rows: Rows) -> Rows:
         """A copy with the splits that columns decide, and with each row's index as its number."""
-        numbered = dataclasses.replace(rows, numbers=np.arange(len(rows)), origins=(), raw=str)
+        numbered = replace(rows, numbers=np.arange(len(rows)), origins=(), raw=str)
         if self.options.stratify:
             return numbered
-        return dataclasses.replace(self, is_last=True)._assigned(numbered)
+        return replace(self, is_last=True)._assigned(numbered)
 
     def _assigned(self, rows: Rows) -> Rows:
         rows = self.by_rules(rows)
@@ -110,7 +109,7 @@ def with_splits(rows: Rows, numbers: Integers, names: Sequence[str]) -> Rows:
         renumbered = np.array([*map(all_names.index, names), -1])[numbers]
         numbers, names = np.where(present(rows.splits), values_of(rows.splits.indices), renumbered), all_names
     indices, dictionary = pa.array(numbers, pa.int64(), mask=numbers < 0), pa.array(names, pa.string())
-    return dataclasses.replace(rows, splits=pa.DictionaryArray.from_arrays(indices, dictionary))
+    return replace(rows, splits=pa.DictionaryArray.from_arrays(indices, dictionary))
 
 
 def salted(hashes: Keys, salt: str | None) -> Keys:

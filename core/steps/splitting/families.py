@@ -4,7 +4,7 @@ Such rows are a family, and go where the content of the row that they were made 
 has no sibling goes by its own content, as it does when there is no map.
 """
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +29,7 @@ def with_families(made: Rows, given: Rows, schema: Schema) -> Rows:
         checksums = crcs_of(_contents(given.take(distinct), schema), len(distinct)).astype(np.int64)
         families = pa.array(checksums[which], mask=sizes[which] == 1)
         hidden[FAMILY] = pc.coalesce(hidden[FAMILY], families) if FAMILY in hidden else families
-    return dataclasses.replace(made, hidden=hidden)
+    return replace(made, hidden=hidden)
 
 
 def _contents(rows: Rows, schema: Schema) -> dict[str, pa.Array]:

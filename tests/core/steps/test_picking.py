@@ -11,8 +11,7 @@ from shardwright import UsageError
 from shardwright.shuffle import groups
 from shardwright.steps import Dedup, Drop, Sample, Select, Where, grouped
 from shardwright.steps.nodes import recipe_of
-from shardwright.steps.options import StepOptions
-from shardwright.steps.registry import parse_steps
+from shardwright.steps.registry import StepOptions, parse_steps
 from tests.support.steps import run_steps
 
 MANY = {"id": np.arange(20_000), "user": np.arange(20_000) % 2000, "label": np.arange(20_000) % 10 == 0}
