@@ -18,7 +18,7 @@ from shardwright.runtime.calling import Check
 from shardwright.runtime.machine import default_workers, seconds_waited_for_a_core
 from shardwright.runtime.worker import Worker, end
 
-SECONDS_MEASURED = 1.0  # Of each thread's work, before the use of the cores is judged.
+SECONDS_MEASURED = 2.0  # Of each thread's work, before the use of the cores is judged.
 
 # Threads that wait for the GIL keep one core busy, and leave others idle. Those that wait for a disk do not.
 _LEAST_CORES, _MOST_SHARE_OF_CORES = 0.9, 0.75

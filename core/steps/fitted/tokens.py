@@ -108,8 +108,8 @@ class _Coded(NamedTuple):
         tokens, size, indices = coded.dictionary, len(coded.dictionary), coded.indices
         indices = indices if indices.type == pa.int32() else indices.cast(pa.int32())
         _kernel.visit_indices(*_buffers_of_indices(indices), counts := np.zeros(size + 1, np.int64))
-        if len(used := np.flatnonzero(counts[:size] > 0)) < size:
-            tokens = tokens.take(used)
+        used = np.flatnonzero(counts[:size] > 0)
+        tokens = tokens.take(used)  # A copy, since a dictionary may lie in a buffer that holds a whole batch.
         if pa.types.is_integer(tokens.type):
             tokens = tokens.cast(pa.large_string())
         return cls(tokens.cast(pa.large_binary()), counts[used], used, indices, size)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import _kernel
-from shardwright.steps.fitted.tokens import ABSENT, TokenTable, added_up, by_token, count_tokens
+from shardwright.steps.fitted.tokens import ABSENT, TokenCounts, TokenTable, added_up, by_token, count_tokens
 
 
 def alike_tokens(count):
@@ -66,3 +66,14 @@ def test_a_dictionary_is_counted_and_looked_up_whatever_index_lies_under_a_gap(w
 def test_an_index_beyond_its_dictionary_or_its_buffer_is_refused(indices, first, count):
     with pytest.raises(ValueError, match="do not fit"):
         _kernel.visit_indices(np.array(indices, np.int32), None, first, count, np.zeros(3, np.int64))
+
+
+def test_counts_do_not_keep_the_buffer_of_the_batch_that_they_saw():
+    before = pa.total_allocated_bytes()
+    batch = pa.record_batch({"word": pa.array(["a", "b"] * 50_000).dictionary_encode()})
+    held = pa.ipc.read_record_batch(batch.serialize(), batch.schema)  # All its columns lie in one buffer.
+    counts = TokenCounts()
+    counts.count(held["word"])
+    del batch, held
+    assert pa.total_allocated_bytes() - before < 10_000
+    assert counts.ranked().to_pylist() == [b"b", b"a"]
