@@ -1,12 +1,16 @@
 import random
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from shardwright import _kernel
+from shardwright.runtime.spill import SpillFile
 from shardwright.steps.fitted.tokens import ABSENT, TokenCounts, TokenTable, added_up, by_token, count_tokens
+from shardwright.table.held import Piece
+from shardwright.table.rows import Rows
 
 
 def alike_tokens(count):
@@ -70,10 +74,11 @@ def test_an_index_beyond_its_dictionary_or_its_buffer_is_refused(indices, first,
 
 def test_counts_do_not_keep_the_buffer_of_the_batch_that_they_saw():
     before = pa.total_allocated_bytes()
-    batch = pa.record_batch({"word": pa.array(["a", "b"] * 50_000).dictionary_encode()})
-    held = pa.ipc.read_record_batch(batch.serialize(), batch.schema)  # All its columns lie in one buffer.
+    rows = Rows({"word": pa.array(["a", "b"] * 50_000).dictionary_encode()}, np.arange(100_000))
+    with closing(SpillFile(None)) as spill:
+        held = Piece.of(rows, spill).rows()  # All its columns lie in one buffer.
     counts = TokenCounts()
-    counts.count(held["word"])
-    del batch, held
+    counts.count(held.columns["word"])
+    del rows, held
     assert pa.total_allocated_bytes() - before < 10_000
     assert counts.ranked().to_pylist() == [b"b", b"a"]
