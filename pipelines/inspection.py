@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from shardwright.base.notices import Notices
+from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import NoColumnError, ShardwrightError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.local import LocalRunner
@@ -16,7 +17,6 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.schema.model import Schema
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.registry import format_by_name

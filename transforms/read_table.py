@@ -20,7 +20,14 @@ from shardwright.sources.survey import Findings
 from shardwright.sources.table_options import INPUTS, Inputs, TableOptions
 from shardwright.table.files import InputFile
 from shardwright.transforms.stages.hold import HoldMappedFn
-from shardwright.transforms.stages.plumbing import ARGUMENTS, MergeAll, in_step, log_notices, runtime_for
+from shardwright.transforms.stages.plumbing import (
+    ARGUMENTS,
+    MergeAll,
+    apart,
+    in_step,
+    log_notices,
+    runtime_for,
+)
 from shardwright.transforms.stages.scanning import Scanned, Setting, place_of
 from shardwright.transforms.stages.sharing import spread_on_a_cluster
 from shardwright.transforms.stages.survey import SurveyFiles
@@ -86,7 +93,7 @@ class ScanInput(beam.PTransform):
         if spec.profiles_map:
             mapping = findings | "Infer the map's input" >> beam.Map(in_step(runtime, spec.mapping), rows)
             made = HoldMappedFn(self._setting, spec.max_rejects).over(Scanned(chunks, mapping), "Run the map")
-            held, seen = made.main | "Sort out the map's output" >> beam.Partition(_is_findings, 2)
+            held, seen = made.main | "Sort out the map's output" >> apart(Findings)
             chunks = spread_on_a_cluster(runtime, held, "Spread the map's output", place_of)
             mapped = AsSingleton(seen | "Merge the map's findings" >> MergeAll(Findings))
         scan = findings | "Resolve the schema" >> beam.Map(in_step(runtime, spec.scan), mapped, rows)
@@ -112,10 +119,6 @@ def _within_reach(spec: InputSpec, setting: Setting, pipeline: beam.Pipeline) ->
 
     files = [copied(file) if file.database in spec.files.held else file for file in spec.files.all]
     return dataclasses.replace(spec, files=FileList(files))
-
-
-def _is_findings(element: Any, _: int) -> int:
-    return int(isinstance(element, Findings))
 
 
 def _shown(inputs: Sequence[Input]) -> dict[str, str]:

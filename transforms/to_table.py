@@ -26,8 +26,7 @@ from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.account import Account
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.collect import Collect
-from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn
+from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, Collect
 from shardwright.transforms.stages.plumbing import is_batch, log_notices, refuse_windows, runtime_for
 from shardwright.transforms.table import Outline, Table, table_of
 from shardwright.writing.output import Output

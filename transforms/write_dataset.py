@@ -17,11 +17,10 @@ from shardwright.plan.tables import Tables
 from shardwright.sources.table_options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
-from shardwright.transforms.stages.encode import EncodeFn
 from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.plumbing import ARGUMENTS, MergeAll, runtime_for
 from shardwright.transforms.stages.scanning import Scanned, Setting
-from shardwright.transforms.stages.store import StoreBlocks
+from shardwright.transforms.stages.store import EncodeFn, StoreBlocks
 from shardwright.transforms.table import Outline, outline_of
 from shardwright.transforms.to_table import table_of_examples
 from shardwright.writing.options import WriteOptions

@@ -2,14 +2,18 @@
 
 import functools
 import io
+import os
 import pickle
 import random
+import weakref
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
 _REMEMBERED = 16
+
+living: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class PickledOnce:
@@ -62,3 +66,18 @@ class ByValue:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
+
+
+def _find(name: str) -> Any:
+    return living[name]
+
+
+class SharedInProcess:
+    """Is pickled as a reference to itself, so that Beam's threads share it while its owner keeps it."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self._shared_as = name or os.urandom(8).hex()  # A count would mean another object in another process.
+        living[self._shared_as] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._shared_as,)

@@ -11,12 +11,12 @@ from typing import Any
 from shardwright import storage
 from shardwright.base.cached import lazy
 from shardwright.base.notices import Notices
+from shardwright.base.pickling import SharedInProcess
 from shardwright.dataset.manifest import JobRecord
 from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import TYPING
 from shardwright.plan.scan import Scan
 from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.schema.conform.json_features import with_whole
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
 from shardwright.schema.infer.meanings import with_exact_times, with_input_types

@@ -46,7 +46,7 @@ class TextLook:
     zones: tuple[str, ...]
     in_rules: tuple[str, ...]  # Those that a rule may read though the schema leaves them out.
 
-    title = "Reading what text spells"
+    title = "Looking for dates and numbers in text"
 
     @classmethod
     def of(cls, plan: Plan) -> Self | None:
@@ -104,7 +104,7 @@ class TextLook:
 class FloatLook:
     derived: tuple[str, ...]  # What `derive` makes, and windows over that, if no fitted step changes it.
 
-    title = "Weighing derived numbers"
+    title = "Checking that derived numbers fit float32"
 
     @classmethod
     def of(cls, plan: Plan) -> Self | None:

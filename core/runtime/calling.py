@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from shardwright.base.notices import Notices
+from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.progress import StoppedError
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.runtime.team import Team
 from shardwright.runtime.worker import Worker, WorkerLostError, end
 

@@ -18,9 +18,8 @@ from typing import Any, TypeVar
 import xxhash
 
 from shardwright import storage
-from shardwright.base.pickling import dumps_by_value
+from shardwright.base.pickling import SharedInProcess, dumps_by_value
 from shardwright.errors import StorageError
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.runtime.spill import SpillFile, Stretch
 
 Spill = TypeVar("Spill", bound=SpillFile)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from shardwright.base.options import Option
+from shardwright.base.pickling import SharedInProcess
 from shardwright.base.wording import naming_arguments
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.shared import SharedInProcess
 
 # Is told a phase's name, how much of it is done, and how much there is.
 OnProgress = Callable[[str, int, int], None]

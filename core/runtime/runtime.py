@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from shardwright.base.pickling import SharedInProcess
 from shardwright.runtime.calling import Caller, LocalCaller, Work
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Pool
 from shardwright.runtime.progress import BEFORE_ALL, Progress
-from shardwright.runtime.shared import SharedInProcess
 
 Closeable = TypeVar("Closeable", bound=Any)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import xxhash
 
 from shardwright import storage
+from shardwright.base.pickling import SharedInProcess, living
 from shardwright.errors import StorageError
-from shardwright.runtime.shared import SharedInProcess, living
 from shardwright.storage.local.store import LocalRangeReader, reporting
 
 _FILE_SPAN = 1 << 40  # The addresses that each file of a staged spill has to itself.

@@ -14,7 +14,7 @@ from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema
 from shardwright.shuffle import keys
 from shardwright.shuffle.blocks import Block, Carrier
-from shardwright.shuffle.histogram import KeyHistogram
+from shardwright.shuffle.keys import KeyHistogram
 from shardwright.shuffle.sorter import Run, Sorter
 from shardwright.steps.splitting.assign import Assigner
 from shardwright.table.rows import Rows

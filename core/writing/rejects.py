@@ -13,7 +13,7 @@ from shardwright.commit.target import StagedFile
 from shardwright.dataset.layout import REJECTS
 from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError
-from shardwright.shuffle.histogram import KeyHistogram
+from shardwright.shuffle.keys import KeyHistogram
 from shardwright.steps.splitting.assign import check_split_count
 from shardwright.table.account import Account, RowPlace
 from shardwright.table.rows import BadRow

@@ -10,7 +10,7 @@ from shardwright.base.units import counted
 from shardwright.base.vectors import Keys
 from shardwright.errors import DataError
 from shardwright.schema.model import Schema
-from shardwright.shuffle.histogram import KeyHistogram
+from shardwright.shuffle.keys import KeyHistogram
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.writing.bounds import check_bounds
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions

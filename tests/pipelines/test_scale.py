@@ -11,7 +11,7 @@ from shardwright.pipelines.running import Conversion
 from shardwright.runtime.runtime import Runtime
 from shardwright.shuffle import merge, sorter
 from shardwright.shuffle.blocks import CarriedBlock
-from shardwright.shuffle.histogram import MOST_BINS
+from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
 from shardwright.storage.local.store import LocalStore
 from shardwright.transforms.stages import store, survey

@@ -7,13 +7,13 @@ from unittest import mock
 import apache_beam as beam
 
 from shardwright.base.notices import Notices
+from shardwright.base.pickling import SharedInProcess
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.plan import plan_of
 from shardwright.plan.tables import Tables
 from shardwright.runtime.progress import SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.table.account import Account
 from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting

@@ -1,24 +1,30 @@
-"""A pipeline's own elements as rows."""
+"""A pipeline's own elements as rows, kept out of the runner's memory until their schema is known."""
 
 import dataclasses
 import datetime
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
 import pyarrow as pa
+from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Duration, Timestamp
 
 from shardwright.base.limits import MAX_NESTING
+from shardwright.commit.target import Target
 from shardwright.errors import UsageError
+from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.spill import AnySpill
 from shardwright.schema.arrow_fields import as_names, features_in
 from shardwright.schema.conform.json_features import nesting_of
 from shardwright.schema.model import Feature, Schema
+from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Rows
+from shardwright.transforms.stages.plumbing import MergeAll, new_spill
 
 EXAMPLES_ADVICE = (
     "Serialized Examples have no schema. If ToExamples made them, pass on its ExampleBatch elements as they "
@@ -90,3 +96,36 @@ def _plain(value: Any, tuples: bool, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(each, tuples, depth + 1) for key, each in value.items()}
     return [_plain(each, tuples, depth + 1) for each in value] if isinstance(value, list | tuple) else value
+
+
+class Collect(beam.PTransform):
+    """Gives a chunk for each element, and one `seen` into which all of them were added.
+
+    `seen()` has a method `add`, which takes an element and returns its rows, and a method `merge`.
+    """
+
+    def __init__(self, seen: Callable[[], Any], runtime: Runtime, output: Target | None = None) -> None:
+        super().__init__()
+        self._seen, self._runtime, self._output = seen, runtime, output
+
+    def expand(self, elements: beam.PCollection) -> Any:
+        hold = _CollectFn(self._seen, self._runtime, self._output)
+        held = elements | "Keep" >> beam.ParDo(hold).with_outputs("seen", main="chunks")
+        return held.chunks, held.seen | "Merge" >> MergeAll(self._seen)
+
+
+class _CollectFn(beam.DoFn):
+    def __init__(self, seen: Callable[[], Any], runtime: Runtime, output: Target | None) -> None:
+        self._new_seen, self._runtime, self._output = seen, runtime, output
+
+    def start_bundle(self) -> None:
+        self._seen = self._new_seen()
+        self._spill: AnySpill | None = None
+
+    def process(self, element: Any) -> Iterator[Any]:
+        rows: Rows = self._seen.add(element)
+        self._spill = self._spill or new_spill(self._runtime, self._output)
+        yield HeldChunk((Piece.of(rows, self._spill),))
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield TaggedOutput("seen", GlobalWindows.windowed_value(self._seen))

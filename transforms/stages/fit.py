@@ -15,7 +15,7 @@ from shardwright.steps.nodes import Operator, Summarizer
 from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import MergeAll, in_step
+from shardwright.transforms.stages.plumbing import MergeAll, apart, in_step
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.stages.shuffle import WholeGroupsFn
 from shardwright.writing.output import Output
@@ -26,8 +26,8 @@ _PARTS_OF_UNKNOWN_SIZE = 16
 
 def fit(table: Scanned, at: int, title: str, setting: Setting) -> Scanned:
     scan = AsSingleton(table.scan)
-    seen = _SummarizeFn(setting, at, title).over(table, f"Summarize for {title}").main
-    summaries, counts = seen | f"Sort out for {title}" >> beam.Partition(_is_counts, 2)
+    seen = _SummarizeFn(setting, at, f"Fitting {title}").over(table, f"Summarize for {title}").main
+    counts, summaries = seen | f"Sort out for {title}" >> apart(Summaries)
     merged = summaries | f"Merge for {title}" >> MergeAll(Summaries)
     candidates = (
         counts
@@ -37,10 +37,6 @@ def fit(table: Scanned, at: int, title: str, setting: Setting) -> Scanned:
     kept = setting.runtime.next_pass("fit")
     finish = beam.Map(in_step(setting.runtime, _fitted), scan, AsIter(candidates), at, setting, kept)
     return Scanned(table.chunks, merged | f"Fit {title}" >> finish)
-
-
-def _is_counts(element: Any, _: int) -> int:
-    return int(not isinstance(element, Summaries))
 
 
 def _fitted(
@@ -89,10 +85,6 @@ class _SummarizeFn(ScanFn):
     is_final = False
     checkpoint_seconds = 5.0  # Each checkpoint sheds all its counts, which then have to be added up.
     until: int
-
-    def __init__(self, setting: Setting, at: int, title: str) -> None:
-        super().__init__(setting, at)
-        self.phase = f"Fitting {title}"
 
     def start_bundle(self) -> None:
         super().start_bundle()

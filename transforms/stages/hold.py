@@ -29,8 +29,8 @@ def hold(table: Scanned, at: int, node: Hold, setting: Setting) -> tuple[Scanned
 
 class _HoldFn(ScanFn):
     def __init__(self, setting: Setting, at: int, rows_per_chunk: int | None) -> None:
-        super().__init__(setting, at)
-        self.phase, self._rows_per_chunk = f"Preparing rows for node {at + 1}", rows_per_chunk
+        super().__init__(setting, at, f"Preparing rows for node {at + 1}")
+        self._rows_per_chunk = rows_per_chunk
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[HeldChunk]:
         if self._rows_per_chunk:
@@ -44,12 +44,11 @@ class HoldMappedFn(ScanFn):
     It may run before any output is named, so the rows that it loses are held too, for the next pass to count.
     """
 
-    phase = "Running the map"
     is_final = False
     log: TrialLog
 
     def __init__(self, setting: Setting, max_rejects: int | str | None) -> None:
-        super().__init__(setting)
+        super().__init__(setting, phase="Running the map")
         self._max_rejects = max_rejects
 
     def start_bundle(self) -> None:

@@ -27,9 +27,9 @@ from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import MergeAll, in_step
+from shardwright.transforms.stages.plumbing import MergeAll, apart, in_step
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
-from shardwright.transforms.stages.shuffle import WholeGroupsFn, likely_size
+from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
 
 _BROADCAST = 0  # As the number of parts.
 
@@ -68,8 +68,8 @@ def look_up_among_own(
     """Also gives the tallies of the nodes before it."""
     sizing = beam.Map(_shuffled, at, likely_size(ours, at, title), None, setting.runtime.is_local)
     scan = ours.scan | f"Parts for {title}" >> sizing
-    cut = _CutFn(setting, at, title).over(Scanned(ours.chunks, scan), f"Cut for {title}")
-    pieces, seen = cut.main | f"Sort out the rows for {title}" >> beam.Partition(_is_seen, 2)
+    cut = _CutFn.of(Scanned(ours.chunks, scan), at, title, setting)
+    pieces, seen = cut.main | f"Sort out the rows for {title}" >> apart(_Seen)
     answered, _ = _answers(pieces, scan, at, title, setting)
     return Scanned(answered, scan | f"Go on to {title}" >> beam.Map(_looked_up, at, AsIter(seen))), cut.tally
 
@@ -82,8 +82,9 @@ def look_up(
     # Our scan was made with theirs as a side input. If theirs were a main input here, FnApiRunner would
     # see a cycle, and now and then run a stage before its side input is there.
     their_scan = ours.scan | f"Table for {title}" >> beam.Map(_before, AsSingleton(theirs.scan), at)
-    read = _EventsFn(their_setting, title).over(Scanned(theirs.chunks, their_scan), f"Read for {title}")
-    events, measures = read.main | f"Sort out the table for {title}" >> beam.Partition(_is_seen, 2)
+    reading = _EventsFn(their_setting, -1, f"Reading the table of {title}")
+    read = reading.over(Scanned(theirs.chunks, their_scan), f"Read for {title}")
+    events, measures = read.main | f"Sort out the table for {title}" >> apart(_Seen)
     measured = AsSingleton(measures | f"Measure for {title}" >> MergeAll(_Seen))
     large, small = events | f"Route the table for {title}" >> beam.Partition(_is_small, 2, measured)
     choosing = beam.Map(_chosen, at, measured, AsIter(small), likely_size(ours, at, title), runtime.is_local)
@@ -91,8 +92,8 @@ def look_up(
     chosen = AsSingleton(scan)
 
     staying, moving = ours.chunks | f"Route for {title}" >> beam.Partition(_is_shuffled, 2, chosen)
-    probed = staying | f"Probe for {title}" >> beam.ParDo(_ProbeFn(setting, at, title), chosen)
-    cut = _CutFn(setting, at, title).over(Scanned(moving, scan), f"Cut for {title}")
+    probed = staying | f"Probe for {title}" >> beam.ParDo(_ProbeFn(setting, at, f"Matching {title}"), chosen)
+    cut = _CutFn.of(Scanned(moving, scan), at, title, setting)
     cut_events = large | f"Cut the table for {title}" >> beam.ParDo(_CutEventsFn(setting), chosen)
     pieces = (cut.main, cut_events) | f"Both for {title}" >> beam.Flatten()
     answered, matches = _answers(pieces, scan, at, title, setting)
@@ -109,12 +110,8 @@ def _answers(pieces: beam.PCollection, scan: beam.PCollection, at: int, title: s
         pieces
         | f"Shuffle for {title}" >> beam.GroupByKey()
         | f"Look up for {title}" >> beam.ParDo(_AnswerFn(setting), AsSingleton(scan), at)
-        | f"Sort out the answers for {title}" >> beam.Partition(_is_seen, 2)
+        | f"Sort out the answers for {title}" >> apart(_Seen)
     )
-
-
-def _is_seen(element: Any, _: int) -> int:
-    return int(isinstance(element, _Seen))
 
 
 def _is_small(_: Any, __: int, seen: _Seen) -> int:
@@ -126,6 +123,8 @@ def _is_shuffled(_: Any, __: int, scan: Scan) -> int:
 
 
 def _matcher(scan: Scan, at: int) -> Matcher:
+    if not scan.nodes[at]:
+        raise DataError("There are no rows to look up: the map made none.")
     operator: Any = scan.nodes[at][-1].operator
     return operator if isinstance(operator, Matcher) else cast(lookup.Table, operator).matcher
 
@@ -137,8 +136,6 @@ def _with(scan: Scan, at: int, operator: Any, **changes: Any) -> Scan:
 
 def _before(ours: Scan, theirs: Scan, at: int) -> Scan:
     """The table's scan, with the matcher as a last node."""
-    if not ours.nodes[at]:
-        raise DataError("There are no rows to look up: the map made none.")
     return dataclasses.replace(theirs, nodes=(*theirs.nodes, (Stage(_matcher(ours, at), theirs.schema),)))
 
 
@@ -151,8 +148,6 @@ def _chosen(scan: Scan, at: int, seen: _Seen, small: Iterable[HeldChunk], size: 
 
 
 def _shuffled(scan: Scan, at: int, size: int, files: FileList | None, is_local: bool) -> Scan:
-    if not scan.nodes[at]:
-        raise DataError("There are no rows to look up: the map made none.")
     return _with(scan, at, lookup.Table(_matcher(scan, at), files), parts=groups.parts_for(size, is_local))
 
 
@@ -173,10 +168,6 @@ def _a_key(side: Side, rows: Rows, keyed: Rows) -> str:
 
 class _EventsFn(ScanFn):
     """Keeps what is needed of the table's rows."""
-
-    def __init__(self, setting: Setting, title: str) -> None:
-        super().__init__(setting, -1)
-        self.phase = f"Reading the table of {title}"
 
     def kept_columns(self, scan: Scan) -> frozenset[str]:
         return frozenset()  # Its scan does not know which of them the job's later steps keep.
@@ -205,10 +196,6 @@ class _ProbeFn(ScanFn):
     is_final = False
     until: int
 
-    def __init__(self, setting: Setting, at: int, title: str) -> None:
-        super().__init__(setting, at)
-        self.phase = f"Matching for {title}"
-
     def start_bundle(self) -> None:
         super().start_bundle()
         self._matched = False
@@ -223,19 +210,9 @@ class _ProbeFn(ScanFn):
         yield _Seen(matched=self._matched, our_key=key)
 
 
-class _CutFn(ScanFn):
-    until: int
-
-    def __init__(self, setting: Setting, at: int, title: str) -> None:
-        super().__init__(setting, at)
-        self.phase = f"Grouping for {title}"
-
+class _CutFn(CutFn):
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Any]:
-        def keyed() -> Iterator[Rows]:
-            for rows in batches:
-                yield _matcher(scan, self.until).for_shuffle(rows)
-
-        for load in groups.in_loads(keyed()):
+        for load in groups.in_loads(_matcher(scan, self.until).for_shuffle(rows) for rows in batches):
             yield from _cut(load, True, scan.parts, self.spill())
             if (matcher := _matcher(scan, self.until)).is_own:
                 events = matcher.own_events_in(load)

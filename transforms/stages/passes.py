@@ -1,7 +1,7 @@
 """From a plan to its Beam graph, up to the last pass."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import apache_beam as beam
@@ -9,19 +9,19 @@ from apache_beam.pvalue import AsSingleton
 
 from shardwright.errors import DataError
 from shardwright.plan.binding import bind
-from shardwright.plan.looking import FloatLook, TextLook
+from shardwright.plan.looking import FloatLook, Seen, TextLook
 from shardwright.plan.plan import Plan, title_of
-from shardwright.plan.scan import Scan
+from shardwright.plan.scan import AnyChunk, Scan
 from shardwright.plan.tables import Tables, TableSpec, with_keys_checked, with_tables
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle
+from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput
 from shardwright.transforms.stages.fit import fit
 from shardwright.transforms.stages.hold import hold
-from shardwright.transforms.stages.look import look_at
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
-from shardwright.transforms.stages.plumbing import in_step
-from shardwright.transforms.stages.scanning import Scanned, Setting
+from shardwright.transforms.stages.plumbing import MergeAll, in_step
+from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.stages.shuffle import shuffle
 from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions
@@ -132,3 +132,27 @@ def _bound(
     elif options.min_rows == 0:
         raise DataError("There are no columns to convert: the map made no row. Declare them in a schema.")
     return scan
+
+
+def look_at(table: Scanned, look: TextLook | FloatLook | None, setting: Setting) -> Scanned:
+    """A pass that answers a question about the rows, and puts the answer into their schema."""
+    if look is None:
+        return table
+    seen = _LookFn(setting, look).over(table, look.title).main | f"{look.title}: merge" >> MergeAll(Seen)
+    answering = beam.Map(in_step(setting.runtime, look.answer), AsSingleton(table.scan))
+    return Scanned(table.chunks, seen | f"{look.title}: answer" >> answering)
+
+
+class _LookFn(ScanFn):
+    is_final = False
+
+    def __init__(self, setting: Setting, look: TextLook | FloatLook) -> None:
+        super().__init__(setting, phase=look.title)
+        self._look = look
+
+    def process(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
+        if asking := self._look.scan(scan):
+            yield from super().process(chunk, asking)
+
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Seen]:
+        yield self._look.see(batches, scan)

@@ -85,6 +85,11 @@ def in_step(runtime: Runtime, function: Callable[..., Any]) -> Callable[..., Any
     return watched
 
 
+def apart(kind: type) -> beam.PTransform:
+    """Gives two PCollections: all the other elements, and those of this kind."""
+    return beam.Partition(lambda element, _: int(isinstance(element, kind)), 2)
+
+
 class MergeAll(beam.PTransform):
     """Combines values that have a `merge` method into one."""
 

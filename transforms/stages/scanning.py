@@ -76,15 +76,14 @@ class ScanFn(beam.DoFn):
     The chunks between two checkpoints may go to a copy of it in a worker process.
     """
 
-    phase = CONVERTING
     is_final = True  # Whether no later pass goes through the same steps, so that this one accounts for them.
     checkpoint_seconds = 0.1  # Of work, after which the chunk's end is a checkpoint.
     _spill: OnDisk | InStaging | None = None
     _checkpoints: Checkpoints | None = None
     _total: Tally | None = None  # Of the bundle, up to its last checkpoint.
 
-    def __init__(self, setting: Setting, until: int | None = None) -> None:
-        self.runtime, self.output, self.until = setting.runtime, setting.output, until
+    def __init__(self, setting: Setting, until: int | None = None, phase: str = CONVERTING) -> None:
+        self.runtime, self.output, self.until, self.phase = setting.runtime, setting.output, until, phase
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterable[Any]:
         raise NotImplementedError

@@ -7,9 +7,9 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
+from shardwright.base.pickling import SharedInProcess
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.runtime import Executor, Runtime, Scratch
-from shardwright.runtime.shared import SharedInProcess
 
 Key = Callable[[Any], Any]
 

@@ -26,7 +26,7 @@ def shuffle(table: Scanned, at: int, title: str, setting: Setting) -> tuple[Scan
     """Also gives the tallies of the nodes before it."""
     size = likely_size(table, at, title)
     sized = table.scan | f"Parts for {title}" >> beam.Map(_in_parts, size, setting.runtime.is_local)
-    cut = _CutFn(setting, at, title).over(Scanned(table.chunks, sized), f"Cut for {title}")
+    cut = CutFn.of(Scanned(table.chunks, sized), at, title, setting)
     chunks = (
         cut.main
         | f"Shuffle for {title}" >> beam.GroupByKey()
@@ -61,14 +61,16 @@ def _in_parts(scan: Scan, size: int, is_local: bool) -> Scan:
     return dataclasses.replace(scan, parts=groups.parts_for(size, is_local))
 
 
-class _CutFn(ScanFn):
+class CutFn(ScanFn):
+    """Cuts rows into the scan's `parts`, by their groups."""
+
     until: int
 
-    def __init__(self, setting: Setting, at: int, title: str) -> None:
-        super().__init__(setting, at)
-        self.phase = f"Grouping for {title}"
+    @classmethod
+    def of(cls, table: Scanned, at: int, title: str, setting: Setting) -> Any:
+        return cls(setting, at, f"Grouping for {title}").over(table, f"Cut for {title}")
 
-    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[tuple[int, Piece]]:
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Any]:
         schema = scan.schema_before(self.until)
         keyed = (in_groups(rows, schema, _regrouper(scan, self.until).groups(rows)) for rows in batches)
         for load in groups.in_loads(keyed):

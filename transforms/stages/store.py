@@ -1,7 +1,6 @@
-"""From sorted blocks to a committed dataset."""
+"""The last pass, which makes sorted blocks of records, and their way into a committed dataset."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
@@ -20,10 +19,13 @@ from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import Block, Carrier, InShuffle, carrying
 from shardwright.shuffle.merge import Merger
-from shardwright.shuffle.sorter import RUN_BYTES
+from shardwright.shuffle.sorter import RUN_BYTES, Sorter
+from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import count, in_step, new_spill
+from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
 from shardwright.transforms.stages.sharing import Share, Spread
 from shardwright.writing.bounds import check_chosen_splits
+from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS
 from shardwright.writing.output import Output
@@ -39,6 +41,36 @@ _MOST_SHARDS_SHARED = 256
 Key = tuple[str, int]  # A split, and a range of its keys.
 
 
+class EncodeFn(ScanFn):
+    _encoder: BlockEncoder | None = None
+    _sorter: Sorter | None = None  # Its buffer serves all the checkpoints of a bundle.
+
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[SplitBlock]:
+        assert self.output is not None
+        if self._encoder is None:
+            # A user's code may fill the buffers that it has handed over again.
+            joins = not any(map(runs_users_code, scan.stages))
+            self._sorter = self._sorter or Sorter()
+            carrier = self.spill() or InShuffle()
+            self._encoder = BlockEncoder(
+                self.output.options, scan.schema, carrier, self.log.account, self._sorter, joins
+            )
+        for rows in batches:
+            yield from self._encoder.add(rows)
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._encoder = None
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield from super().finish_bundle()
+        self._sorter = None
+
+    def finish(self) -> Iterator[SplitBlock]:
+        encoder, self._encoder = self._encoder, None
+        return encoder.flush() if encoder else iter(())
+
+
 class StoreBlocks(beam.PTransform):
     """Takes `blocks`, their one `tally` and the `scan`. Gives the folder."""
 
@@ -51,72 +83,68 @@ class StoreBlocks(beam.PTransform):
     def expand(self, parts: Any) -> beam.PCollection:
         blocks, tally, scan = parts["blocks"], parts["tally"], AsSingleton(parts["scan"])
         target, runtime = self._output, self._runtime
-        steps = _Steps(target, runtime)
-        plan = AsSingleton(tally | "Plan shards" >> beam.Map(in_step(runtime, steps.plan), scan))
+        plan = AsSingleton(
+            tally | "Plan shards" >> beam.Map(in_step(runtime, _planned), scan, target, runtime)
+        )
         if self._rounds == 2:
             blocks = (
                 blocks
-                | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut_coarsely), plan)
+                | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut), plan, True)
                 | "Shuffle ranges" >> beam.GroupByKey()
                 | "Sort ranges" >> beam.ParDo(_SortRangeFn(target, runtime))
             )
         groups = (
             blocks
-            | "Cut into shards" >> beam.FlatMap(in_step(runtime, _cut_finely), plan)
+            | "Cut into shards" >> beam.FlatMap(in_step(runtime, _cut), plan, False)
             | "Shuffle" >> beam.GroupByKey()
         )
         if runtime.is_local and self._has_few_shards:
             groups |= "List blocks" >> beam.MapTuple(lambda key, blocks: (key, list(blocks)))
             groups |= "Share shards" >> Share(runtime, lambda group: -sum(block.nbytes for block in group[1]))
         shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(target, runtime), plan, scan)
-        staged = tally | "Stage metadata" >> beam.Map(
-            in_step(runtime, steps.describe), scan, plan, AsList(shards)
-        )
+        describing = beam.Map(in_step(runtime, _described), scan, plan, AsList(shards), target)
+        staged = tally | "Stage metadata" >> describing
         if not runtime.is_local:  # So that a commit that is retried publishes the same attempt.
             staged |= "Checkpoint" >> Spread(lambda _: 0)
-        return staged | "Commit" >> beam.Map(in_step(runtime, steps.commit), scan).with_output_types(str)
+        committing = beam.Map(in_step(runtime, _committed), scan, target, runtime)
+        return staged | "Commit" >> committing.with_output_types(str)
 
 
-@dataclass
-class _Steps:
-    target: Output
-    runtime: Runtime
-
-    def plan(self, tally: Tally, scan: Scan) -> ShardPlan:
-        self.runtime.progress.expect(WRITING, tally.counts().written)
-        plan = plan_shards(self.target, scan.schema, tally)
-        check_chosen_splits(scan.stages, plan.splits)
-        return plan
-
-    def describe(self, tally: Tally, scan: Scan, plan: ShardPlan, shards: list[StagedShard]) -> StagedDataset:
-        options, urls = self.target.options, dict[str, list[str]]()
-        if options.max_drift and self.target.last_good:
-            from shardwright.report.drift import Shards, check_drift
-
-            for shard in sorted(shards, key=lambda shard: (shard.split, shard.number)):
-                urls.setdefault(shard.split, []).append(shard.file.url)
-            today = Shards(scan.schema, urls, options.gzip, options.shuffle)
-            check_drift(today, self.target.last_good, options.max_drift, options.max_drift.get(OTHERS))
-        return stage_metadata(self.target, scan, tally, plan, shards)
-
-    def commit(self, staged: StagedDataset, scan: Scan) -> str:
-        if self.runtime.scratch:
-            if not all(each.is_whole for each in self.runtime.scratch.passes):
-                raise DataError("This run has other chunks than the one that it resumed. Run it again.")
-            self.runtime.scratch.release(self.target.run)
-        scan.before_commit()
-        self.runtime.progress.commit(lambda: commit(self.target, staged))
-        return self.target.folder
+def _planned(tally: Tally, scan: Scan, target: Output, runtime: Runtime) -> ShardPlan:
+    runtime.progress.expect(WRITING, tally.counts().written)
+    plan = plan_shards(target, scan.schema, tally)
+    check_chosen_splits(scan.stages, plan.splits)
+    return plan
 
 
-def _cut_coarsely(element: tuple[str, Block], plan: ShardPlan) -> list[tuple[Key, Block]]:
+def _cut(element: SplitBlock, plan: ShardPlan, is_coarse: bool) -> list[tuple[Key, Block]]:
     split, block = element
-    return [((split, number), part) for number, part in block.cut(plan.splits[split].coarse_cuts())]
+    cuts = plan.splits[split].coarse_cuts() if is_coarse else plan.splits[split].cuts
+    return [((split, number), part) for number, part in block.cut(cuts)]
 
 
-def _cut_finely(element: tuple[str, Block], plan: ShardPlan) -> list[tuple[Key, Block]]:
-    split, block = element
-    return [((split, number), part) for number, part in block.cut(plan.splits[split].cuts)]
+def _described(
+    tally: Tally, scan: Scan, plan: ShardPlan, shards: list[StagedShard], target: Output
+) -> StagedDataset:
+    options, urls = target.options, dict[str, list[str]]()
+    if options.max_drift and target.last_good:
+        from shardwright.report.drift import Shards, check_drift
+
+        for shard in sorted(shards, key=lambda shard: (shard.split, shard.number)):
+            urls.setdefault(shard.split, []).append(shard.file.url)
+        today = Shards(scan.schema, urls, options.gzip, options.shuffle)
+        check_drift(today, target.last_good, options.max_drift, options.max_drift.get(OTHERS))
+    return stage_metadata(target, scan, tally, plan, shards)
+
+
+def _committed(staged: StagedDataset, scan: Scan, target: Output, runtime: Runtime) -> str:
+    if runtime.scratch:
+        if not all(each.is_whole for each in runtime.scratch.passes):
+            raise DataError("This run has other chunks than the one that it resumed. Run it again.")
+        runtime.scratch.release(target.run)
+    scan.before_commit()
+    runtime.progress.commit(lambda: commit(target, staged))
+    return target.folder
 
 
 class _MergingFn(beam.DoFn):

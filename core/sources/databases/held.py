@@ -17,8 +17,8 @@ import pyarrow as pa
 import xxhash
 
 from shardwright import storage
+from shardwright.base.pickling import SharedInProcess
 from shardwright.base.vectors import Integers, order_of, splitmix
-from shardwright.runtime.shared import SharedInProcess
 from shardwright.runtime.spill import SpillFile
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.databases.hashing import hash_rows

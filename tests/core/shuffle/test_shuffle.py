@@ -8,7 +8,7 @@ import pytest
 from shardwright.records.records import Records
 from shardwright.shuffle import keys, merge
 from shardwright.shuffle.blocks import InShuffle, OnDisk
-from shardwright.shuffle.histogram import MOST_BINS, KeyHistogram
+from shardwright.shuffle.keys import MOST_BINS, KeyHistogram
 from tests.oracles.records import frame
 
 
