@@ -16,10 +16,11 @@ _FORMS = ("CSV", "Parquet")
 
 
 def measure(bench: Any) -> dict[str, float]:
-    """To end within minutes, only the runs that wall times are taken from are repeated."""
     clicks = workloads.click_log(bench.folder, bench.rows)
     sources = {form: clicks / f"clicks.{form.lower()}" for form in _FORMS}
-    runs = paired(_repeated(bench, sources), bench.repeats) | paired(_single(bench, sources), 1)
+    runs = paired(_repeated(bench, sources), bench.repeats)
+    runs |= paired({"disk": peer("disk.py", int(runs["Parquet"]["bytes"]), bench.output)}, bench.repeats)
+    runs |= paired(_single(bench, sources), 1)
     runs["resumed"] = _resumed(bench, sources["Parquet"], runs)
 
     def over(ours: str, theirs: str, time: str) -> float:
@@ -35,9 +36,11 @@ def measure(bench: Any) -> dict[str, float]:
             f"{form}: wall seconds": runs[form]["wall"],
             f"{form}: CPU seconds": runs[form]["cpu"],
             f"{form}: peak memory, MB": runs[form]["memory"] / 1e6,
+            f"{form}, polars: wall seconds": runs[f"polars {form}"]["wall"],
             f"{form}: wall time over polars'": over(form, f"polars {form}", "wall"),
             f"{form}: wall time over DuckDB's": over(form, f"duckdb {form}", "wall"),
         }
+    figures["Writing and flushing as many bytes, and no more: wall seconds"] = runs["disk"]["wall"]
     if bench.release:
         figures["Parquet: CPU time over the other release's"] = over("Parquet", "release", "cpu")
         figures["Parquet: wall time over the other release's"] = over("Parquet", "release", "wall")
@@ -48,14 +51,19 @@ def measure(bench: Any) -> dict[str, float]:
         figures[title] = over(f"fitted {form}", form, "cpu")
     return figures | {
         "A map that returns its row: CPU over the plain job": net("mapped") / net("unmapped"),
-        **serial_share.figures(bench, sources, runs),
+        "Small files: wall time of two workers over one's": over("small files", "one worker", "wall"),
+        **serial_share.figures(bench, sources, _few(bench), runs),
         "The rerun after a kill at four fifths: CPU over a whole run": net("resumed") / net("Parquet"),
         "Start-up: wall seconds": runs["start-up"]["wall"],
     }
 
 
+def _few(bench: Any) -> Path:
+    return workloads.click_log(bench.folder, 1000) / "clicks.parquet"
+
+
 def _repeated(bench: Any, sources: dict[str, Path]) -> dict[str, Command | None]:
-    commands = {"start-up": bench.convert(workloads.click_log(bench.folder, 1000) / "clicks.parquet")}
+    commands = {"start-up": bench.convert(_few(bench))}
     for form, source in sources.items():
         commands |= {form: bench.convert(source), f"polars {form}": _copy("polars", source, bench)}
     if bench.release:
@@ -64,9 +72,11 @@ def _repeated(bench: Any, sources: dict[str, Path]) -> dict[str, Command | None]
 
 
 def _single(bench: Any, sources: dict[str, Path]) -> dict[str, Command | None]:
+    """To end within minutes, these run once."""
     text = workloads.long_text(bench.folder, bench.rows // 10)
     lines = json_lines.json_clicks(bench.folder, bench.rows // 4)
     quarter = workloads.click_log(bench.folder, bench.rows // 4) / "clicks.parquet"
+    small_files = workloads.small_files(bench.folder, bench.rows // 4)
     (script := bench.folder / "same.py").write_text("def row(row):\n    return row\n")
     commands = {
         "Parquet with `--no-shuffle`": bench.convert(sources["Parquet"], "--no-shuffle"),
@@ -74,6 +84,8 @@ def _single(bench: Any, sources: dict[str, Path]) -> dict[str, Command | None]:
         "Text floor": peer("floor.py", text),
         "JSON Lines": bench.convert(lines),
         "JSON floor": json_lines.floor_of(lines),
+        "small files": bench.convert(small_files),
+        "one worker": bench.convert(small_files, "--workers", 1),
         "unmapped": bench.convert(quarter),
         "mapped": bench.convert(quarter, "--map", f"{script}:row"),
     }

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,8 @@ class CheckpointFolder:
 
     def clear(self) -> None:
         if self._claim:
+            with suppress(OSError), ThreadPoolExecutor() as threads:  # Freeing cached pages takes a while.
+                threads.map(os.remove, (each for each in Path(self.path).iterdir() if each.name != _CLAIM))
             shutil.rmtree(self.path, ignore_errors=True)
         self.close()
 
