@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwright.base.cached import lazy
 from shardwright.schema.cells.numbers import number_in
 from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
@@ -29,10 +31,20 @@ class Total(NamedTuple):
     has_subtotals: bool
 
 
-class _Row(NamedTuple):
+@dataclass
+class _Row:
     text: bytes
     cells: list[bytes]
-    numbers: dict[int, float]  # By place.
+    style: CellStyle
+
+    def number(self, place: int) -> float:
+        """0 where there is none. Each is read only when asked for, since every file's last rows come here."""
+        cell = self.cells[place] if place < len(self.cells) else b""
+        return float((cell[-1:].isdigit() and number_in(cell, self.style.decimal, self.style.thousands)) or 0)
+
+    @lazy
+    def numbers(self) -> dict[int, float]:
+        return {place: number for place in range(len(self.cells)) if (number := self.number(place))}
 
     @property
     def is_labelled(self) -> bool:
@@ -59,15 +71,13 @@ def _row(line: bytes, grammar: Grammar, style: CellStyle) -> _Row | None:
     record = next(records(line, grammar, True), None)
     if not record or record.problem or record.is_comment or line in grammar.headings:
         return None
-    cells = [_SYMBOLS.sub(b"", cell).strip() for cell in record.values[: grammar.width]]
-    numbers = (cell[-1:].isdigit() and number_in(cell, style.decimal, style.thousands) for cell in cells)
-    return _Row(line, cells, {place: float(number) for place, number in enumerate(numbers) if number})
+    return _Row(line, [_SYMBOLS.sub(b"", cell).strip() for cell in record.values[: grammar.width]], style)
 
 
 def _may_be_sums(row: _Row, above: list[_Row], rows: int) -> bool:
     """With no label that we know, there must be too many digits for chance."""
-    for place, value in row.numbers.items():
-        near = [each.numbers.get(place, 0) for each in above]
+    for place in filter(row.number, range(len(row.cells))):
+        value, near = row.number(place), [each.number(place) for each in above]
         if min(near, default=0) >= 0 and (sum(near) > value * (1 + 1e-9) or value in near):
             return False
     digits = [re.sub(rb"\D", b"", row.cells[place]) for place in row.numbers]
