@@ -1,5 +1,6 @@
 """Writing records as an ArrayRecord dataset, which TFDS's `as_data_source` and Grain open."""
 
+import importlib
 import json
 import os
 import tempfile
@@ -14,10 +15,9 @@ from shardwright.commit.publish import publishing_new
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.tfds import describe_features
-from shardwright.errors import StorageError
+from shardwright.errors import StorageError, missing_extra
 from shardwright.export.parquet import Exported
 from shardwright.reading.agreement import lineage_of
-from shardwright.reading.arguments import import_optional
 from shardwright.reading.dataset import Dataset, folders_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
@@ -26,15 +26,14 @@ from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 SHARD_BYTES = 256 << 20
 
 _OPTIONS = "group_size:1,snappy"  # Grain wants each record on its own. zstd is three times slower.
-_NO_EXTRA = (
-    "ArrayRecord needs the 'array-record' extra. In Shardwright's source folder, run: "
-    "pip install '.[array-record]'"
-)
 _TEMPLATE = "{DATASET}-{SPLIT}.array_record-{SHARD_X_OF_Y}"
 
 
 def export_array_record(dataset: Dataset, expression: str, folder: str) -> Exported:
-    writer = import_optional("array_record.python.array_record_module", _NO_EXTRA).ArrayRecordWriter
+    try:
+        writer = importlib.import_module("array_record.python.array_record_module").ArrayRecordWriter
+    except ImportError as error:
+        raise missing_extra("ArrayRecord", "array-record", error) from None
     described, total = [], 0
     name, splits, contents = folders_of(dataset)[0].name, _splits(dataset, expression), _features(dataset)
     if (lineage := lineage_of(folders_of(dataset))).is_encoded:

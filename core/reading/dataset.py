@@ -14,16 +14,7 @@ from shardwright.base.cached import lazy
 from shardwright.dataset.folder import Folder, common_schema, pad_values
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
-from shardwright.reading.arguments import (
-    Columns,
-    Fillers,
-    Shaping,
-    Side,
-    Sizes,
-    choose_keys,
-    import_optional,
-    require,
-)
+from shardwright.reading.arguments import Columns, Fillers, Shaping, Side, Sizes, choose_keys, require
 from shardwright.reading.window import SplitOrigin, Window, load_folders
 from shardwright.schema.model import Field, Schema
 from shardwright.splits.expression import ALL, Expression
@@ -141,8 +132,7 @@ class Dataset:
         """As `to_arrow`, with labels as categories. Integers and booleans with gaps get nullable types."""
         from shardwright.reading.decoding import as_frame
 
-        pandas = import_optional("pandas", "to_pandas needs pandas. Install it, or call to_arrow.")
-        return as_frame(self.to_arrow(split, columns=columns), pandas)
+        return as_frame(table_batches(self, split, columns))
 
     def to_huggingface(self, split: Split | None = None, *, columns: Columns = None) -> Any:
         """A `datasets.Dataset` of single examples, with class labels and images, for `Trainer` and TRL.
@@ -282,7 +272,7 @@ class Dataset:
 
     def feature_spec(self, *, columns: Columns = None) -> dict[str, Any]:
         """For `tf.io.parse_example`. Lists and keys with gaps are VarLenFeatures; float64 stays as bytes."""
-        from shardwright.reading.for_tensorflow import feature_spec
+        from shardwright.reading.tensors import feature_spec
 
         return feature_spec(self._select(columns), self.missing)
 
@@ -299,7 +289,7 @@ class Dataset:
         pad_value: Fillers = None,
     ) -> Any:
         """A `tf.data.Dataset` of serialized Examples; with `batch_size`, of batches as in `numpy_batches`."""
-        from shardwright.reading.for_tensorflow import batch_dataset, serialized_dataset
+        from shardwright.reading.tensors import batch_dataset, serialized_dataset
 
         info, shaping = self._named(split), Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
         if batch_size is not None:

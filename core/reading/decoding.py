@@ -16,7 +16,7 @@ from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
 from shardwright.reading.agreement import lineage_of
-from shardwright.reading.arguments import Columns, choose_keys
+from shardwright.reading.arguments import Columns, choose_keys, import_optional
 from shardwright.reading.dataset import Dataset, batches_of, folders_of
 from shardwright.reading.plain import plain_double, plain_float
 from shardwright.records.payloads import Payloads
@@ -45,9 +45,11 @@ def typed_batches(schema: Schema, columns: Columns, batches: Iterable[Payloads])
     return pa.RecordBatchReader.from_batches(decoder.schema, decode())
 
 
-def as_frame(table: pa.Table, pandas: Any) -> Any:
+def as_frame(batches: pa.RecordBatchReader) -> Any:
     """By default an integer column with gaps would become floats, which changes large values."""
-    nullable, series = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}, {}
+    pandas = import_optional("pandas", "to_pandas needs pandas. Install it, or call to_arrow.")
+    table, series = batches.read_all(), {}
+    nullable = {pa.int64(): pandas.Int64Dtype(), pa.bool_(): pandas.BooleanDtype()}
     for name, column in zip(table.column_names, table.columns, strict=True):
         types = nullable.get if column.null_count else None
         series[name] = column.to_pandas(types_mapper=types, integer_object_nulls=True)

@@ -51,6 +51,11 @@ def day(tmp_path):
     )
 
 
+def test_one_that_stores_nothing_is_served_by_the_step_that_it_finished_with(tmp_path):
+    convert([{"x": 3}, {"x": 5}], tmp_path / "out", steps=[FromLeast()])
+    assert shardwright.load(tmp_path / "out").preprocessor(steps=[Minus(3)])({"x": 4}) == {"x": 1}
+
+
 def test_it_is_pinned_used_again_and_served(day, tmp_path):
     assert [day(span, Stored()).status for span in (1, 2, 1)] == ["written"] * 3
     window = shardwright.load(tmp_path / "days/{SPAN}", span="1..2")

@@ -12,8 +12,8 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_schema
 from shardwright.errors import DataError, UsageError, excerpt, suggest
-from shardwright.reading.for_tensorflow import import_tensorflow
 from shardwright.reading.serving.requests import NotPlainError, ReadRequests, divided, root_of
+from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.json_features import nesting_of
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import FETCHED, Schema

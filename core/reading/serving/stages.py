@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from shardwright.base.notices import log_notice
 from shardwright.dataset.folder import REMEDY, Folder
-from shardwright.dataset.manifest import InputRules, JobRecord, StepRecord
+from shardwright.dataset.manifest import InputRules, JobRecord, Manifest, StepRecord
 from shardwright.errors import DatasetError, UsageError, excerpt
 from shardwright.reading.serving.requests import (
     ReadRequests,
@@ -39,8 +39,6 @@ from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
-_PURPOSE = "requested"
-
 
 class Given(NamedTuple):
     """The arguments of `Dataset.preprocessor`."""
@@ -60,7 +58,7 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     mapper, *others = [job for job in jobs if job.options.keys() & {"map", "map_batches"}] or jobs[:1]
     if others:
         raise UsageError(f"Several jobs on the way to {url} had a map, and a preprocessor takes only one.")
-    mapping, own_steps = _map_stages(url, mapper, given), _own_steps(url, jobs, given)
+    mapping, own_steps = _map_stages(url, mapper, given), _own_steps(url, folder.manifest, given)
     chains = [list(_steps(url, job, files, own_steps)) for job in jobs]
     requested = waiting = _requested_in(steps := list(itertools.chain(*chains)))
     stages = _around_map(mapping, requested) if mapper is jobs[0] else []
@@ -158,28 +156,29 @@ def _map_stages(url: str, job: JobRecord, given: Given) -> list[Stage]:
     return [Stage(ReadRequests(source, rules=rules), source), Stage(row_map, row_map.schema(source))]
 
 
-def _own_steps(url: str, jobs: Sequence[JobRecord], given: Given) -> Iterator[JobStep]:
-    records = [(job, record) for job in jobs for record in job.steps if _is_own(record)]
+def _own_steps(url: str, manifest: Manifest, given: Given) -> Iterator[JobStep]:
+    records = [(job, record) for job in manifest.jobs for record in job.steps if _is_own(record)]
     names, steps = [record.name for _, record in records], list(map(as_job_step, given.steps))
-    # A step of another name may be what a fitter's `finish` returned, of which the manifest keeps nothing.
     is_out_of_order = any(s.name != name and s.name in names for s, name in zip(steps, names, strict=False))
     if len(names) != len(steps) or is_out_of_order:
         raise UsageError(
             f"The steps of your own that made {url} are: {', '.join(names) or 'none'}. Loading a "
             "dataset runs no code, so give just those again, in order, as in preprocessor(steps=[STEP])."
         )
+    fitters = {each.step for encodings in (manifest.encodings or {}).values() for each in encodings}
     for (job, record), step in zip(records, steps, strict=True):
-        if given.check_code and step.name == record.name and not _has_settings(step, record.settings):
-            _refuse_other_code(job, step.name, f"the step of that name as it made {url}")
+        # The manifest keeps nothing of the step that a fitter's `finish` returned, so that is taken on trust.
+        is_finished = step.name != record.name and (record.name in fitters or not job.input_rules)
+        if given.check_code and not (is_finished or _is_as_recorded(step, record)):
+            _refuse_other_code(job, step.name, f"the step {record.name} as it made {url}")
     return iter(steps)
 
 
-def _has_settings(step: JobStep, stored: Any) -> bool:
-    settings = json.loads(json.dumps(step.settings()))
+def _is_as_recorded(step: JobStep, record: StepRecord) -> bool:
+    settings, stored = json.loads(json.dumps(step.settings())), record.settings
     if stored != settings and isinstance(stored, dict) and "fitted" in stored:  # As `WithFit` stores them.
         stored = {name: value for name, value in stored.items() if name != "fitted"}
-        return stored in (settings, {"settings": settings})
-    return bool(stored == settings)
+    return step.name == record.name and stored in (settings, {"settings": settings})
 
 
 def _refuse_other_code(job: JobRecord, name: str, original: str) -> None:
@@ -280,26 +279,21 @@ def _around_map(stages: Sequence[Stage], requested: Sequence[Feature]) -> list[S
     """The map never saw those columns, so they go past it."""
     if not (stages and requested):
         return list(stages)
-    (typing, mapping), names = stages, [name for feature in requested for name in columns_of(feature)]
+    typing, mapping = stages
     source = with_features(typing.schema, *requested)
-    aside = _SetAside(names, [name for feature in typing.schema.features for name in columns_of(feature)])
+    seen, unseen = ([n for f in each for n in columns_of(f)] for each in (typing.schema.features, requested))
     reading = Stage(replace(cast(Conform, typing.operator), target=source), source)
-    return [reading, Stage(aside, typing.schema), mapping, Stage(_TakeBack(names), mapping.schema)]
+    return [reading, Stage(_MapOfSome(cast(RowMap, mapping.operator), seen, unseen), mapping.schema)]
 
 
 @dataclass(frozen=True)
-class _SetAside(Step):
-    names: Sequence[str]
-    staying: Sequence[str]
+class _MapOfSome(Step):
+    row_map: RowMap
+    seen: Sequence[str]
+    unseen: Sequence[str]
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        rows = with_hidden(rows, {Hidden(_PURPOSE, name): rows.columns[name] for name in self.names})
-        yield replace(rows, columns={name: rows.columns[name] for name in self.staying})
-
-
-@dataclass(frozen=True)
-class _TakeBack(Step):
-    names: Sequence[str]
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        yield rows.with_columns({name: rows.hidden[Hidden(_PURPOSE, name)] for name in self.names})
+        keys = {name: Hidden("requested", name) for name in self.unseen}
+        rows = with_hidden(rows, {key: rows.columns[name] for name, key in keys.items()})
+        for made in self.row_map.apply(replace(rows, columns={n: rows.columns[n] for n in self.seen})):
+            yield made.with_columns({name: made.hidden[key] for name, key in keys.items()})

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from shardwright.base.notices import log_notice
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
-from shardwright.reading.for_tensorflow import INFINITE, UNKNOWN, batch_dataset
 from shardwright.reading.shards import in_background
-from shardwright.reading.tensors import Batch, Tensors
+from shardwright.reading.tensors import INFINITE, UNKNOWN, Batch, Tensors, batch_dataset
 from shardwright.reading.training.plan import ALONE, Order, Position, Share, checked_position
 
 if TYPE_CHECKING:

@@ -245,4 +245,6 @@ def test_steps_of_ones_own_are_refused_in_another_order_or_with_other_settings(t
         dataset.preprocessor(steps=[Plus(1), Doubled()])
     with pytest.raises(UsageError, match="code of plus is not that of the step"):
         dataset.preprocessor(steps=[Doubled(), Plus(2)])
+    with pytest.raises(UsageError, match="code of other is not that of the step plus"):
+        dataset.preprocessor(steps=[Doubled(), type("Other", (Doubled,), {})()])
     assert dataset.preprocessor(steps=[Doubled(), Plus(2)], check_code=False)({"hour": 1}) == {"hour": 4}
