@@ -4,16 +4,14 @@ A file is read in two passes. The survey finds exactly where its chunks start, c
 unless the schema is declared, profiles their columns. The second pass then knows every row's number.
 
 A file that knows more of a column than its Arrow type shows (float64, a fixed shape, an image, a label's
-classes) says so with a `Feature` in `SurveyedFile.features`, or in `Chunk.features` if its source leaves
-`combine` as it is. That counts as declared wherever the user's schema would have the column inferred,
-provided that all files with the column say the same. Otherwise it is inferred from the profile, which must
-therefore still name and describe it. Give a label's values as names (`arrow_fields.as_names`): a number can
-be taken for a name, and the user may declare the classes in another order.
+classes) says so in `SurveyedFile.features`. That counts as declared wherever the user's schema would have the
+column inferred, provided that all files with the column say the same. Otherwise it is inferred from the
+profile, which must therefore still describe it. Give a label's values as names: a number can be taken for a
+name, and the user may declare the classes in another order.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +27,6 @@ from shardwright.table.nested.names import paths_to
 if TYPE_CHECKING:
     from shardwright.schema.infer.profile import Profile
     from shardwright.schema.model import Feature, Schema
-    from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
     from shardwright.sources.options import ReadOptions
     from shardwright.table.rows import Rows
 
@@ -68,7 +65,7 @@ class Reading:
         return {n for n in names if n.casefold() not in around and used.isdisjoint(paths_to(n.casefold()))}
 
     def refuse_unknown(self, file: InputFile, types: Mapping[str, str]) -> frozenset[str]:
-        """`types` names the unknown logical type of each column that has one. Gives those columns."""
+        """Stop if the job uses one of these columns of unknown logical types. Otherwise give their names."""
         from shardwright.table.logical import type_refusal
 
         if used := sorted(types.keys() - self.unwanted(types) - {*self.dropped}):
@@ -76,7 +73,7 @@ class Reading:
         return frozenset(types)
 
     def for_input_of(self, size: int) -> Reading:
-        """With chunks that come in whole rounds, so that no worker waits long for another's last."""
+        """With a count of chunks that workers can share evenly, so that none waits long for another."""
         rounds = math.ceil(max(size, 1) / (_CHUNKS_IN_A_ROUND * self.chunk_bytes))
         even = math.ceil(size / (_CHUNKS_IN_A_ROUND * rounds))
         return replace(self, chunk_bytes=min(self.chunk_bytes, max(even, _LEAST_CHUNK_BYTES)))
@@ -101,9 +98,7 @@ class Chunk:
     rows: int = 0
     file_rows: int = 0
     first_line: int = 1
-    profile: Profile | None = None  # Of the file's columns, where a footer tells. One chunk has it, at least.
-    features: tuple[Feature, ...] = ()  # What the file says that its columns are. One chunk is enough.
-    footer: bytes | None = None  # The lineage of an exported dataset. Likewise.
+    summary: SurveyedFile | None = None  # Where a footer tells all, the file's first planned chunk has it.
     unknown: frozenset[str] = frozenset()  # The file's columns of unknown logical types. They are not read.
 
     @property
@@ -128,7 +123,7 @@ class SurveyedFile:
 class Source(ABC):
     """An input format. All that it returns is small and can be pickled, except for `Rows`.
 
-    A format with a footer writes only `plan` and `read`: its chunks know their `rows` and `profile`.
+    A format with a footer writes only `plan` and `read`: its chunks know their `rows` and `summary`.
     """
 
     @abstractmethod
@@ -144,18 +139,16 @@ class Source(ABC):
         planned = [chunk for chunk, _ in surveys]
         *firsts, total = accumulate((chunk.rows for chunk in planned), initial=0)
         chunks = [
-            replace(chunk, first_row=first, file_rows=total, profile=None, features=(), footer=None)
+            replace(chunk, first_row=first, file_rows=total, summary=None)
             for chunk, first in zip(planned, firsts, strict=True)
         ]
-        profiles = (chunk.profile for chunk in planned if chunk.profile)
-        profile = functools.reduce(lambda first, second: first.merge(second), profiles)
-        features = tuple(feature for chunk in planned for feature in chunk.features)
-        return SurveyedFile(chunks, profile, features=features, footer=planned[0].footer)
+        assert planned[0].summary is not None
+        return replace(planned[0].summary, chunks=chunks)
 
     @abstractmethod
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         """A surveyed chunk's rows, in batches of a few megabytes."""
 
-    def list(self, location: str, options: SnapshotOptions, notices: Notices) -> Sequence[InputFile]:
+    def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:
         """For a dataset, or a format with a table sign in the registry: the live files of one snapshot."""
         raise NotImplementedError(f"{type(self).__name__} has a table sign, so it must list its files.")

@@ -9,7 +9,6 @@ from typing import Any
 from shardwright.base.options import FLAG, NAMES, Kind, Options, choice, integer, option
 from shardwright.errors import UsageError
 from shardwright.sources.databases.options import DatabaseOptions
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.registry import FORMATS
 
 _NAMED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|", "none": ""}
@@ -164,7 +163,7 @@ class _RtpOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions(DatabaseOptions, SnapshotOptions, _RtpOptions, _CsvOptions):
+class ReadOptions(DatabaseOptions, _RtpOptions, _CsvOptions):
     group = "Reading"
 
     format: str | None = option(

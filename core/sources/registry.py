@@ -32,7 +32,7 @@ FORMATS = {
     ),
     "arrow": Format("arrow:ArrowSource", ("arrow", "arrows", "feather", "ipc"), rb"(ARROW1|FEA1)\0|\xff{4}"),
     "orc": Format("orc:OrcSource", ("orc",), rb"(?s)ORC.{0,64}[\x00\x08\x10\x12]"),
-    "avro": Format("avro.source:AvroSource", ("avro",), rb"Obj\x01[\x01-\x1f]"),
+    "avro": Format("avro:AvroSource", ("avro",), rb"Obj\x01[\x01-\x1f]"),
     "text": Format("text.chunks:LinesSource"),
     "images": Format("images:ImagesSource"),
     "rtp": Format("rtp:RtpSource"),
@@ -41,9 +41,9 @@ FORMATS = {
         "tfrecord:TfRecordSource", ("tfrecord", "tfrecords"), rb"(?s)...[^\xff]\0{4}(?!\0{4})"
     ),
     "dataset": Format("dataset:DatasetSource"),
-    "delta": Format("tables.delta:DeltaSource", sign=TableSign("a Delta table", "_delta_log")),
+    "delta": Format("tables.source:DeltaSource", sign=TableSign("a Delta table", "_delta_log")),
     "iceberg": Format(
-        "tables.iceberg:IcebergSource",
+        "tables.source:IcebergSource",
         sign=TableSign(
             "an Iceberg table",
             "metadata",

@@ -1,4 +1,4 @@
-"""The two passes over an input file, whatever its format."""
+"""The two passes over an input file, whatever its format, and the schema that the first one finds."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -12,10 +12,10 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.base.units import counted
 from shardwright.errors import DataError, ShardwrightError, UsageError
+from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
-from shardwright.schema.model import Feature, Schema
-from shardwright.sources.described import with_described
+from shardwright.schema.model import AUTO, Feature, Schema
 from shardwright.sources.formats.compression import open_decompressed
 from shardwright.sources.listing.files import check_unchanged
 from shardwright.sources.model import Chunk, Reading
@@ -24,6 +24,9 @@ from shardwright.sources.registry import format_by_head, format_by_name, source_
 from shardwright.storage.reads import Reads
 from shardwright.table.files import InputFile
 from shardwright.table.rows import Rows
+
+# For each feature: the first file that describes a column so, and how many do.
+Described = dict[Feature, tuple[str, int]]
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Findings:
     notices: Notices = field(default_factory=Notices)
     # For each guess, as an option and its value: the first file that it was made for, and how many.
     guesses: dict[tuple[str, str], tuple[str, int]] = field(default_factory=dict)
-    described: dict[Feature, tuple[str, int]] = field(default_factory=dict)  # Likewise.
+    described: Described = field(default_factory=dict)
     footers: dict[int, bytes] = field(default_factory=dict)  # Exports' lineages, by the file's index.
     reads: Reads = field(default_factory=Reads)  # Those of a map.
     changed: frozenset[str] = frozenset()  # The plain columns of encoded rows that a map gave new numbers.
@@ -61,7 +64,7 @@ class Findings:
 
     def schema(self, declared: Schema | None) -> Schema:
         """Each feature as the user declares it, else as the files describe it, else as inferred."""
-        declared = with_described(declared, self.described, self.profile, self.notices)
+        declared = _with_described(declared, self.described, self.profile, self.notices)
         if declared is None or not declared.whole:
             return resolve_schema(declared, self.profile, self.notices)
         nested = {name.partition("/")[0] for name in self.profile.contents if "/" in name}
@@ -185,3 +188,74 @@ def _survey_file(file: InputFile, reading: Reading, wanted: int) -> tuple[list[C
             if (rows := sum(each.rows for each in chunks)) >= wanted:
                 break
     return chunks, findings
+
+
+def _with_described(
+    declared: Schema | None, described: Described, profile: Profile, notices: Notices
+) -> Schema | None:
+    """The user's schema, with what files say of their own features in place of what it leaves open."""
+    if not described or (declared and declared.is_complete):
+        return declared
+    schema = declared or Schema((), infer_others=True)
+    left_open = {feature.source.casefold() for feature in schema.features if feature.type == AUTO}
+    taken = {name.casefold() for feature in schema.features for name in (feature.name, *feature.sources)}
+    dropped = tuple(f"{name.casefold()}/" for name in schema.drop)
+
+    def is_other(feature: Feature) -> bool:
+        names = [name.casefold() for name in (feature.name, *feature.sources)]
+        return schema.infer_others and taken.isdisjoint(names) and not f"{names[1]}/".startswith(dropped)
+
+    wanted = {f: seen for f, seen in described.items() if f.source.casefold() in left_open or is_other(f)}
+    agreed = list(_agreed(wanted, profile, notices))
+    by_source = {feature.source.casefold(): feature for feature in agreed}
+    own = [_filled_in(feature, by_source.get(feature.source.casefold())) for feature in schema.features]
+    return dataclasses.replace(schema, features=(*own, *filter(is_other, agreed)))
+
+
+def _filled_in(feature: Feature, said: Feature | None) -> Feature:
+    if said is None or feature.type != AUTO:
+        return feature
+    shape = feature.shape or said.shape
+    return dataclasses.replace(
+        feature, type=said.type, shape=shape, names=said.names, pad_value=said.pad_value
+    )
+
+
+def _agreed(described: Described, profile: Profile, notices: Notices) -> Iterator[Feature]:
+    """The features on which all the files that have the column agree."""
+    files = profile.files_by_name()
+    by_name: dict[str, list[Feature]] = {}
+    for feature in sorted(described, key=lambda feature: (described[feature], feature.name)):
+        by_name.setdefault(feature.name, []).append(feature)
+    for name, said in by_name.items():
+        _refuse_other_classes(said, described)
+        holders = max(files.get(source, 0).bit_count() for source in said[0].sources)
+        if len(said) == 1 and described[said[0]][1] == holders:
+            yield said[0]
+        elif holders:
+            _refuse_lossy_inference(said, described, profile)
+            notices.add(
+                f"{described[said[0]][0]} describes {name!r} as {said[0].type}, but other files differ, "
+                "so it is inferred from its values. A schema can say otherwise."
+            )
+
+
+def _refuse_other_classes(said: list[Feature], described: Described) -> None:
+    labels = [feature for feature in said if feature.names]
+    if other := next((feature for feature in labels if feature.names != labels[0].names), None):
+        raise DataError(
+            f"{described[labels[0]][0]} and {described[other][0]} give {other.name!r} different classes. "
+            "Declare it in a schema, as a label with all its `names`, or as string."
+        )
+
+
+def _refuse_lossy_inference(said: list[Feature], described: Described, profile: Profile) -> None:
+    """Inference could round a float64, or whole numbers among floats, and store a label's bare indices."""
+    for feature in said:
+        kinds = profile.contents.get(feature.source, Contents()).kinds
+        is_rounded = feature.type == "float64" or (feature.type == "int64" and "float32" in kinds)
+        if is_rounded or (feature.names and "int64" in kinds):
+            raise DataError(
+                f"{described[feature][0]} describes {feature.name!r} as {feature.type}, but other files "
+                "differ. Declare its type in a schema."
+            )

@@ -37,6 +37,7 @@ class RangeReader(Protocol):
 
     def close(self) -> None:
         """Only a local file holds anything open."""
+        return
 
 
 class Writer(Protocol):
@@ -84,9 +85,12 @@ class Store(Protocol):
 
     def abort_uploads(self, folder: str) -> None:
         """End the unfinished uploads below a folder, which are billed although no listing shows them."""
+        return
 
     def remove_if_empty(self, folder: str) -> None:
         """On an object store there is nothing to do, since a folder is only the prefix of its files."""
+        return
 
     def sync_folder(self, folder: str) -> None:
         """Make the folder's entries durable. An object is so once its upload is acknowledged."""
+        return

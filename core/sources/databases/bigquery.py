@@ -15,8 +15,7 @@ from google.auth.exceptions import GoogleAuthError
 from google.cloud import bigquery, bigquery_storage_v1
 
 from shardwright.errors import StorageError, UsageError
-from shardwright.sources.formats.batches import FileOutline
-from shardwright.sources.formats.parts import Part
+from shardwright.sources.formats.batches import FileOutline, Part
 from shardwright.sources.model import Reading
 from shardwright.steps.patterns import overlap
 from shardwright.table.files import InputFile

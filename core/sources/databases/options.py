@@ -1,31 +1,38 @@
-"""The options that say which rows of a database are read, and which inputs are databases."""
+"""The options that say which rows of a database or a lake table are read, and which inputs are databases."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from shardwright import storage
-from shardwright.base.options import TEXT, Options, option
+from shardwright.base.options import TEXT, Kind, Options, option
 from shardwright.errors import UsageError
 from shardwright.sources.databases import sql
 from shardwright.storage.dated import Pattern, is_dated
 
-_SCHEMES = {
-    "postgres": "postgres",
-    "postgresql": "postgres",
-    "snowflake": "snowflake",
-    "bigquery": "bigquery",
-}
+_SCHEMES = {"postgresql": "postgres"} | {name: name for name in ("postgres", "snowflake", "bigquery")}
 
 
 def is_server(location: str) -> bool:
     return not storage.is_local(location) and location.partition("://")[0] in _SCHEMES
 
 
+def _snapshot(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
+        raise ValueError("expected a number, or the name of a tag or branch")
+    return str(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class DatabaseOptions(Options):
     group = "Reading"
 
+    snapshot: str | None = option(
+        Kind("int or str", "ID", _snapshot, {"type": ["string", "integer"]}),
+        None,
+        "The version of a Delta table to read, or an Iceberg table's snapshot id, tag or branch. "
+        "By default the newest.",
+    )
     table: str | None = option(
         TEXT, None, "The table or view to read, where the input is a database.", "NAME"
     )

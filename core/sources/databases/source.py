@@ -2,15 +2,14 @@
 
 import importlib
 from collections.abc import Collection, Iterator
-from typing import Protocol
+from typing import Protocol, cast
 
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.runtime.spill import spill_beside
 from shardwright.sources.databases import sql
 from shardwright.sources.databases.held import HeldRows
-from shardwright.sources.formats.batches import BatchSource, FileOutline
-from shardwright.sources.formats.parts import Part
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
 from shardwright.sources.model import Chunk, Reading
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting
@@ -28,12 +27,10 @@ class DatabaseSource(BatchSource):
     format = "database"
 
     def outline(self, file: InputFile) -> FileOutline:
-        result: Result = file.database
-        return result.outline()
+        return cast(Result, file.database).outline()
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
-        result: Result = chunk.file.database
-        return result.parts(chunk.start, chunk.end, unwanted)
+        return cast(Result, chunk.file.database).parts(chunk.start, chunk.end, unwanted)
 
 
 def read_database(
@@ -48,8 +45,7 @@ def read_database(
     if options.limit and options.is_unordered(location):
         notices.add("With no ORDER BY, the database chooses which rows --limit reads.")
     if engine == "bigquery":
-        files: list[InputFile] = module.streams_of(location, query, reading)
-        return files
+        return cast(list[InputFile], module.streams_of(location, query, reading))
     table = options.table and sql.quoted_table(options.table, engine)
     held = HeldRows(spill_beside(output, scratch), not options.is_unordered(location), options.limit)
     module.read(location, query or f"SELECT * FROM {table}", table, held)

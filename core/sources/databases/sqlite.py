@@ -23,9 +23,7 @@ _AS_TEXT = "iif(typeof({0}) = 'real', replace(quote({0}), '9.0e+999', 'inf'), CA
 
 def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
     if not os.path.isfile(location):
-        error = NoInputError(f"There is no SQLite file {location}.")
-        error.location = location
-        raise error
+        raise NoInputError(f"There is no SQLite file {location}.", location)
     with (
         reporting(location),
         dbapi.connect(f"file:{quote(location)}?mode=ro", autocommit=True) as connection,
@@ -43,9 +41,8 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
         asking = ", ".join(f"group_concat(DISTINCT nullif(typeof({each}), 'null'))" for each in columns)
         (found,) = rows_of(cursor, f"SELECT {asking} FROM {result}")
         asked, examples = [], []
-        for name, column, types in zip(
-            names, columns, ((each or "text").split(",") for each in found), strict=True
-        ):
+        for name, column, type_names in zip(names, columns, found, strict=True):
+            types = (type_names or "text").split(",")
             type = types[0] if len(types) == 1 else "blob" if "blob" in types else "text"
             if len(types) > 1 and type == "text":
                 column = f"nullif({_AS_TEXT.format(column)}, '')"

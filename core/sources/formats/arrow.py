@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterator
 import pyarrow as pa
 
 from shardwright.errors import DataError
-from shardwright.sources.formats.batches import BatchSource, FileOutline
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.formats.binary import BinaryFile, open_binary
-from shardwright.sources.formats.parts import Part, wanted_of
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting

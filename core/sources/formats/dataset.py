@@ -4,8 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Any
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -21,7 +20,6 @@ from shardwright.records.shard import ShardReader
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
@@ -56,18 +54,14 @@ class DatasetSource(Source):
         size = (shard.unzipped_bytes or file.size) if shard and has_index else 1
         count = max(1, min(records, math.ceil(size / reading.chunk_bytes)))
         cuts = pairwise(records * part // count for part in range(count + 1))
-        return [Chunk(file, "dataset", start, end, rows=end - start) for start, end in cuts]
-
-    def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
-        file = surveys[0][0].file
-        stored = _stored(file)
-        chunks = [replace(chunk, first_row=chunk.start, file_rows=surveys[-1][0].end) for chunk, _ in surveys]
         profile = Profile.of_columns(file, {name: _contents(each) for name, each in stored.columns.items()})
-        return SurveyedFile(chunks, profile, features=stored.features)
+        summary = SurveyedFile([], profile, features=stored.features)
+        return [Chunk(file, "dataset", a, b, rows=b - a, summary=None if a else summary) for a, b in cuts]
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         stored, url, row = _stored(chunk.file), chunk.file.url, chunk.start
-        as_json = _declared_as_json(reading)
+        declared = reading.declared.features if reading.declared else ()
+        as_json = {each.source for each in declared if each.type == "json"}
         unread = reading.unwanted(name for name, each in stored.columns.items() if each.logical_type)
         wanted = {name: each for name, each in stored.columns.items() if name not in unread}
         names = [
@@ -92,20 +86,19 @@ class DatasetSource(Source):
             columns = dict(zip(names, decoder.arrays(records), strict=True))
             yield Rows(columns, np.arange(row, row := row + len(records)), chunk.file)
 
-    def list(self, location: str, options: SnapshotOptions, notices: Notices) -> Sequence[InputFile]:
+    def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:
         """The shards that hold records, in their stored order, each with its split."""
-        if options.snapshot is not None:
+        if snapshot is not None:
             raise UsageError(f"--snapshot is for Delta and Iceberg tables, and {location} is a dataset.")
         folder = load_folder(location)
-        _note_losses(folder, notices)
-        format = "tfrecord" if isinstance(folder.fields, str) else "dataset"
-        splits = tuple(split.name for split in folder.splits)
-        if odd := [name for name in splits if not is_split_name(name)]:
+        _check_types(folder, notices)
+        if odd := [split.name for split in folder.splits if not is_split_name(split.name)]:
             raise DataError(
                 f"{location} has the split {odd[0]!r}, but {SPLIT_NAME_RULE}. "
                 "Name its files instead, as SPLIT=GLOB."
             )
-        snapshot = Snapshot(location, format, folder.witness.digest, b"")
+        format = "tfrecord" if isinstance(folder.fields, str) else "dataset"
+        state = Snapshot(location, format, folder.witness.digest, b"")
         listed = {found.url: found for found in storage.store_for(location).list_files(location)}
         if folder.is_adopted and folder.manifest:
             known = {*folder.shards(), folder.witness.url}
@@ -114,18 +107,16 @@ class DatasetSource(Source):
                 notices.add_for_file(url, "not among the files that were adopted, so it is left out.")
         files = []
         for split in folder.splits:
-            for url in (
-                url for url, length in zip(split.filepaths, split.shard_lengths, strict=True) if length
-            ):
+            for url in compress(split.filepaths, split.shard_lengths):
                 if not (found := listed.get(url) or storage.store_for(url).stat(url)):
                     raise DataError(f"{url} belongs to the dataset in {location}, but is gone. Restore it.")
-                table = TableFile(snapshot, split.name)
+                table = TableFile(state, split.name)
                 files.append(InputFile(url, found.size, found.version, split=split.name, table=table))
         return files
 
 
 def stored_splits(files: Iterable[InputFile]) -> list[str]:
-    """Those of the datasets among the inputs, in their order, and with the empty ones."""
+    """The splits of the datasets among the inputs, in their stored order, and with the empty ones."""
     shards = {(file.table.snapshot, file.split): file for file in files if file.table and file.is_shard}
     return [
         split.name
@@ -156,12 +147,12 @@ def _load(location: str, digest: str) -> _Stored:
         shards,
         {url: n for each in folder.splits for url, n in zip(each.filepaths, each.shard_lengths, strict=True)},
         Identities({url: (folder, shard) for url, shard in shards.items()}),
-        tuple(map(_reading_itself, features)),
+        tuple(map(_with_sources, features)),
         dict(pair for feature in features for pair in _columns(feature)),
     )
 
 
-def _reading_itself(feature: Feature) -> Feature:
+def _with_sources(feature: Feature) -> Feature:
     if feature.type == "image":
         return replace(feature, source_id=f"{feature.name}/source_id")
     if feature.type == "boxes":
@@ -182,15 +173,7 @@ def _contents(column: Feature) -> Contents:
     return Contents(frozenset([ValueType(kind, column.shape)]), signs=signs)
 
 
-def _declared_as_json(reading: Reading) -> set[str]:
-    return (
-        {each.source for each in reading.declared.features if each.type == "json"}
-        if reading.declared
-        else set()
-    )
-
-
-def _note_losses(folder: Folder, notices: Notices) -> None:
+def _check_types(folder: Folder, notices: Notices) -> None:
     if folder.fields == f"it has no {FEATURES}":
         notices.add(f"The types of {folder.url} are inferred from its records, since {folder.fields}.")
     elif isinstance(folder.fields, str):

@@ -11,7 +11,7 @@ from shardwright.base.notices import Notices
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.compression import open_as_listed
-from shardwright.sources.model import Chunk, Reading, Source
+from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.rows import Rows
 
@@ -24,7 +24,9 @@ class ImagesSource(Source):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         profile = Profile.of_columns(file, {"image": pa.large_binary(), "label": pa.string()})
         features = (Feature("image", "image"), Feature("label", "label", names=reading.classes))
-        return [Chunk(file, "images", 0, file.size, rows=1, profile=profile, features=features)]
+        return [
+            Chunk(file, "images", 0, file.size, rows=1, summary=SurveyedFile([], profile, features=features))
+        ]
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         file = chunk.file

@@ -8,10 +8,9 @@ import pyarrow as pa
 from pyarrow import orc
 
 from shardwright.errors import DataError
-from shardwright.sources.formats.batches import BatchSource, FileOutline
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
 from shardwright.sources.formats.binary import BinaryFile, open_binary
 from shardwright.sources.formats.calendars import JAVA_ORC
-from shardwright.sources.formats.parts import Part
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting

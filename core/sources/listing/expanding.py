@@ -16,25 +16,16 @@ from shardwright.base.notices import Notices
 from shardwright.dataset.folder import load_folder
 from shardwright.dataset.layout import DATASET_INFO, FEATURES, INPUTS, MANIFEST, READS, REJECTS
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.listing.hugging_face import is_saved, saved_files, saved_folders
 from shardwright.sources.listing.names import in_order, refuse_broken_sets, refuse_copies, splits_by_name
-from shardwright.sources.listing.tables import (
-    FoundTable,
-    TableFinder,
-    folders_above,
-    live_files,
-    outermost,
-    table_named_by,
-    tables_among,
-)
+from shardwright.sources.listing.tables import FoundTable, TableFinder, folders_above, outermost, tables_among
 from shardwright.sources.registry import source_named
 from shardwright.storage.base import Matches, Stat
 from shardwright.table.files import IN_MEMORY, InputFile
 
 _METADATA = (MANIFEST, DATASET_INFO, FEATURES, INPUTS, READS, REJECTS, ".labels.txt", ".idx")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_MARKED_TABLE = re.compile(r"_.*\.(csv|tsv|parquet|jsonl)(\.\w+)?", re.IGNORECASE)
+_UNDERSCORED_TABLE = re.compile(r"_.*\.(csv|tsv|parquet|jsonl)(\.\w+)?", re.IGNORECASE)
 _NOT_A_TABLE = re.compile(
     r"(readme|license|licence|notice|source)(\.txt)?|.*\.(md|rst|pdf|html|ya?ml|py|sh|png|jpe?g|bmp|gif|webp|bak|orig)|.*~",
     re.IGNORECASE,
@@ -59,9 +50,7 @@ _HALF_COPIED = re.compile(
 
 def fixed_folder(location: str) -> str:
     """The folder that an input names, or the one that holds its file or the start of its glob."""
-    if storage.store_for(location).is_folder(location):
-        return location
-    return storage.glob_root(location)
+    return location if storage.store_for(location).is_folder(location) else storage.glob_root(location)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,13 +62,13 @@ class Scope:
     format: str | None = None
     assigns_splits: bool = False
     adopts: bool = False  # Then a dataset's shards are files like any other.
+    snapshot: str | None = None
+    reads_logs: bool = True  # If not, tables and datasets are found but give no files.
 
 
 class InputExpander:
-    """With no `options`, tables are found but give no files."""
-
-    def __init__(self, notices: Notices, scope: Scope, options: SnapshotOptions | None) -> None:
-        self._notices, self._scope, self._output, self._options = notices, scope, scope.output, options
+    def __init__(self, scope: Scope, notices: Notices) -> None:
+        self._scope, self._notices, self._output = scope, notices, scope.output
         self._shards_in = functools.cache(self._stored_shards)
         self._finder = TableFinder()
         self._last_table: dict[str, FoundTable] = {}  # By input.
@@ -120,75 +109,63 @@ class InputExpander:
         url, root = named.url, storage.parent(named.url)
         if _is_special(url):
             raise DataError(f"{url} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if table := table_named_by(url):
+        if table := FoundTable.named_by(url):
             folder = storage.parent(root)
             spares_requests = not storage.is_local(url) and storage.basename(root) == "metadata"
             listed = storage.store_for(url).list_files(folder) if spares_requests else []
             return self._of_table(url, table, _by_url(listed), _partitions(folder, root))
-        files = [InputFile(url, named.size, named.version, partitions=_partitions(root, url))]
-        return self._as_named(url, root, files)
+        return self._as_named(url, root, [_input_file(named, root)])
 
     def _of_folder(self, folder: str, listed: list[Stat]) -> list[InputFile]:
-        if folder != self._output and folder in _datasets_among(each.url for each in listed):
+        urls = _by_url(listed)
+        if folder != self._output and folder in _datasets_among(urls):
             return self._of_dataset(folder)
-        table = None if folder in tables_among(each.url for each in listed) else self._finder.above(folder)
+        table = None if folder in tables_among(urls) else self._finder.above(folder)
         # A table that can be read holds only Parquet, so a folder with none is no part of it.
-        if table and (table.format is None or any(_may_be_parquet(each.url) for each in listed)):
+        if table and (table.format is None or any(map(_may_be_parquet, urls))):
             partitions = _partitions(table.root, storage.join(table.root, ""))
-            return self._of_table(folder, table, _by_url(listed), partitions, folder)
+            return self._of_table(folder, table, urls, partitions, folder)
         return self._of_matches(folder, folder, Matches([], [folder], listed))
 
     def _only_datasets(self, root: str, matches: Matches) -> list[str]:
         """What a glob matches, if all of that is datasets. Beside other data they are left out."""
         urls = [*matches.folders, *(found.url for found in matches.files)]
-        urls = [url for url in urls if not (_is_hidden(url[len(root) :]) or self._is_ours(f"{url}/"))]
+        urls = [url for url in urls if self._is_input(root, f"{url}/")]
         return urls if _datasets_among(found.url for found in matches.within).issuperset(urls) else []
 
     def _of_dataset(self, folder: str) -> list[InputFile]:
-        if self._options is None:
+        if not self._scope.reads_logs:
             return []
         self._last_table[folder] = FoundTable(folder, "a dataset", "dataset")
-        return list(source_named("dataset").list(folder, self._options, self._notices))
+        return list(source_named("dataset").list(folder, self._scope.snapshot, self._notices))
 
     def _of_matches(self, location: str, root: str, matches: Matches) -> list[InputFile]:
-        folders = set(matches.folders)
+        folders, listed = set(matches.folders), _by_url(matches.within)
         tables = {
             folder: table
-            for folder, table in tables_among(each.url for each in matches.within).items()
-            if not folders.isdisjoint([folder, *folders_above(folder)])
-            and not (_is_hidden(folder[len(root) :]) or self._is_ours(folder))
+            for folder, table in tables_among(listed).items()
+            if not folders.isdisjoint([folder, *folders_above(folder)]) and self._is_input(root, folder)
         }
-        seen = _by_url([*matches.files, *matches.within])
-        saved = [f for f in saved_folders(seen) if not (_is_hidden(f[len(root) :]) or self._is_ours(f"{f}/"))]
+        seen = _by_url(matches.files) | listed
+        saved = [folder for folder in saved_folders(seen) if self._is_input(root, f"{folder}/")]
         plain = list(self._data_files(location, root, matches, tables, set(saved)))
         if self._scope.format != "images":
             plain = plain if self._scope.adopts else self._without_side_files(plain)
             refuse_copies(found.url for found in plain)
-        files = [
-            InputFile(found.url, found.size, found.version, partitions=_partitions(root, found.url))
-            for found in plain
-        ]
-        files += [
-            dataclasses.replace(file, partitions=_partitions(root, file.url))
-            for folder in saved
-            for file in saved_files(folder, seen)
-        ]
-        listed = _by_url(matches.within)
-        for folder, table in sorted(tables.items()):
-            if outer := outermost(tables, folder):
-                self._notices.add_for_file(
-                    folder, f"a table in the folder of {outer.what}, so it is left out."
-                )
-            else:
-                files += self._of_table(location, table, listed, _partitions(root, storage.join(folder, "")))
-        urls = [found.url for found in plain]
-        if self._scope.format != "images":
             patterns = (f"{location.replace('**/', '')}{below}" for below in ("", "/*"))
             asked = re.compile("|".join(map(fnmatch.translate, patterns)))
-            refuse_broken_sets(urls, lambda url: location == root or bool(asked.match(url)))
+            refuse_broken_sets(_by_url(plain), lambda url: location == root or bool(asked.match(url)))
+        found = [*((each, None) for each in plain), *(pair for f in saved for pair in saved_files(f, seen))]
+        files = [_input_file(each, root, split) for each, split in found]
+        for folder, table in sorted(tables.items()):
+            if outer := outermost(tables, folder):
+                why = f"a table in the folder of {outer.what}, so it is left out."
+                self._notices.add_for_file(folder, why)
+            else:
+                files += self._of_table(location, table, listed, _partitions(root, storage.join(folder, "")))
         if location == root:
             folders_of_one = [f"{folder}/" for folder in (*tables, *saved) if folder != root]
-            files = self._with_splits(root, files, [*urls, *folders_of_one])
+            files = self._with_splits(root, files, [*_by_url(plain), *folders_of_one])
         return sorted(files, key=lambda file: in_order(file.url))
 
     def _with_splits(self, root: str, files: list[InputFile], urls: list[str]) -> list[InputFile]:
@@ -223,10 +200,10 @@ class InputExpander:
         partitions: tuple[tuple[str, str | None], ...],
         folder: str | None = None,
     ) -> list[InputFile]:
-        if self._options is None:
+        if not self._scope.reads_logs:
             return []
         self._last_table[location] = table
-        files = live_files(table, folder, listed, self._options, self._notices)
+        files = table.live_files(folder, listed, self._scope.snapshot, self._notices)
         return [dataclasses.replace(file, partitions=partitions) for file in files]
 
     def _data_files(
@@ -234,29 +211,24 @@ class InputExpander:
     ) -> Iterator[Stat]:
         matched, within = _by_url(matches.files), _by_url(matches.within)
         datasets, opened = _datasets_among(within), _datasets_among(matched)
-        listed = {**within, **matched}
-        listed = {
-            url: each for url, each in listed.items() if not (self._is_ours(url) or outermost(tables, url))
-        }
+        seen = (within | matched).items()
+        listed = {url: each for url, each in seen if not (self._is_ours(url) or outermost(tables, url))}
         _refuse_uncommitted(root, listed.values())
         for url, found in sorted(listed.items()):
-            name, why = storage.basename(url), None
+            name, relative, why = storage.basename(url), url[len(root) :], None
             is_chosen = url in matched and (self._scope.adopts or not location.endswith("/*"))
             if saved and not saved.isdisjoint(folders_above(url)):
-                if not (is_saved(url) or _is_hidden(url[len(root) :])):
+                if not (is_saved(url) or _is_hidden(relative)):
                     self._notices.add_for_file(url, "no part of its Hugging Face dataset, so it is left out.")
                 continue
             if self._scope.format == "images":  # Cameras start names with _.
-                if "/." in url[len(root) :] or "/__MACOSX/" in url[len(root) :]:
+                if "/." in relative or "/__MACOSX/" in relative:
                     continue
-                if (
-                    _is_special(url)
-                    or not _IMAGE.fullmatch(name)
-                    or _NOT_A_TABLE.fullmatch(name.split(".")[0])
-                ):
+                is_image = _IMAGE.fullmatch(name) and not _NOT_A_TABLE.fullmatch(name.split(".")[0])
+                if not is_image or _is_special(url):
                     why = "no image by its name, so it is left out."
-            elif _is_hidden(url[len(root) :]):
-                if not _MARKED_TABLE.fullmatch(name):
+            elif _is_hidden(relative):
+                if not _UNDERSCORED_TABLE.fullmatch(name):
                     continue
                 why = "left out, since its name starts with _. Name it outright to read it."
             elif url not in matched and datasets and (holders := datasets.intersection(folders_above(url))):
@@ -282,8 +254,8 @@ class InputExpander:
                 yield found
 
     def _as_named(self, location: str, root: str, files: list[InputFile]) -> list[InputFile]:
-        """Files that were named past the table or the dataset that holds them."""
-        if self._options is not None:
+        """Check files that were named or globbed, which a table or a dataset above them may hold."""
+        if self._scope.reads_logs:
             plain = [file.url for file in files if not file.table]
             for table in self._finder.holding(location, root, plain):
                 if table.format and not any(map(_may_be_parquet, plain)):
@@ -311,9 +283,17 @@ class InputExpander:
             return {}
         return {url: [] for url in dataset.shards()} | {file.url: [file] for file in self._of_dataset(folder)}
 
+    def _is_input(self, root: str, url: str) -> bool:
+        return not (_is_hidden(url[len(root) :]) or self._is_ours(url))
+
     def _is_ours(self, url: str) -> bool:
         is_output = self._output is not None and url.startswith(f"{self._output}/")
         return is_output or storage.basename(url) in self._scope.markers
+
+
+def _input_file(found: Stat, root: str, split: str | None = None) -> InputFile:
+    partitions = _partitions(root, found.url)
+    return InputFile(found.url, found.size, found.version, split=split, partitions=partitions)
 
 
 def _by_url(files: Iterable[Stat]) -> dict[str, Stat]:
@@ -361,8 +341,8 @@ def _is_special(url: str) -> bool:
 def _is_hidden(relative: str) -> bool:
     """Hidden files, and what Hadoop and Spark leave beside data, such as _SUCCESS and _temporary/."""
     names = relative.split("/")
-    marked = any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in names)
-    return marked or relative.endswith("_$folder$")
+    is_hidden = any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in names)
+    return is_hidden or relative.endswith("_$folder$")
 
 
 def _partitions(root: str, url: str) -> tuple[tuple[str, str | None], ...]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, InputNotReadyError, UsageError
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.listing.expanding import InputExpander, Scope, fixed_folder, local_status
 from shardwright.splits.names import is_split_name
 from shardwright.table.files import InputFile
@@ -19,7 +18,9 @@ from shardwright.table.files import InputFile
 class NoInputError(DataError):
     """An input names nothing that exists."""
 
-    location = ""
+    def __init__(self, problem: str, location: str = "") -> None:
+        super().__init__(problem)
+        self.location = location
 
 
 @dataclass(frozen=True)
@@ -64,42 +65,36 @@ def list_inputs(
     inputs: Sequence[Input],
     notices: Notices,
     scope: Scope | None = None,
-    options: SnapshotOptions | None = None,
     results: Mapping[str, list[InputFile]] | None = None,
 ) -> list[InputFile]:
     """Every file, in the order of the inputs and then by name, but for markers and the job's own output.
 
     `results` has what stands for the files of each input that is a database.
     """
-    scope, options = scope or Scope(), options or SnapshotOptions()
-    files = _gather(inputs, InputExpander(notices, scope, options), notices, results or {})
-    if options.snapshot is not None and not any(file.table for file in files):
+    scope = scope or Scope()
+    files = _gather(inputs, notices, scope, results or {})
+    if scope.snapshot is not None and not any(file.table for file in files):
         raise UsageError("--snapshot needs the folder of a Delta or an Iceberg table among the inputs.")
     files = _without_dataset_splits(files, notices) if scope.assigns_splits else files
     return _with_key_ranges(_with_splits_or_none(files, scope.assigns_splits))
 
 
 def list_plain_files(inputs: Sequence[Input], scope: Scope) -> list[InputFile]:
-    """The files that belong to no table. No log is read."""
-    files = _gather(inputs, InputExpander(Notices(), scope, None), Notices(), {}, may_be_empty=True)
+    """The files that belong to no table, which may be none. No log is read."""
+    files = _gather(inputs, Notices(), dataclasses.replace(scope, reads_logs=False), {})
     return _with_splits_or_none(files, scope.assigns_splits)
 
 
 def _gather(
-    inputs: Sequence[Input],
-    expander: InputExpander,
-    notices: Notices,
-    results: Mapping[str, list[InputFile]],
-    may_be_empty: bool = False,
+    inputs: Sequence[Input], notices: Notices, scope: Scope, results: Mapping[str, list[InputFile]]
 ) -> list[InputFile]:
+    expander = InputExpander(scope, notices)
     files: dict[str, InputFile] = {}
     by_inode: dict[tuple[int, int], InputFile] = {}
     for each in inputs:
         expanded = results.get(each.location) or expander.files(each.location)
-        if not expanded and not may_be_empty:
-            error = NoInputError(expander.why_nothing(each.location))
-            error.location = each.location
-            raise error
+        if not expanded and scope.reads_logs:
+            raise NoInputError(expander.why_nothing(each.location), each.location)
         if each.split and len(own := _splits_of(expanded)) > 1:
             raise UsageError(
                 f"{each.location} has the splits {', '.join(own)}, which {each.split}= would mix. "
@@ -129,7 +124,7 @@ def _splits_of(files: Iterable[InputFile]) -> list[str]:
 
 
 def _without_dataset_splits(files: list[InputFile], notices: Notices) -> list[InputFile]:
-    """The shards of a dataset lose their splits."""
+    """The shards of a dataset lose their splits, where the job assigns its own."""
     if len(splits := _splits_of(file for file in files if file.is_shard)) > 1:
         notices.add(
             f"The input's own splits, {', '.join(splits)}, are mixed and assigned anew. "

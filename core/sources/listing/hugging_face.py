@@ -1,9 +1,8 @@
 """The folders of Hugging Face's `save_to_disk` and `load_dataset`: Arrow streams, listed in JSON."""
 
-import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardwright import storage
@@ -11,7 +10,6 @@ from shardwright.errors import DataError
 from shardwright.sources.listing.names import refuse_broken_sets
 from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
 from shardwright.storage.base import Stat
-from shardwright.table.files import InputFile
 
 _SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
@@ -29,36 +27,32 @@ def is_saved(url: str) -> bool:
     return storage.basename(url) in (_SPLITS, _STATE, _INFO) or url.endswith(".arrow")
 
 
-def saved_files(folder: str, listed: Mapping[str, Stat]) -> Iterator[InputFile]:
-    """Only the files that it lists, since cached results of `map` and `filter` may lie beside them."""
+def saved_files(folder: str, listed: Mapping[str, Stat]) -> list[tuple[Stat, str | None]]:
+    """With their splits. Only those that it lists, since cached results of `map` may lie beside them."""
     is_dict = storage.join(folder, _SPLITS) in listed
     if not is_dict and storage.join(folder, _STATE) in listed:
-        yield from _of_dataset(folder, listed)
-        return
-    index = storage.join(folder, _SPLITS if is_dict else _INFO)
+        return [(file, None) for file in _of_dataset(folder, listed)]
+    index, found = storage.join(folder, _SPLITS if is_dict else _INFO), list[tuple[Stat, str | None]]()
     for split in _read(index, lambda found: list(map(str, found["splits"]))):
         if not is_split_name(split):
             raise DataError(
                 f"{folder} has a split named {split!r}: {SPLIT_NAME_RULE}. "
                 "Give each of its folders as SPLIT=INPUT."
             )
-        files = (
-            _of_dataset(storage.join(folder, split), listed) if is_dict else _cached(folder, split, listed)
-        )
-        for file in files:
-            yield dataclasses.replace(file, split=split)
+        files = _of_dataset(f"{folder}/{split}", listed) if is_dict else _cached(folder, split, listed)
+        found += [(file, split) for file in files]
+    return found
 
 
-def _cached(folder: str, split: str, listed: Mapping[str, Stat]) -> Iterator[InputFile]:
+def _cached(folder: str, split: str, listed: Mapping[str, Stat]) -> list[Stat]:
     """`load_dataset` names a split's files NAME-SPLIT.arrow, with shard numbers if there are several."""
     pattern = re.compile(rf"{re.escape(folder)}/[^/]+-{split}(-\d+-of-\d+)?\.arrow")
     urls = sorted(filter(pattern.fullmatch, listed)) or [storage.join(folder, f"NAME-{split}.arrow")]
     refuse_broken_sets(urls, lambda url: True)
-    for found in (_present(folder, storage.basename(url), listed) for url in urls):
-        yield InputFile(found.url, found.size, found.version)
+    return [_present(folder, storage.basename(url), listed) for url in urls]
 
 
-def _of_dataset(folder: str, listed: Mapping[str, Stat]) -> Iterator[InputFile]:
+def _of_dataset(folder: str, listed: Mapping[str, Stat]) -> list[Stat]:
     def names(state: Any) -> list[str]:
         if state.get("_indices_data_files"):
             raise DataError(
@@ -66,9 +60,7 @@ def _of_dataset(folder: str, listed: Mapping[str, Stat]) -> Iterator[InputFile]:
             )
         return [str(each["filename"]) for each in state["_data_files"]]
 
-    for name in _read(_present(folder, _STATE, listed).url, names):
-        found = _present(folder, name, listed)
-        yield InputFile(found.url, found.size, found.version)
+    return [_present(folder, name, listed) for name in _read(_present(folder, _STATE, listed).url, names)]
 
 
 def _present(folder: str, name: str, listed: Mapping[str, Stat]) -> Stat:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.listing.names import in_order
 from shardwright.sources.registry import FORMATS, TableSign, source_named
 from shardwright.storage.base import Stat
@@ -39,6 +38,30 @@ class FoundTable(NamedTuple):
     root: str
     what: str
     format: str | None  # None where it cannot be read.
+
+    @classmethod
+    def named_by(cls, url: str) -> "FoundTable | None":
+        """The table that one file of its log stands for."""
+        for sign, format in _SIGNS.items():
+            if sign.is_a_state and re.fullmatch(sign.names or "", storage.basename(url)):
+                return cls(url, sign.what, format)
+        return None
+
+    def live_files(
+        self, folder: str | None, listed: Mapping[str, Stat], snapshot: str | None, notices: Notices
+    ) -> list[InputFile]:
+        """The files of one snapshot, or those of them in `folder`. `listed` spares a request for each."""
+        if self.format is None:
+            raise DataError(
+                f"{self.root} is {self.what}, which Shardwright cannot read: its files may hold rows that "
+                "were deleted, replaced or never committed. Export it to Parquet, Delta or Iceberg. To read "
+                "the files as they lie, name them with a glob and pass --format."
+            )
+        live = source_named(self.format).list(self.root, snapshot, notices)
+        files = sorted(live, key=lambda file: in_order(file.url))
+        if folder is not None:
+            files = _within(folder, files, self, notices)
+        return [_with_version(file, listed.get(file.url), self) for file in files]
 
 
 def tables_among(urls: Iterable[str]) -> dict[str, FoundTable]:
@@ -113,36 +136,6 @@ def _shows(sign: TableSign, folder: str) -> bool:
     return any(re.fullmatch(sign.names, name) for name in storage.store_for(folder).list_names(folder))
 
 
-def table_named_by(url: str) -> FoundTable | None:
-    """The table that one file of its log stands for."""
-    for name, format in FORMATS.items():
-        sign = format.sign
-        if sign and sign.is_a_state and re.fullmatch(sign.names or "", storage.basename(url)):
-            return FoundTable(url, sign.what, name)
-    return None
-
-
-def live_files(
-    table: FoundTable,
-    folder: str | None,
-    listed: Mapping[str, Stat],
-    options: SnapshotOptions,
-    notices: Notices,
-) -> list[InputFile]:
-    """The files of one snapshot by name, or those of them in `folder`. `listed` spares a request for each."""
-    if table.format is None:
-        raise DataError(
-            f"{table.root} is {table.what}, which Shardwright cannot read: its files may hold rows that were "
-            "deleted, replaced or never committed. Export it to Parquet, Delta or Iceberg. To read the files "
-            "as they lie, name them with a glob and pass --format."
-        )
-    live = source_named(table.format).list(table.root, options, notices)
-    files = sorted(live, key=lambda file: in_order(file.url))
-    if folder is not None:
-        files = _within(folder, files, table, notices)
-    return [_as_it_lies(file, listed.get(file.url), table) for file in files]
-
-
 def _within(folder: str, files: list[InputFile], table: FoundTable, notices: Notices) -> list[InputFile]:
     inside = [file for file in files if file.url.startswith(f"{folder}/")]
     if len(inside) == len(files):
@@ -161,7 +154,7 @@ def _within(folder: str, files: list[InputFile], table: FoundTable, notices: Not
     return inside
 
 
-def _as_it_lies(file: InputFile, found: Stat | None, table: FoundTable) -> InputFile:
+def _with_version(file: InputFile, found: Stat | None, table: FoundTable) -> InputFile:
     found = found or storage.store_for(file.url).stat(file.url)
     if found is None:
         raise DataError(

@@ -14,7 +14,6 @@ from shardwright.sources.listing.expanding import Scope
 from shardwright.sources.listing.files import Input, list_inputs, list_plain_files
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
-from shardwright.storage.base import Stat
 from shardwright.storage.reads import content_of
 from shardwright.table.files import InputFile
 
@@ -40,7 +39,8 @@ class Listing:
 
     @property
     def _scope(self) -> Scope:
-        return Scope(self.output, self.markers, self.options.format, self.assigns_splits)
+        format, snapshot = self.options.format, self.options.snapshot
+        return Scope(self.output, self.markers, format, self.assigns_splits, snapshot=snapshot)
 
     def files(self, notices: Notices, reading: Reading | None = None) -> list[InputFile]:
         """This runs the query of each database."""
@@ -49,7 +49,7 @@ class Listing:
             from shardwright.sources.databases.source import read_database
 
             results[location] = read_database(location, reading, notices, self.output, self.scratch)
-        return list_inputs(self.inputs, notices, self._scope, self.options, results)
+        return list_inputs(self.inputs, notices, self._scope, results)
 
     def check_still(self, files: Iterable[InputFile]) -> None:
         """A table or a database is not looked at again: the snapshot that was read stays what it was."""
@@ -113,8 +113,5 @@ def _version_of(url: str) -> str:
     files = [file] if (file := store.stat(url)) else store.list_files(url)
     if not files:
         raise UsageError(f"--depends-on names {url}, but there is no such file, nor a folder of files.")
-    return xxhash.xxh3_128_hexdigest(repr([(each.url, _content_of(each)) for each in files]).encode())
-
-
-def _content_of(file: Stat) -> str:
-    return content_of(file.url) if storage.is_local(file.url) else file.version
+    versions = [(file.url, content_of(file.url) if storage.is_local(url) else file.version) for file in files]
+    return xxhash.xxh3_128_hexdigest(repr(versions).encode())

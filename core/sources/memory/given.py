@@ -5,14 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import pyarrow as pa
 
 from shardwright.errors import DataError, UsageError
 from shardwright.runtime.spill import SpillFile
-from shardwright.sources.formats.parts import BATCH_BYTES
+from shardwright.sources.formats.batches import BATCH_BYTES
 from shardwright.sources.memory.source import MemoryTable
 from shardwright.table.copying import Copier
 from shardwright.table.nested.flatten import rows_from_dicts
@@ -46,14 +46,15 @@ def take_in(
         if (whole := _if_whole(given)) is not None:
             table.whole_rows = len(whole)
             table.keep_batches(whole.schema, whole.slice(0, limit).to_batches(), None)
-            return
-        if _is_a(given, "datasets", "Dataset", "IterableDataset") and _has_plain_rows(given):
+        elif _is_a(given, "datasets", "Dataset", "IterableDataset") and _has_plain_rows(given):
             schema, tables = given.features.arrow_schema, given.with_format("arrow").iter(_HUGGING_FACE_ROWS)
             batches = _alike((each.select(schema.names).cast(schema) for each in tables), schema)
             table.keep_batches(schema, _first_rows(batches, limit), new_spill())
         elif _is_stream(given):
             _refuse_raw_duckdb_types(given)
-            _read_out(given, table, limit, new_spill())
+            is_callers = isinstance(given, pa.RecordBatchReader)  # Then it is not ours to close.
+            with nullcontext(given) if is_callers else pa.RecordBatchReader.from_stream(given) as reader:
+                table.keep_batches(reader.schema, _first_rows(_batches_of(reader), limit), new_spill())
         elif isinstance(given, Iterable):
             _take_items(iter(given), table, nesting, limit, new_spill())
         else:
@@ -84,18 +85,11 @@ def _take_items(
         )
 
 
-def _read_out(given: ArrowStream, table: MemoryTable, limit: int | None, spill: SpillFile) -> None:
-    def batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
-        try:
-            yield from reader
-        except OSError as error:  # Arrow reports the producing library's errors as this.
-            raise DataError(f"its stream failed: {error}") from error
-
-    if isinstance(given, pa.RecordBatchReader):
-        table.keep_batches(given.schema, _first_rows(batches(given), limit), spill)
-        return
-    with pa.RecordBatchReader.from_stream(given) as reader:
-        _read_out(reader, table, limit, spill)
+def _batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from reader
+    except OSError as error:  # Arrow reports the producing library's errors as this.
+        raise DataError(f"its stream failed: {error}") from error
 
 
 def _refuse_raw_duckdb_types(given: Any) -> None:

@@ -4,27 +4,33 @@ Their rows are kept in pieces whose bounds follow from the content alone, and ne
 """
 
 import itertools
+import os
 import pickle
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
+from shardwright.base.vectors import Integers
 from shardwright.errors import UsageError
 from shardwright.runtime.spill import SpillFile
-from shardwright.sources.formats.batches import BatchSource, FileOutline
-from shardwright.sources.formats.parts import BATCH_BYTES, Part, wanted_of
-from shardwright.sources.memory.digest import Digest
+from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.model import Chunk
+from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, unnest
 from shardwright.table.files import IN_MEMORY, InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.retyping import in_one_table, without_dictionaries, without_views
 from shardwright.table.rows import Rows
+from shardwright.table.sizes import even_slices
 
 _ROWS_AT_ONCE = 1 << 16
+_DECODED_BYTES = 8 << 20
 _SMALL_ROWS, _SMALL_BYTES = 4096, 1 << 20
 
 _tables: "weakref.WeakValueDictionary[str, MemoryTable]" = weakref.WeakValueDictionary()
@@ -48,7 +54,7 @@ class MemoryTable:
         self.schema = pa.schema([])
         self.whole_rows: int | None = None  # Where it is known, also those beyond a limit.
         self.pieces: list[_StoredBatch] = []
-        self._digest = Digest()
+        self._digest = _Digest()
         self._spill: SpillFile | None = None
         _tables[self.location] = self
 
@@ -164,3 +170,81 @@ def _size_of(batch: pa.RecordBatch) -> int:
         return int(batch.nbytes)
     except pa.ArrowException:  # Not every version can measure a slice of views.
         return int(batch.get_total_buffer_size())
+
+
+class _Digest:
+    """A hash of a table's content that is the same however the table is cut into batches.
+
+    So each level of each column has hashes of its own, for its gaps, its lengths and its values.
+    """
+
+    def __init__(self) -> None:
+        self._hashes: defaultdict[str, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+
+    def add(self, key: str, data: Any) -> None:
+        if len(data):
+            self._hashes[key].update(data)
+
+    def add_batch(self, batch: pa.RecordBatch) -> Integers:
+        """Gives about the bytes of each row. The batch holds no views."""
+        sizes = np.ones(len(batch), np.int64)
+        for index, column in enumerate(batch.columns):
+            sizes += self._add_column(str(index), column)
+        return sizes
+
+    def text(self) -> str:
+        parts = (f"{key}:{self._hashes[key].hexdigest()} " for key in sorted(self._hashes))
+        return f"xxh3:{xxhash.xxh3_128_hexdigest(''.join(parts).encode())}"
+
+    def _add_column(self, key: str, column: pa.Array) -> Integers | int:
+        type = column.type
+        if not len(column) or pa.types.is_null(type):
+            return 0
+        if isinstance(type, pa.BaseExtensionType):
+            return self._add_column(key, column.storage)
+        if isinstance(type, pa.RunEndEncodedType):
+            return self._add_column(key, pc.run_end_decode(column))
+        if isinstance(type, pa.DictionaryType):
+            runs = even_slices([column], len(column), _DECODED_BYTES)
+            slices = (decoded(column[run.start : run.stop]) for run in runs)
+            return np.concatenate([np.broadcast_to(self._add_column(key, s), len(s)) for s in slices])
+        if isinstance(type, pa.UnionType):
+            self.add(f"{key} values", _spelled(column))
+            return 8
+        self.add(f"{key} gaps", present(column).view(np.uint8))
+        if isinstance(type, pa.StructType):
+            return sum(self._add_column(f"{key}.{i}", member) for i, member in enumerate(column.flatten()))
+        if isinstance(type, pa.MapType):
+            column = map_entries(column)
+        if isinstance(column.type, LIST_TYPES):
+            lists, items = unnest(column)
+            self.add(f"{key} lengths", lists.lengths)
+            if isinstance(sizes := self._add_column(f"{key}.0", items), int):
+                return lists.lengths * sizes
+            return np.diff(np.concatenate([[0], np.cumsum(sizes)])[lists.offsets])
+        if isinstance(column, pa.StringArray | pa.BinaryArray | pa.LargeStringArray | pa.LargeBinaryArray):
+            return self._add_bytes(key, column)
+        values = column.drop_null() if column.null_count else column  # Any bytes may lie under a null.
+        values = values.cast(pa.uint8()) if type == pa.bool_() else values
+        width: int = values.type.bit_width // 8
+        if len(values) and width:
+            self.add(f"{key} values", values.buffers()[1].slice(values.offset * width, len(values) * width))
+        return width
+
+    def _add_bytes(self, key: str, column: pa.Array) -> Integers:
+        is_large = isinstance(column, pa.LargeStringArray | pa.LargeBinaryArray)
+        _, ends, data = column.buffers()
+        width: Any = np.int64 if is_large else np.int32
+        offsets = np.frombuffer(ends, width, column.offset + len(column) + 1)[column.offset :]
+        lengths: Integers = offsets[1:] - offsets[:-1]
+        self.add(f"{key} lengths", lengths)
+        if offsets[-1] > offsets[0]:
+            self.add(f"{key} values", data.slice(int(offsets[0]), int(offsets[-1] - offsets[0])))
+        return lengths + 4
+
+
+def _spelled(union: pa.UnionArray) -> bytes:
+    try:
+        return "".join(f"{value!a}\0" for value in union.to_pylist()).encode()
+    except (ValueError, OverflowError):  # Python cannot hold every Arrow value. Then it equals nothing.
+        return os.urandom(16)

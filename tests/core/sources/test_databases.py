@@ -18,7 +18,7 @@ from shardwright.errors import InputNotReadyError
 from shardwright.launch.cli import run
 from shardwright.launch.commands.schema import schema
 from shardwright.sources.databases import held, snowflake, sql
-from shardwright.sources.databases.hashing import hash_rows
+from shardwright.sources.databases.held import hash_rows
 from shardwright.transforms import ReadTable, WriteDataset
 from tests.support.jobs import as_multiset, numbered, rows_in, shards_in
 from tests.support.pipelines import pipeline

@@ -4,7 +4,6 @@ import pytest
 
 from shardwright import DataError, UsageError
 from shardwright.base.notices import Notices
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.listing.expanding import Scope
 from shardwright.sources.listing.files import (
     Input,
@@ -27,8 +26,8 @@ def tree(tmp_path, monkeypatch):
     return make
 
 
-def names(*inputs, notices=None, options=None, **scope):
-    files = list_inputs(parse_inputs(inputs), notices or Notices(), Scope(**scope), options)
+def names(*inputs, notices=None, **scope):
+    files = list_inputs(parse_inputs(inputs), notices or Notices(), Scope(**scope))
     return [os.path.relpath(file.url) for file in files]
 
 
@@ -215,4 +214,4 @@ def test_a_table_with_no_log_is_known_by_its_files(tree, path, what):
 def test_a_snapshot_needs_a_table(tree):
     tree("a.csv")
     with pytest.raises(UsageError, match="--snapshot needs"):
-        names("a.csv", options=SnapshotOptions(snapshot="1"))
+        names("a.csv", snapshot="1")

@@ -4,7 +4,6 @@ import pytest
 
 from shardwright import convert
 from shardwright.errors import UsageError
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
 from shardwright.sources.options import ReadOptions
 from tests.support.jobs import TRIPS
 
@@ -50,7 +49,7 @@ def test_an_option_needs_one_file_that_can_use_it(users, given):
 
 def test_every_option_is_accounted_for():
     own = {field.name for field in dataclasses.fields(ReadOptions)}
-    own -= {field.name for field in dataclasses.fields(SnapshotOptions)}
+    own.remove("snapshot")
     assert own == {"format", "limit", "table", "query", *(name for given in USERS.values() for name in given)}
 
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwright.sources.formats.parquet.file import ParquetFile
-from shardwright.sources.formats.parquet.leaves import Leaf, Leaves
+from shardwright.sources.formats.parquet.file import Leaf, Leaves, ParquetFile
 from shardwright.table.arrays import LIST_TYPES
 from shardwright.table.nested.flatten import flatten_batch
 
@@ -46,7 +45,9 @@ def read_batches(
     """Each takes a few times `budget`, with its dictionaries not decoded."""
     described = [parquet.footer.row_group(index) for index in groups]
     rows = sum(group.num_rows for group in described)
-    if not rows:
+    if not (rows and leaves):
+        for start in range(0, rows, 1 << 16):
+            yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
         return
     columns = {index: _column(leaf, [g.column(index) for g in described]) for index, leaf in leaves.items()}
     parquet.prefetch([piece for column in columns.values() for piece in column.pieces])
@@ -54,9 +55,8 @@ def read_batches(
     is_uneven = sum(c.size for c in columns.values() if c.is_variable or c.leaf.is_repeated) > most
     is_uneven = is_uneven and any(c.size > most // 2 for c in columns.values())
     kept = [index for index, column in columns.items() if _suits_dictionary(column)]
-    longest = _longest_values(
-        parquet, groups, {i: c for i, c in columns.items() if i not in kept}, rows, most
-    )
+    decoded = {index: column for index, column in columns.items() if index not in kept}
+    longest = _longest_values(parquet, groups, decoded, rows, most)
     # A list may have any number of items, so only its dictionary can stand for long ones.
     nested = [
         index
@@ -82,9 +82,8 @@ def read_batches(
 def _column(leaf: Leaf, pieces: list[pq.ColumnChunkMetaData]) -> _LeafSizes:
     width = max(8, leaf.scalar.byte_width) if isinstance(leaf.scalar, pa.FixedSizeBinaryType) else 8
     values = sum(piece.num_values for piece in pieces)
-    return _LeafSizes(
-        leaf, pieces, values, max(values * width, sum(p.total_uncompressed_size for p in pieces))
-    )
+    stored = sum(piece.total_uncompressed_size for piece in pieces)
+    return _LeafSizes(leaf, pieces, values, max(values * width, stored))
 
 
 def _suits_dictionary(column: _LeafSizes) -> bool:

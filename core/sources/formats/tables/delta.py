@@ -13,20 +13,11 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+from deltalake import DeltaTable
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.formats.tables.columns import StoredFields, field_id
-from shardwright.sources.formats.tables.log import (
-    in_the_same_store,
-    lacking,
-    pack_positions,
-    pack_schema,
-    reading_log,
-)
-from shardwright.sources.formats.tables.snapshot_options import SnapshotOptions
-from shardwright.sources.formats.tables.source import TableSource
+from shardwright.sources.formats.tables.source import in_the_same_store, lacking, pack_positions, pack_schema
 from shardwright.table.arrays import to_mask
 from shardwright.table.files import InputFile, Snapshot, TableFile
 
@@ -39,31 +30,16 @@ _READER_FEATURES = {
 _FROM_Z85 = str.maketrans(".-:+=^!/*?&<>()[]{}@%$#", "!#$%&()*+-;<=>?@^_`{|}~")
 
 
-class DeltaSource(TableSource):
-    def stored_field(self, field: pa.Field, stored: StoredFields, snapshot: Snapshot) -> pa.Field | None:
-        if snapshot.mapping == "id":
-            if not stored.by_id:
-                raise DataError(f"{stored.url} has no field ids, by which its Delta table finds columns.")
-            return stored.by_id.get(field_id(field, b"delta.columnMapping.id") or 0)
-        if snapshot.mapping == "name":
-            name = field.metadata[b"delta.columnMapping.physicalName"].decode()
-        else:
-            name = field.name
-        return stored.by_name.get(name) or stored.by_folded_name.get(name.casefold())
-
-    def list(self, location: str, options: SnapshotOptions, notices: Notices) -> Sequence[InputFile]:
-        with reading_log(location, _WHAT, "deltalake", "delta"):
-            from deltalake import DeltaTable
-
-            log = storage.join(location, _LOG)
-            names = [found.url[len(log) + 1 :] for found in storage.store_for(log).list_files(log)]
-            version = _version(location, names, options.snapshot)
-            # The library gets a copy, so that every store is reached with our one login, and since it
-            # would take a folder named `a%20b` for `a b`.
-            with tempfile.TemporaryDirectory(prefix="shardwright-") as temporary:
-                folder = Path(temporary).resolve()
-                _fetch([f"{_LOG}/{name}" for name in _needed(names, version)], location, folder)
-                return _files(DeltaTable(folder, version), location, folder)
+def live_files(root: str, snapshot: str | None) -> list[InputFile]:
+    log = storage.join(root, _LOG)
+    names = [found.url[len(log) + 1 :] for found in storage.store_for(log).list_files(log)]
+    version = _version(root, names, snapshot)
+    # The library gets a copy, so that every store is reached with our one login, and since it would take a
+    # folder named `a%20b` for `a b`.
+    with tempfile.TemporaryDirectory(prefix="shardwright-") as temporary:
+        folder = Path(temporary).resolve()
+        _fetch([f"{_LOG}/{name}" for name in _needed(names, version)], root, folder)
+        return _files(DeltaTable(folder, version), root, folder)
 
 
 def _version(root: str, names: Sequence[str], asked: str | None) -> int:
@@ -120,9 +96,7 @@ def _files(table: Any, root: str, folder: Path) -> list[InputFile]:
         tuple(metadata.partition_columns),
     )
     added = pa.table(table.get_add_actions(flatten=False))
-    used = [
-        name for name in ("path", "size_bytes", "partition", "deletion_vector") if name in added.schema.names
-    ]
+    used = sorted({"path", "size_bytes", "partition", "deletion_vector"}.intersection(added.schema.names))
     actions = {_url(unquote(action["path"]), root): action for action in added.select(used).to_pylist()}
     deleted = _deleted(table, actions, root, folder)
     files = []

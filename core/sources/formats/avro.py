@@ -18,13 +18,12 @@ import pyarrow as pa
 from fastavro.schema import SchemaParseException
 
 from shardwright.errors import DataError
-from shardwright.sources.formats.avro.types import AvroTypes, record_in_itself, types_of
-from shardwright.sources.formats.batches import BatchSource, FileOutline
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
 from shardwright.sources.formats.binary import BinaryFile, open_binary
 from shardwright.sources.formats.calendars import calendar_keys
-from shardwright.sources.formats.parts import Part
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
+from shardwright.table.logical import EXTENSION
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.nested.nesting import Nesting
 
@@ -41,15 +40,41 @@ _DAMAGE: Any = (
     *(ValueError, LookupError, TypeError, ArithmeticError, EOFError, RecursionError, AttributeError),
     *(SchemaParseException, zlib.error, lzma.LZMAError, zstd.ZstdError),
 )
+_PRIMITIVES = {
+    "null": pa.null(),
+    "boolean": pa.bool_(),
+    "int": pa.int32(),
+    "long": pa.int64(),
+    "float": pa.float32(),
+    "double": pa.float64(),
+    "bytes": pa.binary(),
+    "string": pa.string(),
+}
+_UNITS = {"millis": "ms", "micros": "us", "nanos": "ns"}
+_TIMES = {
+    ("int", "date"): pa.date32(),
+    ("int", "time-millis"): pa.time32("ms"),
+    ("long", "time-micros"): pa.time64("us"),
+    **{("long", f"timestamp-{name}"): pa.timestamp(unit, "UTC") for name, unit in _UNITS.items()},
+    **{("long", f"local-timestamp-{name}"): pa.timestamp(unit) for name, unit in _UNITS.items()},
+}
+_WIDER = {
+    frozenset([pa.int32(), pa.int64()]): pa.int64(),
+    frozenset([pa.float32(), pa.float64()]): pa.float64(),
+}
+
+
+class _AvroTypes(NamedTuple):
+    avro: Any  # Parsed, to decode by. Times stay numbers, since Python cannot hold every one.
+    arrow: pa.Schema
+    irregular: tuple[str, ...]  # Columns of no one Arrow type. They are null in `arrow`, and read as JSON is.
 
 
 class _AvroHeader(NamedTuple):
-    types: AvroTypes
-    schema: Any  # As fastavro has parsed it.
+    types: _AvroTypes
     codec: str
     sync: bytes
-    end: int
-    metadata: dict[bytes, bytes]
+    calendar: dict[bytes, bytes]
 
 
 class AvroSource(BatchSource):
@@ -58,9 +83,7 @@ class AvroSource(BatchSource):
     def outline(self, file: InputFile) -> FileOutline:
         with open_binary(file, "Avro") as opened:
             header = _header(opened)
-            return FileOutline(
-                header.types.arrow.with_metadata(calendar_keys(header.metadata)), header.end, file.size
-            )
+            return FileOutline(header.types.arrow.with_metadata(header.calendar), opened.tell(), file.size)
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
         with open_binary(chunk.file, "Avro") as file:
@@ -91,14 +114,14 @@ def _records(block: bytes, count: int, header: _AvroHeader) -> Iterator[tuple[An
         raise ValueError("the block has more records than bytes")
     stream, start = io.BytesIO(block), 0
     for left in reversed(range(count)):
-        yield fastavro.schemaless_reader(stream, header.schema), stream.tell() - start, not left
+        yield fastavro.schemaless_reader(stream, header.types.avro), stream.tell() - start, not left
         start = stream.tell()
     if start != len(block):
         raise ValueError("the block holds more than its records")
 
 
 def _part(
-    records: list[Any], types: AvroTypes, unwanted: Collection[str], nesting: Nesting, end: int | None
+    records: list[Any], types: _AvroTypes, unwanted: Collection[str], nesting: Nesting, end: int | None
 ) -> Part:
     regular = [f for f in types.arrow if f.name not in unwanted and f.name not in types.irregular]
     batch = pa.RecordBatch.from_struct_array(pa.array(records, pa.struct(regular)))
@@ -119,11 +142,11 @@ def _header(file: BinaryFile) -> _AvroHeader:
         entries = fastavro.schemaless_reader(cast(BinaryIO, file), {"type": "map", "values": "bytes"})
         assert isinstance(entries, dict)
         codec = entries.get("avro.codec", b"null").decode()
-        found = _parsed(entries["avro.schema"])
+        types = _types_of(entries["avro.schema"])
     except _DAMAGE as error:
         raise file.damaged(str(error) or "it was cut short") from error
-    if isinstance(found, str):
-        raise DataError(f"{file.url} {found}")
+    if isinstance(types, str):
+        raise DataError(f"{file.url} {types}")
     if codec not in _CODECS:
         raise DataError(
             f"{file.url} is compressed with {codec!r}, which cannot be read. "
@@ -131,22 +154,30 @@ def _header(file: BinaryFile) -> _AvroHeader:
         )
     if len(sync := file.read(_SYNC_BYTES)) < _SYNC_BYTES:
         raise file.damaged("it was cut short")
-    return _AvroHeader(*found, codec, sync, file.tell(), {key.encode(): entries[key] for key in entries})
+    return _AvroHeader(types, codec, sync, calendar_keys({key.encode(): entries[key] for key in entries}))
 
 
 @functools.lru_cache(maxsize=16)
-def _parsed(text: bytes) -> tuple[AvroTypes, Any] | str:
-    """Or else why it cannot be read."""
+def _types_of(text: bytes) -> _AvroTypes | str:
+    """The types of a file's schema, or else why it cannot be read."""
     named: dict[str, Any] = {}
     # Defaults are of no use in reading, and many writers give wrong ones.
     given = json.loads(text, object_hook=lambda found: {k: v for k, v in found.items() if k != "default"})
     schema = fastavro.parse_schema(given, named)
     if not isinstance(schema, dict) or schema["type"] != "record":
         return "holds Avro values that are not records, so it has no columns. Export it as records."
-    if name := record_in_itself(schema):  # fastavro would follow it until the stack ran out.
+    if name := _record_in_itself(schema):  # fastavro would follow it until the stack ran out.
         return f"has the record {name!r} inside itself, which no columns can hold. Export it as JSON Lines."
-    types = types_of(schema, named)
-    return types, fastavro.parse_schema(types.avro)
+    avro, arrow, irregular = [], [], []
+    for field in schema["fields"]:
+        try:
+            arrow.append((field["name"], _arrow_type(field["type"], named)))
+        except _IrregularError as error:
+            arrow.append(pa.field(field["name"], pa.null(), metadata={EXTENSION: str(error)}))
+            irregular.append(field["name"])
+        avro.append({"name": field["name"], "type": _plain(field["type"], field["name"] in irregular)})
+    plain = {"type": "record", "name": schema["name"], "fields": avro}
+    return _AvroTypes(fastavro.parse_schema(plain), pa.schema(arrow), tuple(irregular))
 
 
 def _blocks(file: BinaryFile, header: _AvroHeader, chunk: Chunk) -> Iterator[tuple[int, bytes]]:
@@ -215,3 +246,66 @@ _CODECS: dict[str, Callable[[bytes], bytes]] = {
     "xz": functools.partial(_decompressed, lzma.LZMADecompressor),
     "zstandard": functools.partial(_decompressed, zstd.ZstdDecompressor),
 }
+
+
+class _IrregularError(Exception):
+    """A union of unlike types, a decimal too wide for Arrow, or the unknown logical type that it names."""
+
+
+def _record_in_itself(type: Any, within: tuple[str, ...] = ()) -> str | None:
+    """A name must be defined before its use, so every cycle shows as a record's name inside that record."""
+    if isinstance(type, str):
+        return type if type in within else None
+    members = type
+    if isinstance(type, dict):
+        within = (*within, type["name"]) if "fields" in type else within
+        members = [type[key] for key in ("items", "values") if key in type]
+        members += [field["type"] for field in type.get("fields", ())]
+    return next(filter(None, (_record_in_itself(member, within) for member in members)), None)
+
+
+def _arrow_type(type: Any, named: dict[str, Any]) -> pa.DataType:
+    if isinstance(type, str):
+        return _PRIMITIVES[type] if type in _PRIMITIVES else _arrow_type(named[type], named)
+    if isinstance(type, list):
+        members = frozenset(_arrow_type(member, named) for member in type) - {pa.null()}
+        if len(members) > 1 and members not in _WIDER:
+            raise _IrregularError
+        return _WIDER.get(members, next(iter(members), pa.null()))
+    kind, logical = type["type"], type.get("logicalType")
+    # Text and lists mean what they hold, whatever else is said of them.
+    is_known = (
+        logical in (None, "decimal", "uuid") or kind in ("string", "array") or (kind, logical) in _TIMES
+    )
+    if not is_known:
+        raise _IrregularError(logical)
+    if kind in ("record", "error"):
+        return pa.struct([(f["name"], _arrow_type(f["type"], named)) for f in type["fields"]])
+    if kind == "array":
+        return pa.list_(_arrow_type(type["items"], named))
+    if kind == "map":
+        return pa.map_(pa.string(), _arrow_type(type["values"], named))
+    if kind in ("bytes", "fixed") and logical == "decimal":
+        if type["precision"] > 76:
+            raise _IrregularError
+        decimal = pa.decimal128 if type["precision"] <= 38 else pa.decimal256
+        return decimal(type["precision"], type.get("scale", 0))
+    if (kind, logical) in _TIMES:
+        return _TIMES[kind, logical]
+    return _PRIMITIVES[{"enum": "string", "fixed": "bytes"}.get(kind, kind)]
+
+
+def _plain(type: Any, keeps_times: bool) -> Any:
+    if isinstance(type, list):
+        return [_plain(member, keeps_times) for member in type]
+    if isinstance(type, str):
+        return type
+    logical = type.get("logicalType")
+    keeps = logical == "decimal" or (keeps_times and logical != "uuid")
+    plain = {key: value for key, value in type.items() if key != "logicalType" or keeps}
+    plain |= {key: _plain(type[key], keeps_times) for key in ("items", "values") if key in type}
+    if "fields" in type:
+        plain["fields"] = [
+            {"name": f["name"], "type": _plain(f["type"], keeps_times)} for f in type["fields"]
+        ]
+    return plain
