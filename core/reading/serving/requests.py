@@ -210,9 +210,9 @@ def divided(stages: Sequence[Stage]) -> tuple[dict[str, Route], list[Stage]]:
         is_plain = is_flat and feature.type in _PLAIN and "/" not in feature.source
         if is_plain and not is_among(feature.name, needed):
             changes = [each.changes[feature.name].one for each in encodings if feature.name in each.keys]
-            changes.append(_PLAIN[final.get(feature.name, feature).type][1])
+            store = _PLAIN[final.get(feature.name, feature).type][1]
             alone, read = _for(reading, [feature]), _as_float32 if is_narrow(feature) else None
-            routes[feature.name] = Route(feature, alone, _PLAIN[feature.type][0], changes, read)
+            routes[feature.name] = Route(feature, alone, _PLAIN[feature.type][0], [*changes, store], read)
     if final.keys() <= routes.keys():
         return routes, []
     rest = tuple(feature for feature in source.features if feature.name not in routes)
