@@ -17,8 +17,7 @@ from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
 from shardwright.schema.conform.json_features import nesting_of, with_whole
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.sources.memory.given import GivenTable, is_table, take_in
-from shardwright.sources.memory.source import MemoryTable
+from shardwright.sources.memory import GivenTable, MemoryTable, is_table, take_in
 from shardwright.sources.table_options import Inputs, Location, TableOptions
 from shardwright.steps.registry import whole_columns
 

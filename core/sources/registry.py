@@ -52,7 +52,7 @@ FORMATS = {
         ),
     ),
 }
-_OF_NO_FILE = {"memory": "memory.source:MemorySource", "database": "databases.source:DatabaseSource"}
+_OF_NO_FILE = {"memory": "memory:MemorySource", "database": "databases.source:DatabaseSource"}
 
 
 @functools.cache

@@ -39,14 +39,14 @@ class DatabaseOptions(Options):
     query: str | None = option(TEXT, None, "A SELECT to read, where the input is a database.", "SQL")
 
     def engine_of(self, location: str) -> str | None:
-        """The name of its module, its dialect and its extra. None where the input is no database."""
+        """The kind of database, which names its module, its dialect and its extra. None for a file."""
         if is_server(location):
             return _SCHEMES[location.partition("://")[0]]
         is_named_so = location.endswith((".sqlite", ".sqlite3", ".db")) and os.path.isfile(location)
         return "sqlite" if self.table or self.query or is_named_so else None
 
     def check(self, location: str) -> None:
-        """All that can be refused with no connection."""
+        """Refuse all that can be refused with no connection."""
         if not (engine := self.engine_of(location)):
             return
         if self.table and self.query:

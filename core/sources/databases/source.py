@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import Protocol, cast
 
 from shardwright.base.notices import Notices
-from shardwright.errors import UsageError
+from shardwright.errors import missing_extra
 from shardwright.runtime.spill import spill_beside
 from shardwright.sources.databases import sql
 from shardwright.sources.databases.held import HeldRows
@@ -40,7 +40,7 @@ def read_database(
     try:
         module = importlib.import_module(f"shardwright.sources.databases.{engine}")
     except ImportError as error:
-        raise UsageError(f"{location} needs a driver: pip install 'shardwright[{engine}]'") from error
+        raise missing_extra(location, engine, error) from error
     query = options.query and sql.single_select(options.query, engine)
     if options.limit and options.is_unordered(location):
         notices.add("With no ORDER BY, the database chooses which rows --limit reads.")

@@ -39,7 +39,7 @@ def _outermost(query: str, dialect: str) -> str:
 
 
 def single_select(query: str, dialect: str) -> str:
-    """Without the semicolons and comments at its end, so that it can stand within another."""
+    """The query without final semicolons and comments, so that it can stand within another."""
     query = query[: max((token.end() for token in _tokens(query, dialect) if token[0] != ";"), default=0)]
     words = _outermost(query, dialect)
     is_chained = dialect == "snowflake" and " ->> " in words

@@ -66,10 +66,8 @@ class TfRecordSource(Source):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         if compression_of(file):
             return [Chunk(file, "tfrecord", 0, 2**63 - 1, _TfRecordLayout(True))]
-        return [
-            Chunk(file, "tfrecord", *part, _TfRecordLayout(False))
-            for part in reading.byte_ranges(0, file.size)
-        ]
+        ranges = reading.byte_ranges(0, file.size)
+        return [Chunk(file, "tfrecord", start, end, _TfRecordLayout(False)) for start, end in ranges]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _TfRecordSurvey:
         begin = chunk.start and likely_start(chunk.file, chunk.start, chunk.end)
@@ -106,7 +104,7 @@ class TfRecordSource(Source):
 
 
 def _frames(chunk: Chunk, at: int, most: int | None) -> Iterator[Frames]:
-    """Those from byte `at` on that start in the chunk. What follows them is not judged."""
+    """The records from byte `at` on that start in the chunk. What follows them is not checked."""
     left = 2**63 if most is None else most
     if at >= chunk.end or not left:
         return
@@ -176,7 +174,7 @@ def _of_mixed_kinds(records: Payloads, key: str, held: Holdings) -> pa.Array:
 
 
 def compression_of(file: InputFile) -> str | None:
-    """A sound header comes first, since a record's length may look like the start of a gzip file."""
+    """A valid header is looked for first, since a record's length may look like the start of a gzip file."""
     with closing(FileRange(file)) as stream:
         head = stream.read(HEADER_BYTES) or b""
     if not head or (len(head) == HEADER_BYTES and checked_length(head) is not None):
@@ -212,7 +210,7 @@ def likely_start(file: InputFile, start: int, end: int) -> int | None:
 
 
 def sound_frames(pieces: Iterable[bytes]) -> Iterator[Frames]:
-    """All that come before the first damaged one, at which `BrokenStreamError` is raised."""
+    """The records before the first damaged one, at which `BrokenStreamError` is raised."""
     for frames in scan_frames(pieces, check_payloads=True):
         if frames.damaged:
             yield first_frames(frames, frames.damaged[0])

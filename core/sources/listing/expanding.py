@@ -76,7 +76,7 @@ class InputExpander:
 
     def files(self, location: str) -> list[InputFile]:
         if location.startswith(IN_MEMORY):
-            from shardwright.sources.memory.source import table_at
+            from shardwright.sources.memory import table_at
 
             return [table_at(location).file()]
         store = storage.store_for(location)
@@ -155,8 +155,8 @@ class InputExpander:
             patterns = (f"{location.replace('**/', '')}{below}" for below in ("", "/*"))
             asked = re.compile("|".join(map(fnmatch.translate, patterns)))
             refuse_broken_sets(_by_url(plain), lambda url: location == root or bool(asked.match(url)))
-        found = [*((each, None) for each in plain), *(pair for f in saved for pair in saved_files(f, seen))]
-        files = [_input_file(each, root, split) for each, split in found]
+        files = [_input_file(found, root) for found in plain]
+        files += [_input_file(found, root, split) for f in saved for found, split in saved_files(f, seen)]
         for folder, table in sorted(tables.items()):
             if outer := outermost(tables, folder):
                 why = f"a table in the folder of {outer.what}, so it is left out."
@@ -209,8 +209,9 @@ class InputExpander:
     def _data_files(
         self, location: str, root: str, matches: Matches, tables: Mapping[str, FoundTable], saved: set[str]
     ) -> Iterator[Stat]:
+        """The files that hold rows, outside the `tables` and the folders that Hugging Face `saved`."""
         matched, within = _by_url(matches.files), _by_url(matches.within)
-        datasets, opened = _datasets_among(within), _datasets_among(matched)
+        datasets, globbed_datasets = _datasets_among(within), _datasets_among(matched)
         seen = (within | matched).items()
         listed = {url: each for url, each in seen if not (self._is_ours(url) or outermost(tables, url))}
         _refuse_uncommitted(root, listed.values())
@@ -235,7 +236,7 @@ class InputExpander:
                 self._left_out[location] = min(holders)
                 kind = "Shardwright" if storage.join(min(holders), MANIFEST) in within else "TFDS"
                 why = f"part of a {kind} dataset, so it is left out. Name its folder to read it."
-            elif name.endswith(_METADATA) and not opened.isdisjoint(folders_above(url)):
+            elif name.endswith(_METADATA) and not globbed_datasets.isdisjoint(folders_above(url)):
                 why = "a dataset's metadata, so it is left out. Name the folder to keep its splits and types."
             elif not is_chosen and _NOT_A_TABLE.fullmatch(name):
                 why = "not a table by its name, so it is left out."

@@ -24,7 +24,7 @@ def in_order(url: str) -> tuple[str, str]:
 
 
 def splits_by_name(root: str, urls: Collection[str], by_partition: bool = True) -> dict[str, str]:
-    """The split of each file, or of none. The URL of a folder that stands for its files ends with /."""
+    """A split for every file, or for none. The URL of a folder that stands for its files ends with /."""
     shared = os.path.commonprefix(list(urls))  # noqa: RUF071, since names too may start alike.
     start = max(len(shared.rstrip(string.ascii_letters + string.digits)), len(root) + 1)
     found = {url: _split_and_rest(url[start:], "=" in url[:start].rpartition("/")[2]) for url in urls}

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardwright import DataError, UsageError
-from shardwright.sources.memory import source as memory
+from shardwright.sources import memory
 from tests.support.formats import read, varied_table
 
 

@@ -42,7 +42,7 @@ class _LeafSizes(NamedTuple):
 def read_batches(
     parquet: ParquetFile, groups: Sequence[int], leaves: Leaves, budget: int
 ) -> Iterator[pa.RecordBatch | pa.Table]:
-    """Each takes a few times `budget`, with its dictionaries not decoded."""
+    """Each batch takes at most a few times `budget` bytes, with its dictionaries not decoded."""
     described = [parquet.footer.row_group(index) for index in groups]
     rows = sum(group.num_rows for group in described)
     if not (rows and leaves):

@@ -1,1 +1,0 @@
-"""Tables that the calling process holds, such as DataFrames."""
