@@ -15,7 +15,7 @@ from shardwright.schema.cells.table import (
     AS_TEXT,
     NULL,
     CellTable,
-    Converted,
+    ConvertedCells,
     Tallies,
     unwrap,
 )
@@ -28,7 +28,7 @@ def replace_kernel(patch) -> None:
     patch.setattr(Tallies, "add", tally)
 
 
-def convert(table: CellTable, columns, kinds, style: CellStyle) -> list[Converted]:
+def convert(table: CellTable, columns, kinds, style: CellStyle) -> list[ConvertedCells]:
     return [_converted(table, *pair, style) for pair in zip(columns, kinds, strict=True)]
 
 
@@ -60,10 +60,10 @@ def _inside(cell: bytes, quote: str, trim: bool) -> tuple[bytes, bytes]:
     return inner.rstrip(b" ")[1:-1], opening
 
 
-def _converted(table: CellTable, column: int, kind: int, style: CellStyle) -> Converted:
+def _converted(table: CellTable, column: int, kind: int, style: CellStyle) -> ConvertedCells:
     if kind == AS_TEXT:
         texts = pa.array([cell or None for cell in _cells(table, column, as_text=True)], pa.binary())
-        return Converted(texts.view(pa.string()), [], False)
+        return ConvertedCells(texts.view(pa.string()), [], False)
     values: list[float | None] = []
     failed, had_markers = [], False
     for row, padded in enumerate(_cells(table, column)):
@@ -76,7 +76,7 @@ def _converted(table: CellTable, column: int, kind: int, style: CellStyle) -> Co
             elif value is None:
                 failed.append(row)
         values.append(value)
-    return Converted(pa.array(values, _TYPES[kind]), failed, had_markers)
+    return ConvertedCells(pa.array(values, _TYPES[kind]), failed, had_markers)
 
 
 def _add(packed: bytearray, offset: int, cells: list[bytes], style: CellStyle) -> None:

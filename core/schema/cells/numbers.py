@@ -42,7 +42,7 @@ _GROUPED = {
 }
 
 
-def marks_of(style: CellStyle) -> tuple[int, int]:
+def separators_of(style: CellStyle) -> tuple[int, int]:
     """The decimal and thousands separators as the kernel takes them."""
     return ord(style.decimal), sum(GROUPS[separator] for separator in style.thousands)
 

@@ -28,7 +28,7 @@ _TALLY = struct.Struct(f"<QII{EXAMPLE_BYTES}s")
 Edges = npt.NDArray[np.uint32]
 
 
-class Converted(NamedTuple):
+class ConvertedCells(NamedTuple):
     values: pa.Array
     failed: Sequence[int]  # The rows whose cells are not numbers of the kind. They are null.
     had_markers: bool
@@ -59,10 +59,10 @@ class CellTable:
         edges = np.frombuffer(offsets, np.uint32)[filled.offset :] if len(filled) else np.zeros(1, np.uint32)
         return cls(data or b"", edges, len(filled), 1, delimited=False)
 
-    def convert(self, columns: Sequence[int], kinds: Sequence[int], style: CellStyle) -> list[Converted]:
+    def convert(self, columns: Sequence[int], kinds: Sequence[int], style: CellStyle) -> list[ConvertedCells]:
         """Each column as its kind. Empty cells are null. Text is not checked to be UTF-8."""
-        request, marks = self._request(columns), numbers.marks_of(style)
-        arena, places = _kernel.convert_cells(request, bytes(kinds), marks, style.markers, pa.allocate_buffer)
+        request, codes = self._request(columns), numbers.separators_of(style)
+        arena, places = _kernel.convert_cells(request, bytes(kinds), codes, style.markers, pa.allocate_buffer)
         rows, cut, converted = self.rows, arena.slice, []
         for kind, (validity, values, text, text_size, nulls, flags) in zip(kinds, places, strict=True):
             buffers = [cut(validity, values - validity) if nulls else None, cut(values, text - values)]
@@ -73,7 +73,7 @@ class CellTable:
             if flags & numbers.TEXT:
                 is_flagged = np.frombuffer(arena, np.int64, rows, values) == 1
                 failed = np.flatnonzero(is_flagged & ~present(column)).tolist()
-            converted.append(Converted(column, failed, bool(flags & numbers.MARKER)))
+            converted.append(ConvertedCells(column, failed, bool(flags & numbers.MARKER)))
         return converted
 
     def _request(self, columns: Sequence[int]) -> tuple[Any, ...]:
@@ -90,7 +90,7 @@ class Tallies:
         self._packed = bytearray(2 * _TALLY.size * len(columns))
 
     def add(self, table: CellTable) -> None:
-        first, second = map(numbers.marks_of, self._styles)
+        first, second = map(numbers.separators_of, self._styles)
         _kernel.tally_cells(table._request(self._columns), first, second, self._packed)
 
     def profiles(self) -> tuple[list[CellProfile], list[CellProfile]]:
@@ -112,18 +112,18 @@ def packed(texts: Sequence[bytes]) -> bytes:
 
 def unwrap(cell: bytes, quote: str, escape: str, trim: bool) -> bytes:
     """The value of a cell as it is written: without its padding and quotes, and with its escapes undone."""
-    inner, mark = cell.lstrip(b" ") if trim else cell, quote.encode()
-    if mark and inner.startswith(mark):
+    inner, opening = cell.lstrip(b" ") if trim else cell, quote.encode()
+    if opening and inner.startswith(opening):
         text = inner.rstrip(b" ")[1:-1]
     else:
-        text, mark = cell.strip(numbers.PADDING) if trim else cell, b""
-    literal = re.escape(mark)
+        text, opening = cell.strip(numbers.PADDING) if trim else cell, b""
+    literal = re.escape(opening)
     if escape == DUMP:
-        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if mark else b"")
+        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if opening else b"")
         return re.sub(pattern, lambda pair: _CONTROLS.get(pair[0], pair[0][1:]), text)
-    if mark and escape:
+    if opening and escape:
         return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
-    return text.replace(mark * 2, mark)
+    return text.replace(opening * 2, opening)
 
 
 def not_utf8(cells: pa.Array) -> Mask:

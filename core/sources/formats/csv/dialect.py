@@ -116,19 +116,18 @@ def _best_quoting(data: bytes, start: int, final: bool, delimiter: str, options:
         if unquoted.fit == 1 and not any(cell.startswith(b'"') for cell in unquoted.rows[0].cells):
             sample = unquoted
     if options.escape in ("", DUMP) or delimiter == "\\" or _doubles_quotes(sample):
-        return replace(sample, is_dump=options.escape == DUMP)
-    sample.escape = sample.grammar.escape
+        return sample
+    escape = sample.grammar.escape
     signs = weigh_backslashes(data if final else data[: data.rfind(b"\n") + 1], sample.grammar)
     if signs & STRAY or not signs & (NULLS | AT_EDGES | AT_BREAKS):
-        return sample
-    dump = replace(read(sample.grammar.quote, DUMP, trim), escape=sample.escape)
-    if _soundness(dump) < _soundness(sample):
-        return replace(sample, is_dump=False)
+        return replace(sample, plain_escape=escape)
+    dump = read(sample.grammar.quote, DUMP, trim)
+    if _soundness(dump) != _soundness(sample):
+        return max(sample, dump, key=_soundness)
     # What escapes only quotes, as Spark does, would have doubled a backslash before a line break.
-    breaks = (weigh_backslashes(row.text, row.grammar) & AT_BREAKS for row in sample.rows)
-    if _soundness(dump) > _soundness(sample) or (sample.escape and any(breaks)):
-        return replace(dump, is_dump=True)
-    return dump if signs & NULLS else sample
+    if escape and any(weigh_backslashes(row.text, row.grammar) & AT_BREAKS for row in sample.rows):
+        return dump
+    return replace(dump if signs & NULLS else sample, plain_escape=escape)
 
 
 def _soundness(sample: Sample) -> tuple[int, int, float]:

@@ -196,7 +196,8 @@ class _FirstRows:
         if len(names) == 1 and (other := self._other_delimiter(names[0], present)):
             yield f"read as one column. If its cells are parted by {other!r}, say so with --delimiter."
         rows = [row.values for row in self.rows[present:][:10] if len(row.cells) == len(names)]
-        for place, cells in enumerate(zip(*rows, strict=True) if self.infers_numbers else ()):
+        has_signs = any(re.search(rb"[$%(\xc2\xe2]|-(?!\d)", row.text) for row in self.rows[:11])  # Few do.
+        for place, cells in enumerate(zip(*rows, strict=True) if has_signs and self.infers_numbers else ()):
             others = (_decoded(cell) for cell in cells if cell and not cell.isdigit() and not is_number(cell))
             if _MONEY.fullmatch(next(others, "")) and all(map(_MONEY.fullmatch, others)):
                 yield (

@@ -31,9 +31,8 @@ class Sample:
     titles: int = 0  # How many records above the header were left out.
     rules: list[Record] = field(default_factory=list)  # Lines of dashes, which are not among the rows.
     extra_headers: list[Record] = field(default_factory=list)  # Nor are the further rows of --header-rows.
-    # Whether the file is a dump, or None where only the backslashes of the whole file can tell.
-    is_dump: bool | None = None
-    escape: str = ""  # For where it is no dump.
+    # Where only the whole file can tell whether it is a dump: the grammar's escape if it is none.
+    plain_escape: str | None = None
 
     @property
     def flaws(self) -> int:

@@ -42,8 +42,7 @@ class CsvLayout(TextLayout, PickledOnce):
 
     header: Header
     labelled_first: bytes = b""  # The first row, if its label is that of a total.
-    is_dump: bool | None = None  # None where only the whole file can tell.
-    plain_escape: str = ""  # The grammar's escape, if the file turns out to be no dump.
+    plain_escape: str | None = None  # As the sample has it, until it is known whether the file is a dump.
     # Known once the file is surveyed:
     names: dict[int, str] = field(default_factory=dict, hash=False)
     style: CellStyle = field(default_factory=CellStyle)
@@ -67,8 +66,7 @@ class CsvSource(TextSource):
             doubts_quotes=options.quote is None and bool(grammar.quote) and width > 1,
             labelled_first=first if LABEL.search(first) else b"",
             nulls=options.escape != "",
-            is_dump=sample.is_dump,
-            plain_escape=sample.escape,
+            plain_escape=sample.plain_escape,
             header=header,
         ).chunks(file, "csv", reading)
 
@@ -108,10 +106,10 @@ class CsvSource(TextSource):
         """A file is a dump if it has \\N, and no backslash that a dump would have escaped."""
         layout: CsvLayout = surveys[0][0].layout
         chunks, whole = text_chunks.join_surveys(surveys, reading)
-        escape = DUMP if whole.backslashes & (NULLS | STRAY) == NULLS else layout.plain_escape
-        if layout.is_dump is None and escape != layout.grammar.escape:
+        escape = DUMP if whole.backslashes & (NULLS | STRAY) == NULLS else layout.plain_escape or ""
+        if layout.plain_escape is not None and escape != layout.grammar.escape:
             grammar = layout.grammar._replace(escape=escape)
-            layout = dataclasses.replace(layout, grammar=grammar, is_dump=escape == DUMP)
+            layout = dataclasses.replace(layout, grammar=grammar, plain_escape=None)
             if whole.problem or whole.backslashes & (records.AT_EDGES | records.AT_BREAKS):  # Cells may move.
                 chunks, whole = text_chunks.join_surveys(self._again(surveys, layout, reading), reading)
         return chunks, whole, layout
@@ -200,7 +198,7 @@ def _notices(layout: CsvLayout, whole: TextSurvey, renamed: list[str], options: 
         yield f"read as a database dump: \\N is missing, and backslash escapes were undone. {fix}"
     elif signs & NULLS:
         yield f"\\N was read as missing in every column. {fix}"
-    if signs & ESCAPES and not signs & STRAY and layout.is_dump is None and not escape:
+    if signs & ESCAPES and not signs & STRAY and layout.plain_escape is not None and not escape:
         yield "backslashes were kept as text. If they are a database dump's escapes, pass --escape dump."
 
 
