@@ -5,7 +5,7 @@
  */
 #include "numbers.h"
 
-enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl/native.py. */
+enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl/parse.py. */
 enum { NONE = -1, MOST_NODES = 1 << 18, OVERRUN = 4 };
 
 typedef struct {
