@@ -12,7 +12,7 @@ from shardwright.errors import DatasetError
 from shardwright.records.files import Shard, StoredFile
 from shardwright.schema.model import Encodings, Feature, Field, Meaning
 from shardwright.splits.rule import SplitRule
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 FORMAT_VERSION = 1
 # Its shards are the user's files. A release that would delete them on overwriting refuses this version.

@@ -16,7 +16,7 @@ from shardwright.steps.nodes import Effects, PerBatch
 from shardwright.steps.splitting.assign import FOR_RULES, Splitter, feature_for, values_for
 from shardwright.steps.sql.expression import SqlExpression, effects_of
 from shardwright.steps.stage import Stage
-from shardwright.table.joining import as_usual
+from shardwright.table.batches import as_usual
 from shardwright.table.rows import SPLIT_INPUT, Hidden, Rows, with_hidden
 
 _FLAG = "--split-where"

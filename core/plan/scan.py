@@ -113,7 +113,7 @@ class Scan(ByValue):
                 account.read += count
             elif rows.dropped and (number := self.nodes[self.done][-1].number) is not None:
                 account.steps[number]["rows_in"] += rows.dropped  # The regrouper thinned them out early.
-            rows = account.settle(rows)
+            rows = account.absorb(rows)
             if len(rows):
                 yield from _through(stages, rows, account)
             after_batch(count)

@@ -17,8 +17,8 @@ from shardwright.base.vectors import splitmix
 from shardwright.runtime.spill import AnySpill
 from shardwright.schema.model import Schema
 from shardwright.sources.model import Chunk
+from shardwright.table.batches import as_usual, joined, reordered
 from shardwright.table.held import HeldChunk, Piece, at_hand
-from shardwright.table.joining import as_usual, joined, reordered
 from shardwright.table.rows import Rows
 
 LOAD_BYTES = 48 << 20

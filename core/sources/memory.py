@@ -25,6 +25,7 @@ from shardwright.runtime.spill import SpillFile
 from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.model import Chunk
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, unnest
+from shardwright.table.batches import even_slices
 from shardwright.table.copying import Copier
 from shardwright.table.files import IN_MEMORY, InputFile
 from shardwright.table.logical import unknown_types
@@ -32,7 +33,6 @@ from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.retyping import in_one_table, without_dictionaries, without_views
 from shardwright.table.rows import Rows
-from shardwright.table.sizes import even_slices
 
 _ROWS_AT_ONCE = 1 << 16
 _MOST_DICTS = 4096

@@ -13,7 +13,7 @@ from shardwright.schema.conform.rows import find_column
 from shardwright.schema.model import Feature, Meaning
 from shardwright.sources.model import Reading
 from shardwright.table.arrays import Mask, decoded, present, to_mask, values_of
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from shardwright.table.rows import Rows
 
 _FIX = "Correct the one that is wrong, or rename the folder if it means something else."

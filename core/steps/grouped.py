@@ -21,8 +21,8 @@ from shardwright.steps.protocols import Regrouper
 from shardwright.steps.splitting.assign import Splitter
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists, Mask, decoded, present, values_of, without
+from shardwright.table.batches import row_bytes
 from shardwright.table.rows import Fault, Faults, Hidden, Rows
-from shardwright.table.sizes import row_bytes
 
 MOST_EVENTS = 1_000_000  # In one row.
 

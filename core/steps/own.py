@@ -20,7 +20,7 @@ from shardwright.steps.patterns import is_picked
 from shardwright.steps.protocols import Fitter, Regrouper, Step, name_of
 from shardwright.steps.splitting.families import PARENT, with_families
 from shardwright.table.arrays import decoded
-from shardwright.table.joining import as_usual
+from shardwright.table.batches import are_equal
 from shardwright.table.rows import Rows, with_hidden
 
 
@@ -147,7 +147,7 @@ class _Checked(Step):
             if (parents := made.hidden.get(PARENT)) is not None:
                 for name, refusal in self.context.keeps_columns.items():
                     before, after = rows.columns[name].take(parents), made.columns.get(name)
-                    if after is not None and not _are_equal(before, after):
+                    if after is not None and not are_equal(before, after):
                         raise UsageError(refusal)
             yield with_families(made, rows, self.context.schema)
 
@@ -156,12 +156,6 @@ class _Checked(Step):
 
     def files(self) -> Mapping[str, bytes]:
         return dict(_call(self.given, "files"))
-
-
-def _are_equal(before: pa.Array, after: pa.Array) -> bool:
-    """Arrow takes no NaN as equal to itself, so where it finds a difference their text decides."""
-    before, after = as_usual(before), as_usual(after)
-    return bool(before.equals(after)) or repr(before.to_pylist()) == repr(after.to_pylist())
 
 
 @dataclass(frozen=True)

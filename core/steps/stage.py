@@ -76,7 +76,7 @@ class Stage:
         for made in cast(Step, self.operator).apply(rows):
             accounted += made.input_rows
             last = _last_of(made)
-            made = account.settle(made)
+            made = account.absorb(made)
             if self.number is not None:
                 counts["rows_out"] += len(made)
             if len(made):

@@ -29,7 +29,7 @@ class Account:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"after_piece": None}
 
-    def settle(self, rows: Rows) -> Rows:
+    def absorb(self, rows: Rows) -> Rows:
         """Moves the batch's rejected, dropped and added rows to this account."""
         if rows.notices is self.notices and not (rows.rejected or rows.dropped or rows.added):
             return rows

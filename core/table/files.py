@@ -1,4 +1,4 @@
-"""A file that rows are read from."""
+"""A file that rows are read from, and how its cells of text are to be read."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,3 +45,13 @@ class InputFile:
     def is_shard(self) -> bool:
         """Whether it belongs to a dataset, and has the split that it has there."""
         return self.table is not None and self.table.partition == self.split
+
+
+@dataclass(frozen=True)
+class CellStyle:
+    """How a file writes its values. `CellStyle()` is the plain style."""
+
+    decimal: str = "."
+    thousands: str = ""  # Every mark that may group digits.
+    markers: bool = True  # Whether NA and the like are missing in a column that is not text.
+    separator: str | None = None  # Between a list's values, for features that name none.

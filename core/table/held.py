@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from shardwright.runtime.spill import AnySpill, StagedSpill, read_together
-from shardwright.table.joining import joined
+from shardwright.table.batches import joined
 from shardwright.table.rows import Hidden, Rows
 
 _OWN_ARRAYS = ("numbers", "lines", "parts", "groups")

@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,7 @@ from shardwright.base.vectors import Integers, Keys
 from shardwright.errors import DataError
 from shardwright.storage.reads import Reads
 from shardwright.table.arrays import Mask, to_mask
-
-if TYPE_CHECKING:
-    from shardwright.table.cell_style import CellStyle
-    from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 
 # A row's id has its number in the low bits, and above them the index of its file among all the files of
 # the job. A second table numbers its files after those of the first, so ids never collide.

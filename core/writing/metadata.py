@@ -37,7 +37,7 @@ from shardwright.steps.fitted.tokens import forget_loaded
 from shardwright.steps.splitting.assign import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from shardwright.writing.bounds import check_unknown
 from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally, join_rejects

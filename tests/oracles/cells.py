@@ -19,7 +19,7 @@ from shardwright.schema.cells.table import (
     Tallies,
     unwrap,
 )
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from tests.oracles.numbers import read_number, to_int64
 
 

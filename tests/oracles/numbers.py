@@ -24,7 +24,7 @@ from shardwright.schema.cells.numbers import (
     TEXT,
     WHOLE,
 )
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 _WORDS = dict.fromkeys((marker.encode() for marker in MARKERS), MARKER) | {
     b"true": BOOLEAN,

@@ -180,7 +180,7 @@ class _EventsFn(ScanFn):
             nonlocal seen
             for rows in batches:
                 made = matcher.events_in(rows)
-                self.log.account.settle(rows.reject(strays(rows, matcher.theirs.time, made.hidden[TIME])))
+                self.log.account.absorb(rows.reject(strays(rows, matcher.theirs.time, made.hidden[TIME])))
                 key = seen.their_key or _a_key(matcher.theirs, rows, made)
                 seen = seen.merge(_Seen(latest=pc.max(made.hidden[TIME]).as_py(), their_key=key))
                 yield from filter(len, [matchable(made)])

@@ -136,7 +136,7 @@ class _Stages:
     def _run(self, rows: Rows) -> list[Rows]:
         account = Account()
         rows.file = InputFile(storage.join(self.file_root, "input"), 0, "") if self.file_root else None
-        batches = [account.settle(rows)]
+        batches = [account.absorb(rows)]
         for stage in self.stages:
             if isinstance(stage.operator, Fetch) and not self.file_root:
                 _refuse_paths(batches, stage.schema)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from shardwright.base.notices import Notices
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 # What a cell can be. The first four say which separator groups its thousands.
 BY_POINT, BY_COMMA, BY_SPACE, BY_APOSTROPHE = 1, 2, 4, 8

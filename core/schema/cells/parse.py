@@ -19,7 +19,7 @@ from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable, Tall
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
 from shardwright.table.arrays import Lists, Mask, present, to_mask, typed_as, unnest, without
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from shardwright.table.rows import Fault, Faults
 
 NUMBER_KINDS = {"int64": AS_INT64, "float32": AS_FLOAT64, "float64": AS_FLOAT64}

@@ -15,7 +15,7 @@ from shardwright import _kernel
 from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import EXAMPLE_BYTES, CellProfile
 from shardwright.table.arrays import Mask, present
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 AS_TEXT, AS_INT64, AS_FLOAT64 = range(3)
 DUMP = "dump"  # In place of an escape character: a backslash that escapes anything, also outside quotes.

@@ -12,7 +12,7 @@ from shardwright.schema.cells.times import NANOSECONDS, read_times
 from shardwright.schema.conform.casts import faults_at, without_nan
 from shardwright.schema.model import TEMPORAL, Feature, Meaning
 from shardwright.table.arrays import Mask, decoded, present, without
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from shardwright.table.rows import Faults
 
 _UNCLEAR = "day and month could be either way round"

@@ -16,8 +16,8 @@ from shardwright.schema.conform.stored import rounding_notice
 from shardwright.schema.model import TEMPORAL, Feature
 from shardwright.table import arrays
 from shardwright.table.arrays import ARROW_TYPES, Mask, kind_of, to_mask, values_of, without
-from shardwright.table.cell_style import CellStyle
-from shardwright.table.intervals import INTERVAL, pack_intervals, parts_of
+from shardwright.table.files import CellStyle
+from shardwright.table.logical import INTERVAL, pack_intervals, parts_of
 from shardwright.table.rows import Fault, Faults
 
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1, "day": 86_400 * 10**6}

@@ -15,7 +15,7 @@ from shardwright.schema.conform.casts import cast_scalars, faults_at, parse_text
 from shardwright.schema.model import FETCHED, Feature
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, kind_of, present, typed_as, unnest
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.rows import Fault, Faults
 

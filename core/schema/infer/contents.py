@@ -20,7 +20,7 @@ from shardwright.schema.cells.numbers import ALL_TEXT, FRACTION, INEXACT, INFINI
 from shardwright.schema.conform.casts import without_nan
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, members, scalar_type
-from shardwright.table.intervals import INTERVAL
+from shardwright.table.logical import INTERVAL
 
 _LAST_EXACT_WHOLE = 2**24  # Of float32.
 

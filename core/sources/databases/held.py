@@ -26,8 +26,7 @@ from shardwright.sources.formats.arrow import ArrowSource
 from shardwright.sources.formats.batches import BATCH_BYTES, FileOutline, Part, profile_of, wanted_of
 from shardwright.sources.model import Chunk
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, to_mask, unnest
-from shardwright.table.cell_style import CellStyle
-from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.nested.nesting import Nesting

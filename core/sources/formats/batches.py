@@ -28,6 +28,7 @@ from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.arrays import scalar_type
+from shardwright.table.batches import even_slices
 from shardwright.table.files import InputFile
 from shardwright.table.logical import unknown_type, unknown_types
 from shardwright.table.nested.flatten import flatten_batch
@@ -37,7 +38,6 @@ from shardwright.table.nested.nesting import Nesting
 from shardwright.table.pandas_index import PandasIndex
 from shardwright.table.retyping import Batch, in_one_table, text_as_bytes, without_views
 from shardwright.table.rows import Rows
-from shardwright.table.sizes import even_slices
 
 BATCH_BYTES = 8 << 20
 

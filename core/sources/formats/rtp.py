@@ -25,8 +25,7 @@ from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.sources.options import spell
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import present, to_mask
-from shardwright.table.cell_style import CellStyle
-from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import Fault, Faults, Rows
 
 _LINES_FOR_WIDTH = 11

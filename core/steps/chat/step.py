@@ -26,8 +26,8 @@ from shardwright.steps.text.tokenize import TokenizerStep
 from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located, needing
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists
+from shardwright.table.batches import even_slices
 from shardwright.table.rows import Fault, Faults, Rows
-from shardwright.table.sizes import even_slices
 
 try:
     from shardwright.steps.chat.answers import UnprovedError

@@ -23,8 +23,8 @@ from shardwright.steps.keys import key_at
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
 from shardwright.table.arrays import Mask, present, to_mask, values_of
+from shardwright.table.batches import as_usual
 from shardwright.table.files import InputFile
-from shardwright.table.joining import as_usual
 from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Hidden, Rows, with_hidden
 
 # The purposes of a row's key and times: to look others up, and to be looked up, if that is by others.

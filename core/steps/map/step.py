@@ -23,7 +23,7 @@ from shardwright.steps.map.text import check_text_kept
 from shardwright.steps.protocols import Step
 from shardwright.steps.splitting.families import PARENT, with_families
 from shardwright.table.arrays import decoded, present, value_types
-from shardwright.table.joining import are_equal, as_usual
+from shardwright.table.batches import are_equal, as_usual
 from shardwright.table.rows import Rows, with_hidden
 
 # Slices depend on neither time nor workers, since the order of a map's columns may depend on them.

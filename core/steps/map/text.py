@@ -16,7 +16,7 @@ from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.stage import Conform
 from shardwright.table.arrays import Mask, kind_of, present, to_mask
-from shardwright.table.joining import as_usual
+from shardwright.table.batches import as_usual
 from shardwright.table.rows import Rows
 
 _EXACT_TYPES = {"string", "bytes", "label", "int64"}  # These tell apart cells that are one float.

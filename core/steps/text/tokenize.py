@@ -21,8 +21,8 @@ from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, located, tokenizer_of
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import LIST_TYPES, Lists, decoded, present, unnest
+from shardwright.table.batches import even_slices
 from shardwright.table.rows import Fault, Faults, Rows
-from shardwright.table.sizes import even_slices
 
 _BATCH_BYTES = 2 << 20  # Of text. A tokenizer may take a hundred times as much to work on it.
 _TOKEN = Kind(

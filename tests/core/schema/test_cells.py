@@ -10,7 +10,7 @@ from shardwright.errors import UsageError
 from shardwright.schema.cells.numbers import CellProfile
 from shardwright.schema.cells.parse import parse_cells, profile_cells
 from shardwright.schema.model import Feature
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 
 def profile(cells):

@@ -10,7 +10,7 @@ import pytest
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.cells.parse import profile_cells
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from tests.oracles import cells as oracle
 
 STYLES = [CellStyle(), CellStyle(".", ", '"), CellStyle(",", ". '", markers=False)]

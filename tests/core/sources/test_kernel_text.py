@@ -13,7 +13,7 @@ from shardwright import _kernel
 from shardwright.schema.cells.table import AS_TEXT, DUMP
 from shardwright.sources.formats.text import records as text_records
 from shardwright.sources.formats.text.records import FAULT, Grammar, weigh_backslashes
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 from tests.oracles import text as oracle
 
 PIECES = [

@@ -16,7 +16,7 @@ from shardwright.schema.model import AUTO
 from shardwright.sources.formats.csv.sample import Sample
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions, spell
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 _OTHER = {".": ",", ",": "."}
 

@@ -28,8 +28,7 @@ from shardwright.sources.formats.text.records import ESCAPES, MALFORMED, NULLS, 
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.sources.options import ReadOptions, spell
-from shardwright.table.cell_style import CellStyle
-from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import BadRow, Fault, Rows
 
 _NO_ROW = re.compile(r" *#|//|```|\((?=\d+ rows?\b)")  # The last is how psql and sqlcmd count their rows.

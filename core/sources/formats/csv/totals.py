@@ -16,7 +16,7 @@ from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
 from shardwright.sources.formats.text.records import Grammar, records
 from shardwright.sources.model import Chunk, Reading
-from shardwright.table.cell_style import CellStyle
+from shardwright.table.files import CellStyle
 
 LABEL = re.compile(r"(?i)totaa?l|gesamt|\b(sum|summ?[ae]|somme|all|overall)\b|合计|合計|Итого".encode())
 

@@ -26,8 +26,7 @@ from shardwright.sources.formats.binary import BinaryFile, open_binary
 from shardwright.storage import is_local
 from shardwright.table.arrays import LIST_TYPES, kind_of, scalar_type, with_scalars
 from shardwright.table.files import InputFile
-from shardwright.table.intervals import unpack_intervals
-from shardwright.table.logical import EXTENSION, unknown_types
+from shardwright.table.logical import EXTENSION, unknown_types, unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
 
 _SMALL_FILE_BYTES = 256 << 10  # Read at once.

@@ -31,7 +31,7 @@ from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.steps.fitted.lineage import FOOTER_KEY
 from shardwright.table.arrays import decoded, with_scalars
 from shardwright.table.files import InputFile
-from shardwright.table.intervals import unpack_intervals
+from shardwright.table.logical import unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.nested.names import json_column
 from shardwright.table.pandas_index import PandasIndex

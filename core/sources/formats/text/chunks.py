@@ -26,8 +26,7 @@ from shardwright.sources.formats.text.stream import OVERHANG, TO_THE_END, Head, 
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import without
-from shardwright.table.cell_style import CellStyle
-from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import Fault, Faults, Rows
 
 BATCH_BYTES = 4 << 20

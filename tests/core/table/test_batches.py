@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from shardwright.table.joining import joined
+from shardwright.table.batches import joined
 from shardwright.table.rows import Rows
 
 
