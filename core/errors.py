@@ -1,4 +1,7 @@
-"""The errors that Shardwright raises on purpose. Each says where, what was found and what to try."""
+"""The errors that Shardwright raises on purpose, and the pieces that its messages are worded with.
+
+Each error says where, what was found and what to try.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -62,3 +65,15 @@ def missing_extra(user: str, extra: str, error: ImportError) -> UsageError:
         f"{user} needs the {extra!r} extra, since {error.name or 'a package'} is not installed. "
         f"In Shardwright's source folder, run: pip install '.[{extra}]'"
     )
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.95:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -64,7 +64,7 @@ class AdoptionRun(Run[Adoption]):
     def build(self, pipeline: Any) -> None:
         import apache_beam as beam
 
-        from shardwright.transforms.stages.plumbing import MergeAll, in_step
+        from shardwright.transforms.stages.plumbing import in_step, merging
         from shardwright.transforms.stages.sharing import Spread
 
         # Workers are sent the functions below with all that they refer to, which must not be this run.
@@ -100,7 +100,7 @@ class AdoptionRun(Run[Adoption]):
         _ = (
             scanned
             | "Take keys" >> beam.Map(lambda found: found[1])
-            | "Merge keys" >> MergeAll(KeySurvey)
+            | "Merge keys" >> merging(KeySurvey)
             | "Stage metadata" >> beam.Map(in_step(runtime, describe), shards)
             # So that a commit that is retried publishes the same attempt.
             | "Checkpoint" >> Spread(lambda _: 0)

@@ -6,9 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Unpack
 
 from shardwright.base.arguments import JobArguments
-from shardwright.base.options import with_option_docs
+from shardwright.base.options import name_arguments, naming_arguments, with_option_docs
 from shardwright.base.passwords import forgetting_passwords
-from shardwright.base.wording import name_arguments, naming_arguments
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.schedule import Schedule

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from shardwright import storage
 from shardwright.base.notices import Notices, log_notice
-from shardwright.base.units import counted
 from shardwright.commit.destination import differences, not_published, refuse_to_overwrite
 from shardwright.commit.folder import FolderState
 from shardwright.commit.leftovers import clear_leftovers, remove_staging, staging_in_use
@@ -18,7 +17,15 @@ from shardwright.commit.publish import check_no_rival, finish_waiting_commit
 from shardwright.commit.resuming import CheckpointFolder
 from shardwright.commit.target import Target
 from shardwright.dataset.manifest import Manifest
-from shardwright.errors import DataError, DatasetError, ShardwrightError, StorageError, UsageError, suggest
+from shardwright.errors import (
+    DataError,
+    DatasetError,
+    ShardwrightError,
+    StorageError,
+    UsageError,
+    counted,
+    suggest,
+)
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import Submission
 from shardwright.pipelines.runners.beam_start import import_beam

@@ -28,7 +28,7 @@ from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.storage.dated import Pattern
 from shardwright.writing.bounds import check_bounds, check_unknown
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.output import Output
+from shardwright.writing.shards import Output
 
 _UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
 

@@ -11,8 +11,7 @@ from apache_beam.pvalue import AsSingleton
 from shardwright import storage
 from shardwright.base.arguments import TableArguments
 from shardwright.base.notices import Notices
-from shardwright.base.options import with_option_docs
-from shardwright.base.wording import naming_arguments
+from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.errors import UsageError
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.sources.listing.files import Input, parse_inputs
@@ -22,10 +21,10 @@ from shardwright.table.files import InputFile
 from shardwright.transforms.stages.hold import HoldMappedFn
 from shardwright.transforms.stages.plumbing import (
     ARGUMENTS,
-    MergeAll,
     apart,
     in_step,
     log_notices,
+    merging,
     runtime_for,
 )
 from shardwright.transforms.stages.scanning import Scanned, Setting, place_of
@@ -95,7 +94,7 @@ class ScanInput(beam.PTransform):
             made = HoldMappedFn(self._setting, spec.max_rejects).over(Scanned(chunks, mapping), "Run the map")
             held, seen = made.main | "Sort out the map's output" >> apart(Findings)
             chunks = spread_on_a_cluster(runtime, held, "Spread the map's output", place_of)
-            mapped = AsSingleton(seen | "Merge the map's findings" >> MergeAll(Findings))
+            mapped = AsSingleton(seen | "Merge the map's findings" >> merging(Findings))
         scan = findings | "Resolve the schema" >> beam.Map(in_step(runtime, spec.scan), mapped, rows)
         size, count = spec.files.bytes, spec.files.count
         outline = Outline(runtime, spec.nodes(), (), spec.recipe, size, spec.splits, count)

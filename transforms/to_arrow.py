@@ -8,8 +8,7 @@ import apache_beam as beam
 import pyarrow as pa
 
 from shardwright.base.arguments import TableArguments
-from shardwright.base.options import with_option_docs
-from shardwright.base.wording import naming_arguments
+from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.plan.plan import plan_of
 from shardwright.plan.scan import Scan
 from shardwright.schema.arrow_fields import described_batch

@@ -29,7 +29,7 @@ from shardwright.table.rows import Rows
 from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, Collect
 from shardwright.transforms.stages.plumbing import is_batch, log_notices, refuse_windows, runtime_for
 from shardwright.transforms.table import Outline, Table, table_of
-from shardwright.writing.output import Output
+from shardwright.writing.shards import Output
 
 
 class ToTable(beam.PTransform):

@@ -7,8 +7,7 @@ import apache_beam as beam
 from shardwright import storage
 from shardwright.base.arguments import WriteArguments
 from shardwright.base.notices import log_notice
-from shardwright.base.options import with_option_docs
-from shardwright.base.wording import naming_arguments
+from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.commit.destination import refuse_to_overwrite
 from shardwright.commit.folder import FolderState
 from shardwright.errors import UsageError
@@ -18,14 +17,14 @@ from shardwright.sources.table_options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, MergeAll, runtime_for
+from shardwright.transforms.stages.plumbing import ARGUMENTS, merging, runtime_for
 from shardwright.transforms.stages.scanning import Scanned, Setting
 from shardwright.transforms.stages.store import EncodeFn, StoreBlocks
 from shardwright.transforms.table import Outline, outline_of
 from shardwright.transforms.to_table import table_of_examples
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally
+from shardwright.writing.shards import Output
 
 
 @with_option_docs(WriteOptions.declared())
@@ -113,7 +112,11 @@ class StoreTable(beam.PTransform):
         scanned, tallies = run_passes(Scanned(*table), plan, setting, self._tables, output.options)
         encoded = EncodeFn(setting).over(scanned, "Encode and sort")
         tallies = [*tallies, encoded.tally] | beam.Flatten() if tallies else encoded.tally
-        parts = {"blocks": encoded.main, "tally": tallies | "Add up" >> MergeAll(Tally), "scan": scanned.scan}
+        parts = {
+            "blocks": encoded.main,
+            "tally": tallies | "Add up" >> merging(Tally),
+            "scan": scanned.scan,
+        }
         shards = output.options.expected_shards(outline.input_bytes or 0)
         return parts | "Store" >> StoreBlocks(output, outline.runtime, shards)
 

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import inspect
+import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from decimal import Decimal
 from textwrap import fill, indent
 from typing import Any, ClassVar, Self, TypeVar
 
 from shardwright.base.passwords import without_logins
-from shardwright.errors import UsageError, suggest
+from shardwright.errors import ShardwrightError, UsageError, suggest
 
 Documented = TypeVar("Documented")
 
@@ -214,3 +216,69 @@ def with_option_docs(options: Iterable[Option]) -> Callable[[Documented], Docume
         return target
 
     return document
+
+
+OUTLINE = "outline:"  # Before the hash of an object's source and attributes.
+
+
+class Fingerprint(str):
+    """What stands for a user's code in a recipe: the text that a manifest keeps, and any doubt about it."""
+
+    doubt: str | None  # Why the code may have changed though this text has not.
+
+    def __new__(cls, text: str, doubt: str | None = None) -> Self:
+        made = super().__new__(cls, text)
+        made.doubt = doubt
+        return made
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers get the plain text, which is what a manifest can hold."""
+        return str, (str(self),)
+
+    def between(self, before: str, after: str = "") -> Self:
+        return type(self)(before + self + after, self.doubt)
+
+
+def are_same_settings(stored: Any, now: Any) -> bool:
+    """Earlier releases hashed an object in a way that is gone, so such a hash matches any outline."""
+    old, new = json.dumps(stored), json.dumps(now)
+    if OUTLINE in new and OUTLINE not in old:
+        return re.fullmatch(re.sub(f"{OUTLINE}[0-9a-f]+", "[0-9a-f]+", re.escape(new)), old) is not None
+    return old == new
+
+
+# Quoted text and paths come from the user, and a command in backticks is meant for the shell.
+_PARTS = re.compile(
+    r"""`[^`]*`|(?<!\w)'[^']*'|"[^"]*"|(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z-]*)(?![\w/])"""
+    r"""(?: (?P<value>\d+(?![\w%]|\.\d)|'[^']*'|[\d.]+%|\w+=[\w=,%]*[\w%]|none|gzip|dump|tab|tfx)(?!\w))?"""
+)
+
+
+def with_arguments(text: str, options: Iterable[Option]) -> str:
+    """Errors name flags. For a caller in Python, they are reworded to name arguments."""
+    by_flag = {option.flag[2:]: option for option in options}
+
+    def reworded(part: re.Match[str]) -> str:
+        if (option := by_flag.get(part["name"])) is None:
+            return part[0]
+        value = part["value"]
+        if option.kind is FLAG:
+            return f"`{option.name}={not part['no']}`{f' {value}' if value else ''}"
+        if value is None:
+            return f"`{option.name}`"
+        return f"`{option.name}={value if value.isdigit() or value[0] == chr(39) else repr(value)}`"
+
+    return _PARTS.sub(reworded, text)
+
+
+def name_arguments(error: ShardwrightError, options: Iterable[Option]) -> None:
+    error.args = (with_arguments(str(error), options),)
+
+
+@contextmanager
+def naming_arguments(options: Iterable[Option]) -> Iterator[None]:
+    try:
+        yield
+    except ShardwrightError as error:
+        name_arguments(error, options)
+        raise

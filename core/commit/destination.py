@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from shardwright import storage
-from shardwright.base.fingerprint import Fingerprint, are_same_settings
+from shardwright.base.options import Fingerprint, are_same_settings
 from shardwright.commit.folder import FolderState
 from shardwright.dataset.layout import INPUTS, READS
 from shardwright.dataset.manifest import Manifest

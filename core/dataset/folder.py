@@ -11,7 +11,7 @@ from typing import Any
 
 import xxhash
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import (
     PAD_VALUE_VERSION,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, excerpt
 from shardwright.example.proto import Example

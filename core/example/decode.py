@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwright import _kernel
-from shardwright.base.units import counted
-from shardwright.errors import DatasetError, excerpt
+from shardwright.errors import DatasetError, counted, excerpt
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE

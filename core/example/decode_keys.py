@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardwright import _kernel
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.errors import excerpt
 from shardwright.example.decode import BadExampleError
 from shardwright.records.payloads import Payloads

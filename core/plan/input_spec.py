@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardwright import storage
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.dataset.manifest import JobRecord

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardwright import storage
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.dataset.folder import Folder, common_schema, pad_values
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of

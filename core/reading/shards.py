@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.dataset.folder import Folder, Identities, PinnedFile
 from shardwright.errors import UsageError
 from shardwright.example.decode import BadExampleError

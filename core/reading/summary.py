@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from shardwright.base.units import counted, format_bytes
 from shardwright.dataset.folder import Folder
+from shardwright.errors import counted, format_bytes
 from shardwright.reading.agreement import describe_field
 from shardwright.reading.dataset import Dataset, folders_of
 

@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shardwright import _kernel
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.errors import DatasetError
 from shardwright.records.files import (
     DIGEST_DIGITS,

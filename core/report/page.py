@@ -13,10 +13,10 @@ from itertools import compress, count
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from shardwright.base.units import counted, format_bytes
 from shardwright.dataset import layout
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.dataset.manifest import Manifest
+from shardwright.errors import counted, format_bytes
 from shardwright.reading.dataset import Dataset, folders_of
 from shardwright.reading.plain import plain_float
 from shardwright.reading.summary import declared_types, summarize

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.units import format_bytes
 from shardwright.dataset.arrow import arrow_array
+from shardwright.errors import format_bytes
 from shardwright.example.decode import Decoder
 from shardwright.reading.dataset import Dataset, batches_of
 from shardwright.reading.shards import in_background

@@ -1,6 +1,6 @@
 """What makes a schema wrong, whatever the input."""
 
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING
 from shardwright.errors import UsageError, suggest
 from shardwright.schema.model import AUTO, TEMPORAL, TYPES, Feature, Schema
 from shardwright.table import VARIABLE

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow.compute as pc
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.spill import AnySpill
 from shardwright.shuffle import groups

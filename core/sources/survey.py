@@ -10,8 +10,7 @@ import numpy as np
 
 from shardwright import storage
 from shardwright.base.notices import Notices
-from shardwright.base.units import counted
-from shardwright.errors import DataError, ShardwrightError, UsageError
+from shardwright.errors import DataError, ShardwrightError, UsageError, counted
 from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from shardwright.base.units import counted
-from shardwright.errors import UsageError
+from shardwright.errors import UsageError, counted
 from shardwright.splits.expression import ALL, Expression, parse
 
 

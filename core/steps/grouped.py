@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.limits import MAX_RECORD_BYTES
+from shardwright.base import MAX_RECORD_BYTES
 from shardwright.base.options import NAMES, choice, integer, option
-from shardwright.base.units import counted
 from shardwright.base.vectors import Integers, Keys, order_of, splitmix
+from shardwright.errors import counted
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, ids_of, is_single

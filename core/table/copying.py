@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwright import _kernel
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING
 
 _NUMBERS = (bool, int, float, np.int64, np.float64, np.float32)
 _UNCHANGING = frozenset([type(None), str, bytes, datetime.datetime, datetime.date, *_NUMBERS])

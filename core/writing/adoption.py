@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 import shardwright
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.commit.folder import digest_of
 from shardwright.commit.publish import StagedDataset
 from shardwright.commit.target import StagedFile, Target

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 
-from shardwright.base.units import counted
 from shardwright.dataset.layout import fit_path
 from shardwright.dataset.manifest import Manifest, RowCounts
-from shardwright.errors import DataError, UsageError, suggest
+from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.model import Schema
 from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares

@@ -15,7 +15,7 @@ from shardwright.schema.model import Schema
 from shardwright.shuffle import keys
 from shardwright.shuffle.blocks import Block, Carrier
 from shardwright.shuffle.keys import KeyHistogram
-from shardwright.shuffle.sorter import Run, Sorter
+from shardwright.shuffle.merge import Run, Sorter
 from shardwright.steps.splitting.assign import Assigner
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions

@@ -39,10 +39,9 @@ from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
 from shardwright.table.files import CellStyle
 from shardwright.writing.bounds import check_unknown
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally, join_rejects
 from shardwright.writing.sharding import ShardPlan
-from shardwright.writing.shards import ShardWriter, StagedShard
+from shardwright.writing.shards import Output, ShardWriter, StagedShard
 
 
 def stage_metadata(

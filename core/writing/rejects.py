@@ -8,17 +8,16 @@ from itertools import pairwise
 from typing import Self
 
 from shardwright import storage
-from shardwright.base.units import counted
 from shardwright.commit.target import StagedFile
 from shardwright.dataset.layout import REJECTS
 from shardwright.dataset.manifest import RowCounts
-from shardwright.errors import DataError
+from shardwright.errors import DataError, counted
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.steps.splitting.assign import check_split_count
 from shardwright.table.account import Account, RowPlace
 from shardwright.table.rows import BadRow
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.output import Output
+from shardwright.writing.shards import Output
 
 _HELD_BYTES = 16 << 20
 _ID_DIGITS = 16  # Before each line of a part, in hexadecimal.

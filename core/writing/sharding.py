@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwright.base.notices import Notices
-from shardwright.base.units import counted
 from shardwright.base.vectors import Keys
-from shardwright.errors import DataError
+from shardwright.errors import DataError, counted
 from shardwright.schema.model import Schema
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.writing.bounds import check_bounds
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally, check_budget
+from shardwright.writing.shards import Output
 
 RANGES = 1024  # Enough to keep a cluster busy, and few enough that a run's share of each is not tiny.
 

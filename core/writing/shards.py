@@ -1,18 +1,37 @@
-"""Staging shards and their indexes."""
+"""A run's output, and staging its shards and their indexes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardwright import storage
-from shardwright.commit.target import StagedFile
+from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
+from shardwright.errors import UsageError
 from shardwright.records.files import Shard
 from shardwright.records.records import Records
 from shardwright.records.writer import Written, gzip_at, write_shard
 from shardwright.runtime.checkpoints import Checkpoints
-from shardwright.writing.output import Output
+from shardwright.writing.options import WriteOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Target):
+    """All that one run's writers need to know."""
+
+    options: WriteOptions
+    input_splits: tuple[str, ...] = ()
+    recipe: Mapping[str, Any] = field(default_factory=dict)  # All that decides the content, but the inputs.
+    last_good: str | None = None  # The dataset from which --max-drift measures.
+
+    def __post_init__(self) -> None:
+        if self.input_splits and (self.options.named_splits or self.options.split_column):
+            raise UsageError(
+                "Inputs written SPLIT=INPUT are split already. "
+                "Leave out --split, --split-where and --split-column."
+            )
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardwright import storage
-from shardwright.base.units import counted, format_bytes
-from shardwright.errors import DatasetError, UsageError
+from shardwright.errors import DatasetError, UsageError, counted, format_bytes
 from shardwright.launch.console import (
     json_flag,
     print_json,

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardwright.base.units import counted, format_bytes
 from shardwright.dataset.layout import REJECTS
-from shardwright.errors import InputNotReadyError, ShardwrightError
+from shardwright.errors import InputNotReadyError, ShardwrightError, counted, format_bytes
 from shardwright.launch import console
 from shardwright.launch.console import json_flag, print_json, print_line, print_notice
 from shardwright.launch.flags import WithBeamFlags, given, inputs_argument
-from shardwright.pipelines.job import ADOPT_OPTIONS, Job
+from shardwright.pipelines.job import ADOPT_OPTIONS, Job, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
 
 if TYPE_CHECKING:
@@ -54,8 +53,6 @@ def run(job_file: str, as_json: bool, **flags: Any) -> int:
     Example:
       shardwright run nightly.yaml --date 2026-03-01
     """
-    from shardwright.pipelines.job_file import read_job_file
-
     written, flagged = read_job_file(job_file), given(flags)
     replaced = {name for pair in _ALTERNATIVES if flagged.keys() & set(pair) for name in pair}
     kept = {name: value for name, value in written.items() if name not in replaced}

@@ -15,8 +15,7 @@ import apache_beam as beam
 from shardwright.base.options import Option
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.launch.console import print_error, print_json
-from shardwright.pipelines.job import Job
-from shardwright.pipelines.job_file import read_job_file
+from shardwright.pipelines.job import Job, read_job_file
 from shardwright.pipelines.lifecycle import remote_runner
 from shardwright.pipelines.schedule import Schedule
 

@@ -19,7 +19,7 @@ from shardwright.pipelines.runners.beam_start import quiet_beam
 from shardwright.pipelines.runners.failures import explain_failure
 from shardwright.pipelines.runners.package import build_package
 from shardwright.pipelines.runners.polling import cancel_and_wait, poll_until_ended, unless_stalled
-from shardwright.runtime.heartbeat import Heartbeat
+from shardwright.runtime.progress import Heartbeat
 from shardwright.runtime.runtime import Runtime
 from shardwright.storage import basename, is_local
 from shardwright.transforms.beam_private import FlagParser, new_pipeline

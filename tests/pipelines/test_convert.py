@@ -15,7 +15,7 @@ from shardwright import DataError, UsageError, _kernel
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import local
-from shardwright.shuffle import merge, sorter
+from shardwright.shuffle import merge
 from shardwright.sources import model
 from shardwright.steps import Step
 from shardwright.transforms.stages import store, survey
@@ -64,7 +64,7 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch, o
     assert as_multiset(rows_in(tmp_path / "plain")) == as_multiset(rows)
 
     monkeypatch.setattr(model, "CHUNK_BYTES", 4001)
-    monkeypatch.setattr(sorter, "RUN_BYTES", 9000)
+    monkeypatch.setattr(merge, "RUN_BYTES", 9000)
     monkeypatch.setattr(merge, "WINDOW_BYTES", 20_000)
     convert(tmp_path / "in", tmp_path / "small", workers=2, **options)
     monkeypatch.setattr(store, "MOST_SHARDS_IN_ONE_ROUND", 0)

@@ -9,7 +9,7 @@ import pytest
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.running import Conversion
 from shardwright.runtime.runtime import Runtime
-from shardwright.shuffle import merge, sorter
+from shardwright.shuffle import merge
 from shardwright.shuffle.blocks import CarriedBlock
 from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
@@ -41,7 +41,7 @@ def observe(tmp_path, monkeypatch, rows_per_file, **options):
 
         for owner, name, value in [
             (model, "CHUNK_BYTES", CHUNK),
-            (sorter, "RUN_BYTES", RUN),
+            (merge, "RUN_BYTES", RUN),
             (store, "RUN_BYTES", RUN),
             (plan, "RANGES", RANGES),
             (store, "MOST_SHARDS_IN_ONE_ROUND", RANGES),

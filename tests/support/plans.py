@@ -19,8 +19,8 @@ from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.table import outline_of
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import RejectLog
+from shardwright.writing.shards import Output
 
 
 @dataclass(eq=False)

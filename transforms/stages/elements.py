@@ -12,7 +12,7 @@ from apache_beam.pvalue import TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Duration, Timestamp
 
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING
 from shardwright.commit.target import Target
 from shardwright.errors import UsageError
 from shardwright.runtime.runtime import Runtime
@@ -24,7 +24,7 @@ from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import MergeAll, new_spill
+from shardwright.transforms.stages.plumbing import merging, new_spill
 
 EXAMPLES_ADVICE = (
     "Serialized Examples have no schema. If ToExamples made them, pass on its ExampleBatch elements as they "
@@ -111,7 +111,7 @@ class Collect(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> Any:
         hold = _CollectFn(self._seen, self._runtime, self._output)
         held = elements | "Keep" >> beam.ParDo(hold).with_outputs("seen", main="chunks")
-        return held.chunks, held.seen | "Merge" >> MergeAll(self._seen)
+        return held.chunks, held.seen | "Merge" >> merging(self._seen)
 
 
 class _CollectFn(beam.DoFn):

@@ -15,10 +15,10 @@ from shardwright.steps.nodes import Operator, Summarizer
 from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import MergeAll, apart, in_step
+from shardwright.transforms.stages.plumbing import apart, in_step, merging
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.stages.shuffle import WholeGroupsFn
-from shardwright.writing.output import Output
+from shardwright.writing.shards import Output
 
 _INPUT_BYTES_FOR_A_PART = 16 << 20  # A part that turns out too large is cut again.
 _PARTS_OF_UNKNOWN_SIZE = 16
@@ -28,7 +28,7 @@ def fit(table: Scanned, at: int, title: str, setting: Setting) -> Scanned:
     scan = AsSingleton(table.scan)
     seen = _SummarizeFn(setting, at, f"Fitting {title}").over(table, f"Summarize for {title}").main
     counts, summaries = seen | f"Sort out for {title}" >> apart(Summaries)
-    merged = summaries | f"Merge for {title}" >> MergeAll(Summaries)
+    merged = summaries | f"Merge for {title}" >> merging(Summaries)
     candidates = (
         counts
         | f"Shuffle counts for {title}" >> beam.GroupByKey()

@@ -27,7 +27,7 @@ from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import MergeAll, apart, in_step
+from shardwright.transforms.stages.plumbing import apart, in_step, merging
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
 
@@ -85,7 +85,7 @@ def look_up(
     reading = _EventsFn(their_setting, -1, f"Reading the table of {title}")
     read = reading.over(Scanned(theirs.chunks, their_scan), f"Read for {title}")
     events, measures = read.main | f"Sort out the table for {title}" >> apart(_Seen)
-    measured = AsSingleton(measures | f"Measure for {title}" >> MergeAll(_Seen))
+    measured = AsSingleton(measures | f"Measure for {title}" >> merging(_Seen))
     large, small = events | f"Route the table for {title}" >> beam.Partition(_is_small, 2, measured)
     choosing = beam.Map(_chosen, at, measured, AsIter(small), likely_size(ours, at, title), runtime.is_local)
     scan = ours.scan | f"Choose for {title}" >> choosing

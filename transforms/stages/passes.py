@@ -20,7 +20,7 @@ from shardwright.transforms.read_table import ScanInput
 from shardwright.transforms.stages.fit import fit
 from shardwright.transforms.stages.hold import hold
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
-from shardwright.transforms.stages.plumbing import MergeAll, in_step
+from shardwright.transforms.stages.plumbing import in_step, merging
 from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
 from shardwright.transforms.stages.shuffle import shuffle
 from shardwright.writing.bounds import check_bounded_features
@@ -138,7 +138,7 @@ def look_at(table: Scanned, look: TextLook | FloatLook | None, setting: Setting)
     """A pass that answers a question about the rows, and puts the answer into their schema."""
     if look is None:
         return table
-    seen = _LookFn(setting, look).over(table, look.title).main | f"{look.title}: merge" >> MergeAll(Seen)
+    seen = _LookFn(setting, look).over(table, look.title).main | f"{look.title}: merge" >> merging(Seen)
     answering = beam.Map(in_step(setting.runtime, look.answer), AsSingleton(table.scan))
     return Scanned(table.chunks, seen | f"{look.title}: answer" >> answering)
 

@@ -1,7 +1,7 @@
 """Small pieces that the transforms share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import apache_beam as beam
@@ -90,20 +90,6 @@ def apart(kind: type) -> beam.PTransform:
     return beam.Partition(lambda element, _: int(isinstance(element, kind)), 2)
 
 
-class MergeAll(beam.PTransform):
+def merging(empty: Callable[[], Any]) -> beam.PTransform:
     """Combines values that have a `merge` method into one."""
-
-    def __init__(self, empty: Callable[[], Any]) -> None:
-        super().__init__()
-        self._empty = empty
-
-    def expand(self, values: beam.PCollection) -> beam.PCollection:
-        empty = self._empty
-
-        def merge(many: Iterable[Any]) -> Any:
-            merged = empty()
-            for each in many:
-                merged = merged.merge(each)
-            return merged
-
-        return values | beam.CombineGlobally(merge)
+    return beam.CombineGlobally(lambda many: functools.reduce(lambda a, b: a.merge(b), many, empty()))

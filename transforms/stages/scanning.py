@@ -32,8 +32,8 @@ from shardwright.table.rows import ROW_BITS, Rows
 from shardwright.transforms.beam_private import leave_random_to_users
 from shardwright.transforms.stages.plumbing import count, log_notices, new_spill
 from shardwright.transforms.stages.sharing import Share
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import RejectLog, Tally
+from shardwright.writing.shards import Output
 
 _SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
 

@@ -18,8 +18,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import Block, Carrier, InShuffle, carrying
-from shardwright.shuffle.merge import Merger
-from shardwright.shuffle.sorter import RUN_BYTES, Sorter
+from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import count, in_step, new_spill
 from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
@@ -28,10 +27,9 @@ from shardwright.writing.bounds import check_chosen_splits
 from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS
-from shardwright.writing.output import Output
 from shardwright.writing.rejects import Tally
 from shardwright.writing.sharding import ShardPlan, plan_shards
-from shardwright.writing.shards import ShardWriter, StagedShard, stage_shard
+from shardwright.writing.shards import Output, ShardWriter, StagedShard, stage_shard
 
 # With more shards than this, a run's share of one shard is so small that two rounds cost less than one.
 MOST_SHARDS_IN_ONE_ROUND = 1024

@@ -15,7 +15,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
 from shardwright.table.files import InputFile
-from shardwright.transforms.stages.plumbing import MergeAll, in_step
+from shardwright.transforms.stages.plumbing import in_step, merging
 from shardwright.transforms.stages.scanning import place_of
 from shardwright.transforms.stages.sharing import Share, spread_on_a_cluster
 
@@ -50,7 +50,7 @@ class SurveyFiles(beam.PTransform):
         surveyed = grouped | "Combine surveys" >> combining.with_outputs("findings", main="chunks")
         return (
             spread_on_a_cluster(runtime, surveyed.chunks, "Spread surveyed chunks", place_of),
-            surveyed.findings | "Merge findings" >> MergeAll(Findings),
+            surveyed.findings | "Merge findings" >> merging(Findings),
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.shards import Shards

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.cached import lazy
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING, lazy
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.parse import Converted

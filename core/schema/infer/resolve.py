@@ -6,10 +6,9 @@ import functools
 import operator
 from dataclasses import dataclass
 
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
-from shardwright.base.units import counted
-from shardwright.errors import DataError, UsageError, suggest
+from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile

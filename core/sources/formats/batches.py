@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
 from shardwright.schema.arrow_fields import described_columns, with_class_names

@@ -14,8 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
-from shardwright.base.units import counted
-from shardwright.errors import UsageError, excerpt, suggest
+from shardwright.errors import UsageError, counted, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
 from shardwright.sources.formats.text import chunks
 from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource

@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from shardwright import storage
 from shardwright.base.options import TEXT, Kind, choice, option
-from shardwright.base.units import counted
 from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import chat_path
-from shardwright.errors import DataError, NoColumnError, suggest
+from shardwright.errors import DataError, NoColumnError, counted, suggest
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.chat.conversations import BadRowError, conversation_of
 from shardwright.steps.declared import REQUIRED

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import _kernel
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.base.vectors import Bytes, Integers
 from shardwright.example.decode import DecodedColumn, string_crcs
 from shardwright.steps.fitted.stored_fit import Content

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.base.vectors import Integers, order_of
 from shardwright.steps.fitted.tokens import ABSENT, TokenTable
 from shardwright.table.arrays import Lists, present

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.options import option
-from shardwright.base.units import counted
-from shardwright.errors import UsageError
+from shardwright.errors import UsageError, counted
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.comparing import shifted

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.runtime.calling import Check

@@ -22,7 +22,7 @@ from typing import Any, cast
 import cloudpickle
 import xxhash
 
-from shardwright.base.fingerprint import Fingerprint
+from shardwright.base.options import Fingerprint
 from shardwright.base.pickling import dumps_by_value
 from shardwright.errors import UsageError, suggest
 from shardwright.steps.map.outline import fingerprint_of

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardwright.base.fingerprint import OUTLINE, Fingerprint
+from shardwright.base.options import OUTLINE, Fingerprint
 from shardwright.steps.map.watch import is_library
 
 _DEEPEST = 8  # Objects may refer to each other in a circle.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.fingerprint import Fingerprint
 from shardwright.base.notices import log_notice
+from shardwright.base.options import Fingerprint
 from shardwright.errors import ShardwrightError, UsageError, excerpt
 from shardwright.runtime.calling import Caller
 from shardwright.runtime.runtime import Runtime

@@ -16,8 +16,8 @@ import pyarrow as pa
 import xxhash
 
 from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
-from shardwright.base.units import counted
 from shardwright.base.vectors import Integers, Keys, splitmix
+from shardwright.errors import counted
 from shardwright.schema.model import TYPES, Feature, Schema
 from shardwright.steps.declared import Declared
 from shardwright.steps.features import in_groups

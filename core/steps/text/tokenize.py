@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.base.options import TEXT, Kind, choice, integer, option
-from shardwright.base.units import counted
 from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import tokenizer_path
-from shardwright.errors import DataError, excerpt, suggest
+from shardwright.errors import DataError, counted, excerpt, suggest
 from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import with_features

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.limits import MAX_COLUMNS, MAX_NESTING
+from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, unnest

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.base.limits import MAX_COLUMNS, MAX_NESTING
+from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.errors import DataError, excerpt
 from shardwright.table.arrays import ARROW_TYPES, Lists, either, present
 from shardwright.table.nested.names import json_column

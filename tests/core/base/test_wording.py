@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright import UsageError
-from shardwright.base.wording import with_arguments
+from shardwright.base.options import with_arguments
 from shardwright.pipelines import backfill, convert
 from shardwright.pipelines.job import Job
 from shardwright.transforms import ReadTable, WriteDataset

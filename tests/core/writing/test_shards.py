@@ -9,8 +9,7 @@ import pytest
 from shardwright.errors import StorageError
 from shardwright.records.records import Records
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.output import Output
-from shardwright.writing.shards import ShardWriter
+from shardwright.writing.shards import Output, ShardWriter
 from tests.oracles.records import frame
 
 

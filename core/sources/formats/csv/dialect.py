@@ -4,7 +4,7 @@ import itertools
 import re
 from dataclasses import replace
 
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.errors import DataError
 from shardwright.schema.cells.table import DUMP
 from shardwright.sources.formats.csv.sample import Sample, has_escaped, take_sample

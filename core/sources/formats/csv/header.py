@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.errors import DataError, excerpt
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.csv import sample as sampling

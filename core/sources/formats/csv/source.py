@@ -12,8 +12,7 @@ import numpy as np
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import PickledOnce
-from shardwright.base.units import counted
-from shardwright.errors import DataError, excerpt
+from shardwright.errors import DataError, counted, excerpt
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.table import DUMP
 from shardwright.schema.infer.profile import Profile

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.schema.cells.numbers import number_in
 from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches

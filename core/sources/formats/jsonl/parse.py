@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.base.limits import MAX_NESTING
+from shardwright.base import MAX_NESTING
 from shardwright.base.vectors import Integers
 from shardwright.errors import excerpt
 from shardwright.table.files import InputFile

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.limits import MAX_COLUMNS
+from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError

@@ -19,7 +19,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.base.cached import lazy
+from shardwright.base import lazy
 from shardwright.schema.cells.table import DUMP, NULL, CellTable, Edges, character_code, packed, unwrap
 
 # The problems after which no row can be trusted. The first two are the scanner's own.

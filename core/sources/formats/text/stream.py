@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from shardwright.base.limits import MAX_RECORD_BYTES
+from shardwright.base import MAX_RECORD_BYTES
 from shardwright.errors import DataError
 from shardwright.sources.formats import compression
 from shardwright.sources.formats.compression import FileRange, Pieces, open_decompressed, rewritten
