@@ -69,7 +69,7 @@ class Pack(Declared):
     overlong: Literal["split", "drop", "reject"] | None = option(
         choice("split", "drop", "reject"),
         None,
-        "What becomes of a document that is longer than a row: split, or with labels and fit, reject.",
+        "What becomes of a document that is longer than a row: split, or with labels and fit, drop.",
     )
 
     def __post_init__(self) -> None:
@@ -124,7 +124,7 @@ class Pack(Declared):
         mask = next((f.name for f in others if f.name == self._mask and _is_list(f, ("int64", "bool"))), None)
         has_labels = any(each.pad_value == IGNORED for each in features)
         method = self.method or ("fit" if has_labels else "concat")
-        overlong = self.overlong or ("reject" if has_labels and method == "fit" else "split")
+        overlong = self.overlong or ("drop" if has_labels and method == "fit" else "split")
         return _Layout(features, mask, method, overlong, [each for each in others if each.name != mask])
 
 

@@ -173,7 +173,7 @@ LABELLED = {"t": [[1, 2, 3], [4, 5], [6] * 7, [7, 8]], "labels": [[1, -100, 3], 
 
 def test_labels_are_cut_with_their_tokens_and_no_document_is_split():
     table = LABELLED | {"w": [[token / 2 for token in each] for each in LABELLED["t"]]}
-    found = run_steps(table, Pack(columns=["t", "labels", "w"], length=5, overlong="drop"), shuffle=False)
+    found = run_steps(table, Pack(columns=["t", "labels", "w"], length=5), shuffle=False)
     assert found.column("t") == [[1, 2, 3, 4, 5], [7, 8, 0, 0, 0]]
     assert found.column("labels") == [[-100, -100, 3, -100, 5], [-100, 8, -100, -100, -100]]
     assert found.column("w") == [[0.5, 1, 1.5, 2, 2.5], [3.5, 4, 0, 0, 0]]
@@ -182,10 +182,10 @@ def test_labels_are_cut_with_their_tokens_and_no_document_is_split():
     assert found.account.steps[0]["rows_in"] == 4
 
 
-def test_an_overlong_document_is_rejected_unless_it_may_be_split():
+def test_an_overlong_document_may_be_split_or_rejected():
     split, rejected = (
         run_steps(LABELLED, Pack(columns=["t", "labels"], length=5, overlong=each), shuffle=False)
-        for each in ("split", None)
+        for each in ("split", "reject")
     )
     assert [-100, 6, 6, 6, 6] in split.column("labels") and split.account.steps[0]["tokens"] == 14
     assert rejected.errors == [
