@@ -1,5 +1,6 @@
 """What several folders must agree on to be read as one dataset: their fields, and what their ids mean."""
 
+import re
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any, NoReturn
@@ -34,6 +35,8 @@ def common_fields(groups: Sequence[Sequence[Folder]], keys: Collection[str] | No
         remedy = _ONE_SCHEMA if keys is None else _FEWER_COLUMNS
         raise DatasetError(f"The schemas disagree on {key!r}: {problem}. {remedy}")
 
+    # A list of lists and a weighted value declare their type under another name than their key.
+    names = {re.sub(r"/(ragged_flat_values|key)$", "", key) for key in keys or ()} | {*(keys or ())}
     seen: dict[str, tuple[Folder, Field]] = {}
     declared: dict[str, tuple[Folder, str]] = {}
     for folder in chain(*groups):
@@ -45,7 +48,7 @@ def common_fields(groups: Sequence[Sequence[Folder]], keys: Collection[str] | No
                 refuse(field.key, other, describe_field(known), folder, describe_field(field))
         for name, kind in folder.declared_types().items():
             other, known_kind = declared.setdefault(name, (folder, kind))
-            if kind != known_kind and (keys is None or name in keys):
+            if kind != known_kind and (keys is None or name in names):
                 refuse(name, other, known_kind, folder, kind)
     described = (group for group in groups if not isinstance(group[0].fields, str))
     keys_of = [(group[0], {f.key for folder in group for f in _fields_of(folder)}) for group in described]

@@ -15,11 +15,11 @@ from shardwright.reading.arguments import import_optional
 from shardwright.schema.model import Schema
 from shardwright.steps.text.segments import POSITIONS, SEGMENT_IDS
 from shardwright.steps.text.tokenizer import IGNORED
-from shardwright.table.arrays import LIST_TYPES, Lists, unnest
+from shardwright.table.arrays import Lists, unnest, with_scalars
 
 
 def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequence[object]) -> Any:
-    """`table` is read only if the cache lacks it. `identity` is all that decides its rows."""
+    """`table` is read only if the cache lacks it. `identity` is all that decides its records."""
     datasets = import_optional("datasets", "to_huggingface needs datasets. Run: pip install datasets")
     from filelock import FileLock
 
@@ -39,7 +39,8 @@ def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequen
                 feature = datasets.List(feature)
         features[images.get(name, name)] = datasets.Image() if name in images else feature
 
-    key = xxhash.xxh3_128_hexdigest(repr([shardwright.__version__, *identity, list(features)]).encode())
+    # By the names that were chosen, since packed columns lose theirs.
+    key = xxhash.xxh3_128_hexdigest(repr([shardwright.__version__, *identity, names]).encode())
     path = Path(datasets.config.HF_DATASETS_CACHE, "shardwright", key, "data.arrow")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +86,4 @@ def _as(column: pa.Array, type: pa.DataType) -> pa.Array:
 
 
 def _indices(column: pa.Array) -> pa.Array:
-    if isinstance(column.type, LIST_TYPES):
-        lists, items = unnest(column)
-        return lists.holding(_indices(items))
-    return column.indices if pa.types.is_dictionary(column.type) else column
+    return with_scalars(column, lambda items: items.indices if pa.types.is_dictionary(items.type) else items)

@@ -20,8 +20,8 @@ from shardwright.dataset.folder import common_schema, load_folder
 from shardwright.errors import DataError
 from shardwright.reading.dataset import Dataset, batches_of, folders_of
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
-from shardwright.records.frames import gunzip, scan_frames
-from shardwright.records.payloads import Payloads, Stretch
+from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
+from shardwright.records.payloads import Payloads, Stretch, record_error
 from shardwright.report.distributions import Floats, Frequencies, Numbers, Tally, capacity_for, top_values
 from shardwright.schema.model import FETCHED, TEMPORAL, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT
@@ -201,7 +201,7 @@ def check_drift(today: Shards, last_good: str, bounds: Mapping[str, float], othe
     folder = load_folder(last_good)
     earlier = Shards(
         common_schema([folder]),
-        {each.name: each.filepaths for each in folder.splits if each.num_examples},
+        {each.name: [part.filename for part in each.file_instructions] for each in folder.splits},
         folder.compression is not None,
         bool(folder.manifest and not folder.is_adopted and folder.manifest.options.get("shuffle", True)),
     )
@@ -242,10 +242,17 @@ def _sketches(shards: Shards, names: Sequence[str]) -> dict[str, Sketch]:
 
 
 def _first_records(url: str, is_gzip: bool, wanted: float) -> Iterator[Payloads]:
-    with closing(storage.store_for(url).open_ranges(url)) as file:
-        pieces = (file.read(at, at + _PIECE_BYTES) for at in range(0, file.stat.size, _PIECE_BYTES))
-        first = 0
-        for frames in scan_frames(gunzip(pieces) if is_gzip else pieces, check_payloads=False):
-            yield Payloads.of(Stretch(url, first, frames))
-            if (first := first + frames.records) >= wanted:
-                return
+    first = 0
+    try:
+        with closing(storage.store_for(url).open_ranges(url)) as file:
+            pieces = (file.read(at, at + _PIECE_BYTES) for at in range(0, file.stat.size, _PIECE_BYTES))
+            for frames in scan_frames(gunzip(pieces) if is_gzip else pieces, check_payloads=True):
+                if frames.damaged:
+                    raise record_error(url, first + frames.damaged[0], BAD_PAYLOAD)
+                yield Payloads.of(Stretch(url, first, frames))
+                if (first := first + frames.records) >= wanted:
+                    return
+    except FileNotFoundError:
+        raise record_error(url, first, "the file is missing") from None
+    except BrokenStreamError as error:
+        raise record_error(url, first, error) from None

@@ -10,6 +10,7 @@ import pytest
 
 import shardwright
 from shardwright import DatasetError, UsageError
+from shardwright.schema.model import Field
 from tests.support.datasets import EVERY_KIND, every_kind_row, flip_bit, numbered, write_dataset
 
 
@@ -69,3 +70,12 @@ def test_a_trainers_reader_needs_one_of_several_splits_named(tmp_path, tf, reade
     with pytest.raises(UsageError, match=r"Name the split.*train, test"):
         getattr(dataset, reader)()
     assert len(getattr(dataset, reader)("all")) == 7
+
+
+def test_each_choice_of_packed_columns_has_a_copy_of_its_own(tmp_path):
+    packed = {"ids": [5, 6, 7], "ids_segment_ids": [1, 1, 1], "ids_positions": [0, 1, 2]}
+    row = packed | {"labels": [-100, -100, 7]}
+    fields = [Field(key, "int64", (3,)) for key in row]
+    dataset = shardwright.load(write_dataset(tmp_path / "data", {"train": [[row]]}, fields))
+    assert dataset.to_huggingface(columns=list(packed))[0]["labels"] == [-100, 6, 7]
+    assert dataset.to_huggingface()[0]["labels"] == [-100, -100, 7]

@@ -125,6 +125,18 @@ def test_chosen_columns_must_agree(tmp_path, field, extra, message):
     assert sorted(next(mixed.training_batches("train", global_batch_size=2, columns=["id"]))["id"]) == [1, 2]
 
 
+def test_lists_of_lists_must_agree_in_their_declared_types(tmp_path):
+    fields = [*ID, *(Field(f"x/ragged_{key}", "int64", (-1,)) for key in ("flat_values", "row_lengths_0"))]
+    sources = []
+    for kind in ("date", "timestamp"):
+        schema = {"features": {"id": "int64", "x": {"type": kind, "shape": [-1, -1]}}}
+        folder = write_dataset(tmp_path / kind, {"train": numbered(1)}, fields, schema=schema)
+        sources.append((shardwright.load(folder), 1))
+    with pytest.raises(DatasetError, match=r"'x': it is date .* timestamp"):
+        mix(sources).training_batches("train", global_batch_size=2)
+    assert list(next(mix(sources).training_batches("train", global_batch_size=2, columns=["id"]))) == ["id"]
+
+
 def test_a_gap_in_one_source_gives_every_batch_its_mask(sources, tmp_path):
     gaps = shardwright.load(write_dataset(tmp_path, {"train": [[{}]]}))
     batch = next(mix([(sources[0], 3), (gaps, 1)]).training_batches("train", global_batch_size=8))

@@ -2,12 +2,15 @@
 
 import datetime
 import math
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardwright.report.drift import drift, sketches_of
+import shardwright
+from shardwright.report.drift import Shards, check_drift, drift, sketches_of
+from tests.support.datasets import flip_bit, numbered, write_dataset
 
 DAY = datetime.date(2026, 3, 1)
 
@@ -63,3 +66,20 @@ def test_a_catalogue_that_changes_among_its_rare_values_has_drifted(spelled, rep
     second[second < replaced * 2000] += 2000
     found = distance(*([spelled(n) for n in each.tolist()] for each in (first, second)))
     assert found == pytest.approx(replaced, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: flip_bit(path, path.stat().st_size - 5), "record 8 .* fails the CRC"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "record 8 .* cut short"),
+        (lambda path: path.unlink(), "record 0 .* missing"),
+    ],
+)
+def test_drift_is_not_measured_from_a_damaged_dataset(tmp_path, damage, message):
+    today, earlier = (shardwright.load(write_dataset(tmp_path / n, {"train": numbered(9)})) for n in "ab")
+    shards = Shards(today.schema, {"train": today.splits["train"].filepaths}, False, True)
+    check_drift(shards, str(tmp_path / "b"), {}, 0.5)
+    damage(Path(earlier.splits["train"].filepaths[0]))
+    with pytest.raises(shardwright.DatasetError, match=message):
+        check_drift(shards, str(tmp_path / "b"), {}, 0.5)
