@@ -1,6 +1,6 @@
 """Decoded records as Arrow arrays: each key as it is stored, or each feature with its own type again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +14,7 @@ from shardwright.schema.model import Feature, Field
 from shardwright.table.arrays import ARROW_TYPES, Lists
 from shardwright.table.logical import type_refusal
 
-_TYPES = {
-    "int64": pa.int64(),
-    "float32": pa.float32(),
-    "float64": pa.float64(),
-    "string": pa.large_string(),
-    "bytes": pa.large_binary(),
-}
+_TYPES = ARROW_TYPES | {"string": pa.large_string(), "bytes": pa.large_binary()}
 _MICROSECONDS_IN_A_DAY = 86_400 * 10**6
 _BOUNDS = {"bool": (0, 1), "date": (-(2**31), 2**31 - 1), "time": (0, _MICROSECONDS_IN_A_DAY - 1)}
 _BOUNDS["uint64"] = (0, 2**63 - 1)  # TFDS stores a larger one as the negative int64 with the same bits.
@@ -42,6 +36,12 @@ def arrow_array(field: Field, column: DecodedColumn) -> pa.Array:
     items = pa.Array.from_buffers(kind, int(column.row_offsets[-1]), [None, *buffers], 0)
     offsets = pa.py_buffer(column.row_offsets)
     return pa.Array.from_buffers(pa.large_list(kind), rows, [validity, offsets], gaps, children=[items])
+
+
+def stored_batches(fields: Sequence[Field], batches: Iterable[Payloads]) -> pa.RecordBatchReader:
+    schema, decoded = arrow_schema(fields), map(Decoder(fields).columns_of, batches)
+    arrays = (list(map(arrow_array, fields, columns)) for columns in decoded)
+    return pa.RecordBatchReader.from_batches(schema, (pa.record_batch(a, schema=schema) for a in arrays))
 
 
 def plain_features_of(feature: Feature) -> list[Feature]:

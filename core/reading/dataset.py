@@ -23,8 +23,8 @@ from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from shardwright.dataset.shards import RandomAccess, Shards
     from shardwright.reading.serving.preprocessor import Preprocessor
-    from shardwright.reading.shards import RandomAccess, Shards
     from shardwright.reading.tensors import Batch, Tensors
     from shardwright.reading.training.batches import TrainingBatches
     from shardwright.records.payloads import Payloads
@@ -162,16 +162,9 @@ class Dataset:
         self, split: Split = ALL, *, batch_size: int | None = None, columns: Columns = None
     ) -> pa.RecordBatchReader:
         """Arrow record batches, with nulls in the gaps. Iterate over them, or call `read_all()`."""
-        import pyarrow as pa
+        from shardwright.dataset.arrow import stored_batches
 
-        from shardwright.dataset.arrow import arrow_array, arrow_schema
-        from shardwright.example.decode import Decoder
-
-        fields = self._select(columns)
-        schema, decoder = arrow_schema(fields), Decoder(fields)
-        decoded = map(decoder.columns_of, self._batched(split, batch_size))
-        batches = (pa.record_batch(list(map(arrow_array, fields, each)), schema=schema) for each in decoded)
-        return pa.RecordBatchReader.from_batches(schema, batches)
+        return stored_batches(self._select(columns), self._batched(split, batch_size))
 
     def numpy_batches(
         self,
@@ -250,8 +243,8 @@ class Dataset:
 
         Items are "tensors", which stack into a batch as `numpy_batches` gives it, "rows" or "records".
         """
+        from shardwright.dataset.shards import RandomAccess
         from shardwright.example.decode import Decoder
-        from shardwright.reading.shards import RandomAccess
 
         if form not in (forms := ("tensors", "rows", "records")):
             raise UsageError(f"Unknown form {form!r}. {suggest(str(form), forms, 'forms')}")
@@ -337,7 +330,7 @@ class Dataset:
 
     @lazy
     def _shards(self) -> Shards:
-        from shardwright.reading.shards import Shards
+        from shardwright.dataset.shards import Shards
 
         return Shards(self._folders, self._check_crcs)
 
@@ -353,7 +346,7 @@ class Dataset:
         return self._info(ALL if split is None else split)
 
     def _runs(self, split: Split) -> Iterator[Payloads]:
-        from shardwright.reading.shards import in_background
+        from shardwright.dataset.shards import in_background
 
         runs = self._shards.read(self._info(split).file_instructions)
         return runs if storage.is_local(self._folders[0].url) else in_background(runs, 2)

@@ -17,7 +17,7 @@ from shardwright.errors import StorageError
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.proto import Example
 from shardwright.records import files
-from shardwright.records.files import PAGE_BYTES, TAIL_BYTES, Shard, StoredFile, read_pieces, short_digest
+from shardwright.records.files import PAGE_BYTES, Shard, StoredFile, read_pieces, short_digest
 from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
 from shardwright.records.payloads import Payloads, Stretch
 
@@ -64,7 +64,7 @@ class _FileCheck:
 
     def __init__(self, folder: Folder, url: str, stored: StoredFile | None) -> None:
         self.folder, self.url, self.faults = folder, url, list[Damage]()
-        self.is_readable, self.tail = True, b""
+        self.is_readable, self.tail = True, files.TailDigester()
         self.pieces = self._read(stored)
 
     def add(self, check: str, problem: str, record: int | None = None) -> None:
@@ -82,7 +82,7 @@ class _FileCheck:
             if stored and file.stat.size != stored.bytes:
                 self.add("size", f"it has {file.stat.size:,} bytes, and the manifest says {stored.bytes:,}")
             for piece in read_pieces(file, 0, file.stat.size, hasher):
-                self.tail = (self.tail + piece[-TAIL_BYTES:])[-TAIL_BYTES:]
+                self.tail.write(piece)
                 yield piece
         except (FileNotFoundError, StorageError) as error:
             self.is_readable = False
@@ -160,7 +160,7 @@ class _ShardCheck(_FileCheck):
             return index.faults
         pages = "".join(short_digest(data[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES))
         noted = (stored.tail, stored.index_pages, stored.unzipped_bytes)
-        found = zip(noted, (short_digest(self.tail), pages, int(offsets[-1])), strict=True)
+        found = zip(noted, (self.tail.digest(), pages, int(offsets[-1])), strict=True)
         is_misnoted = not index.faults and any(said not in (None, true) for said, true in found)
         listed, members = np.split(np.frombuffer(data, "<i8", len(data) // 8), [len(offsets)])
         if len(wrong := np.flatnonzero(listed != offsets[: len(listed)])):

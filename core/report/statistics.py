@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.dataset.arrow import arrow_array
+from shardwright.dataset.shards import in_background
 from shardwright.errors import format_bytes
 from shardwright.example.decode import Decoder
 from shardwright.reading.dataset import Dataset, batches_of
-from shardwright.reading.shards import in_background
 from shardwright.reading.summary import declared_types
 from shardwright.report import distributions
 from shardwright.report.distributions import FEW_VALUES, Difference, Distribution, Frequencies, Numbers, Tally
@@ -124,16 +124,18 @@ def _feature(field: Field, kind: str, tallies: Mapping[str, _FieldTally], larges
 def _values(field: Field, tallies: Mapping[str, _FieldTally]) -> Distribution | None:
     """The commonest values of categories and of short strings, and a histogram of all else."""
     counts = {name: tally.counts for name, tally in tallies.items() if tally.counts}
-    if (is_listed := len(counts) == len(tallies)) and field.dtype != "int64":
-        is_listed = sum(2 * each.skipped - each.total for each in counts.values()) <= 0
-    elif is_listed and not field.names:
-        is_listed = len(distributions.sum_counts([each.table() for each in counts.values()])) <= FEW_VALUES
-    if not is_listed:
+    if len(counts) < len(tallies) or not _is_listed(field, list(counts.values())):
         numbers = {name: tally.numbers for name, tally in tallies.items()}
         return distributions.histogram(numbers, whole="float" not in field.dtype)
     if top := distributions.top_values(counts, FEW_VALUES if field.dtype == "int64" else _TOP_STRINGS):
         top.values = [_shown(field, value) for value in top.values]
     return top
+
+
+def _is_listed(field: Field, counts: Sequence[Frequencies]) -> bool:
+    if field.dtype != "int64":
+        return 2 * sum(each.skipped for each in counts) <= sum(each.total for each in counts)
+    return bool(field.names) or len(distributions.sum_counts([each.table() for each in counts])) <= FEW_VALUES
 
 
 def _shown(field: Field, value: Any) -> Any:

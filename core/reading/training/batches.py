@@ -9,14 +9,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardwright.base.notices import log_notice
+from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
-from shardwright.reading.shards import in_background
 from shardwright.reading.tensors import INFINITE, UNKNOWN, Batch, Tensors, batch_dataset
-from shardwright.reading.training.plan import ALONE, Order, Position, Share, checked_position
+from shardwright.reading.training.elastic import ElasticOrder
+from shardwright.reading.training.plan import ALONE, Position, Share, checked_position
+from shardwright.reading.training.shares import ShareOrder
 
 if TYPE_CHECKING:
     from shardwright.reading.training.pytorch import TorchBatches, TorchLoader
+
+# Each has a `name`, which is a hash of all that decides it, and its last position as `epoch_end`.
+Order = ShareOrder | ElasticOrder
 
 _BATCHES_AHEAD = 2
 _say_once = functools.cache(log_notice)

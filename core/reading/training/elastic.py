@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
-from shardwright.reading.shards import in_background
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads
 
@@ -174,7 +174,7 @@ class ElasticOrder:
         stripes = _FEWEST_STRIPES << max(0, doublings)
         self._draws = DrawOrder(size, tuple(shares or [Fraction(1)]), groups=min(size, stripes))
         stripes += -stripes % self._draws.groups  # So that a stripe stays in one group.
-        loads = [share * each.record_bytes for share, each in zip(self._draws.shares, sources, strict=True)]
+        loads = [share * each.record_bytes() for share, each in zip(self._draws.shares, sources, strict=True)]
         self._stripes = [
             self._stripes_of(number, stripes, max(load / sum(loads), _LEAST_PART_OF_BUFFER))
             for number, load in enumerate(loads)
@@ -218,7 +218,7 @@ class ElasticOrder:
     def _stripes_of(self, number: int, stripes: int, part_of_buffer: Fraction) -> Stripes:
         source, plan = self.sources[number], self.plan
         drawn = source.records if self._shares else self.epoch_end * self._size
-        in_block = max(1, plan.buffer_bytes * part_of_buffer // (stripes * source.record_bytes))
+        in_block = max(1, plan.buffer_bytes * part_of_buffer // (stripes * source.record_bytes()))
         stripes = 1 if source.records <= in_block else stripes
         return Stripes.of(source.records, drawn, stripes, in_block, (plan.seed, number))
 

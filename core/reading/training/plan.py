@@ -1,19 +1,19 @@
-"""What a training reader is asked for, the records that it draws from, and what both its orders offer."""
+"""What a training reader is asked for, and the records that it draws from."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from shardwright.base import lazy
+from shardwright.dataset.shards import Shards
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
-from shardwright.reading.shards import Shards
 from shardwright.records.payloads import Payloads
 from shardwright.splits.info import BaseSplitInfo, FileInstruction, instructions_between
 from shardwright.storage import is_local
@@ -94,59 +94,32 @@ class TrainingSource:
     def read_joined(self, parts: Iterable[FileInstruction]) -> Payloads:
         return Payloads.join(list(chain(*self.read(list(parts)))))
 
-    @lazy
-    def record_bytes(self) -> int:
-        """The mean size in memory. Of gzip shards whose manifest does not tell, a few speak for all."""
-        plain, zipped, records = self._stored_sizes
-        untold = []
-        for part, size in zipped:
-            _, stored = self._shards.find(part.filename)
-            if stored and stored.unzipped_bytes is not None:
-                plain += stored.unzipped_bytes
-            else:
-                untold.append((part, size))
-        if untold:
-            sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
-            unzipped = sum(self._shards.reader(part).unzipped_bytes() for part, _ in sample)
-            plain += sum(size for _, size in untold) * unzipped // sum(size for _, size in sample)
-        return max(1, plain // max(1, records))
-
-    def record_bytes_at(self, gzip_ratio: int) -> int:
-        plain, zipped, records = self._stored_sizes
-        return max(1, (plain + gzip_ratio * sum(size for _, size in zipped)) // max(1, records))
+    def record_bytes(self, gzip_ratio: int | None = None) -> int:
+        """The mean size in memory; with `gzip_ratio`, as if that were how much gzip had shrunk the shards."""
+        plain, zipped, unzipped, records = self._sizes
+        return max(1, (plain + (gzip_ratio * zipped if gzip_ratio else unzipped)) // max(1, records))
 
     @lazy
-    def _stored_sizes(self) -> tuple[int, list[tuple[FileInstruction, int]], int]:
-        """The bytes of the plain shards, each gzip shard with its bytes, and the records of all."""
-        plain, zipped, records = 0, [], 0
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """The bytes of the plain shards, of the gzip shards and of their content, and the records of all."""
+        plain = zipped = unzipped = records = 0
+        untold: list[tuple[FileInstruction, int]] = []
         for part in self._info.file_instructions:
             folder, stored = self._shards.find(part.filename)
-            if stored or not records:  # Without a manifest, the first shard speaks for all.
-                size = stored.file.bytes if stored else self._shards.reader(part).size
-                if folder.compression:
-                    zipped.append((part, size))
-                else:
-                    plain += size
-                records += part.examples_in_shard
-        return plain, zipped, records
-
-
-class Order(Protocol):
-    plan: Batching
-    sources: Sequence[TrainingSource]
-    name: str  # A hash of all that decides the order.
-    epoch_end: int  # The last position.
-    batches_per_epoch: int
-    is_elastic: bool
-
-    def batches(self, start: Position, end_epoch: int | None) -> Iterator[tuple[Position, Payloads]]: ...
-
-    def after(self, start: Position, batches: int) -> Position: ...
-
-    def replanned(self, **changes: Any) -> Self: ...
-
-    def named(self, name: object, hosts: Sequence[Share]) -> Self:
-        """The order that a state was saved in, as one of these hosts. Raises if there is none."""
+            if records and not stored:  # Without a manifest, the first shard speaks for all.
+                continue
+            records += part.examples_in_shard
+            if stored and folder.compression:
+                zipped += stored.file.bytes
+                unzipped += stored.unzipped_bytes or 0
+                untold += [(part, stored.file.bytes)] if stored.unzipped_bytes is None else []
+            else:
+                plain += stored.file.bytes if stored else self._shards.reader(part).size
+        if untold:  # A few speak for all whose manifest does not tell.
+            sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
+            measured = sum(self._shards.reader(part).unzipped_bytes() for part, _ in sample)
+            unzipped += sum(size for _, size in untold) * measured // sum(size for _, size in sample)
+        return plain, zipped, unzipped, records
 
 
 def checked_position(state: Mapping[str, Any], last: int) -> Position:

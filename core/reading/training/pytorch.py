@@ -11,8 +11,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.tensors import Batch, Tensors
-from shardwright.reading.training.batches import Passes, TrainingBatches, check_repeatable, for_this_host
-from shardwright.reading.training.plan import ALONE, Order, Position, checked_position
+from shardwright.reading.training.batches import (
+    Order,
+    Passes,
+    TrainingBatches,
+    check_repeatable,
+    for_this_host,
+)
+from shardwright.reading.training.plan import ALONE, Position, checked_position
 
 _MOST_LOCAL_HOSTS, _MOST_WORKERS = 64, 256
 _ENDLESS = "With epochs=None the batches never end"

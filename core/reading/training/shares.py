@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
-from shardwright.reading.shards import in_background
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads, in_batches
 from shardwright.splits.expression import even_share
@@ -49,7 +49,7 @@ class ShareOrder:
         else:
             self._start, self._stop = even_share(self._start, self._stop, *plan.worker, is_equal)
         if record_bytes is None:
-            assumed, true = source.record_bytes_at(_ASSUMED_GZIP_RATIO), source.record_bytes
+            assumed, true = source.record_bytes(_ASSUMED_GZIP_RATIO), source.record_bytes()
             record_bytes = true if true > _MOST_UNDERESTIMATE * assumed else assumed
         # Small data gets small blocks, so that the shares still differ from epoch to epoch.
         share = source.records // (plan.host[1] * plan.worker[1])
@@ -84,9 +84,10 @@ class ShareOrder:
         return ShareOrder(self._source, replace(self.plan, **changes))
 
     def named(self, name: object, hosts: Sequence[Share]) -> "ShareOrder":
+        """The order that a state was saved in, as one of these hosts. Raises if there is none."""
         # A state overrides what was left to the defaults, since earlier releases had others.
         equal = self.plan.equal_batches
-        sizes = (None, self._source.record_bytes_at(_ASSUMED_GZIP_RATIO))
+        sizes = (None, self._source.record_bytes(_ASSUMED_GZIP_RATIO))
         for host, equal_batches, record_bytes in product(hosts, (equal, bool(equal)), sizes):
             plan = replace(self.plan, host=host, equal_batches=equal_batches)
             if (order := ShareOrder(self._source, plan, record_bytes)).name == name:

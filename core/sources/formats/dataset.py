@@ -11,12 +11,11 @@ import numpy as np
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
-from shardwright.dataset.folder import Folder, Identities, PinnedFile, load_folder, stored_features
+from shardwright.dataset.folder import Folder, load_folder, stored_features
 from shardwright.dataset.layout import FEATURES
+from shardwright.dataset.shards import Shards
 from shardwright.errors import DataError, UsageError
-from shardwright.records.files import Shard
 from shardwright.records.payloads import in_bounded_batches
-from shardwright.records.shard import ShardReader
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
@@ -37,9 +36,8 @@ class _Stored:
     """What a worker needs of one dataset."""
 
     folder: Folder
-    shards: dict[str, Shard | None]
+    shards: Shards
     lengths: dict[str, int]
-    identities: Identities
     features: tuple[Feature, ...]  # Each says how it is read from the columns.
     columns: dict[str, Feature]  # By the names under which they are given.
 
@@ -49,7 +47,7 @@ class DatasetSource(Source):
 
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         stored = _stored(file)
-        shard, records = stored.shards[file.url], stored.lengths[file.url]
+        (_, shard), records = stored.shards.find(file.url), stored.lengths[file.url]
         has_index = shard is not None and not stored.folder.is_sequential
         size = (shard.unzipped_bytes or file.size) if shard and has_index else 1
         count = max(1, min(records, math.ceil(size / reading.chunk_bytes)))
@@ -69,18 +67,7 @@ class DatasetSource(Source):
             for name, each in wanted.items()
         ]
         decoder = TypedDecoder(list(wanted.values()), notices)
-        reader = ShardReader(
-            functools.partial(PinnedFile, stored.folder),
-            stored.folder.url,
-            url,
-            stored.lengths[url],
-            stored.shards[url],
-            is_gzip=stored.folder.compression is not None,
-            check_crcs=True,
-            keep_index=False,
-            is_the_one=stored.identities.is_the_one,
-            sound_pages={},
-        )
+        reader = stored.shards.open(url, stored.lengths[url])
         runs = reader.read(chunk.start, chunk.end) if chunk.rows else ()
         for records in in_bounded_batches(runs, BATCH_RECORDS, BATCH_BYTES):
             columns = dict(zip(names, decoder.arrays(records), strict=True))
@@ -141,12 +128,11 @@ def _load(location: str, digest: str) -> _Stored:
         raise DataError(
             f"The dataset in {location} changed during the run. Run again once nothing writes to it."
         )
-    shards, features = folder.shards(), stored_features(folder)
+    features = stored_features(folder)
     return _Stored(
         folder,
-        shards,
+        Shards([folder], check_crcs=True),
         {url: n for each in folder.splits for url, n in zip(each.filepaths, each.shard_lengths, strict=True)},
-        Identities({url: (folder, shard) for url, shard in shards.items()}),
         tuple(map(_with_sources, features)),
         dict(pair for feature in features for pair in _columns(feature)),
     )

@@ -10,8 +10,8 @@ import pytest
 
 import shardwright
 from shardwright import DatasetError, MultiSplitInfo, UsageError, even_splits
+from shardwright.dataset import shards
 from shardwright.dataset.folder import PinnedFile
-from shardwright.reading import shards
 from shardwright.records import files
 from shardwright.records import payloads as records
 from shardwright.schema.model import Field

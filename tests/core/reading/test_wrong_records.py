@@ -8,9 +8,9 @@ import pytest
 
 import shardwright
 from shardwright import DatasetError
-from shardwright.dataset.folder import _SMALL_BYTES, PinnedFile, load_folder
+from shardwright.dataset import shards
+from shardwright.dataset.folder import PinnedFile, load_folder
 from shardwright.pipelines import convert
-from shardwright.reading import shards
 from shardwright.reading.verify import verify_folder
 from shardwright.schema.model import Field
 from tests.support.datasets import ID, edit_manifest, encode, ids, numbered, write_dataset
@@ -63,7 +63,7 @@ def faults(folder):
 
 def test_a_shard_copied_over_another_of_its_size(folder):
     first, second, _ = sorted(folder.glob("*tfrecord*"))
-    assert first.stat().st_size == second.stat().st_size > _SMALL_BYTES
+    assert first.stat().st_size == second.stat().st_size > shards._SMALL_BYTES
     assert faults(folder) == []
     shutil.copy(first, second)
     for read in [*readers(folder, EACH + 5), lambda: next(shardwright.load(folder).rows(f"train[{EACH}:]"))]:

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 
 import shardwright
+from shardwright.dataset.shards import Shards
 from shardwright.launch.cli import run
 from shardwright.reading import disjoint
-from shardwright.reading.shards import Shards
 from tests.support import tokenizers
 
 SCHEMA = {"features": {"kind": {"type": "label", "names": ["cab", "bus"]}}, "infer_others": True}

@@ -4,10 +4,10 @@ import operator
 import resource
 import weakref
 from bisect import bisect_right
-from collections import OrderedDict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any, SupportsIndex, TypeVar
@@ -15,17 +15,19 @@ from typing import Any, SupportsIndex, TypeVar
 import xxhash
 
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, Identities, PinnedFile
-from shardwright.errors import UsageError
+from shardwright.dataset.folder import Folder, PinnedFile
+from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError
-from shardwright.records.files import Shard
+from shardwright.records.files import TAIL_BYTES, ReadableFile, Shard, checksum_of, read_pieces, short_digest
 from shardwright.records.payloads import Payloads, record_error
 from shardwright.records.shard import ShardReader
 from shardwright.splits.info import BaseSplitInfo, FileInstruction
-from shardwright.storage import is_local
+from shardwright.storage import is_local, store_for
 from shardwright.storage.base import Stat
 
 T = TypeVar("T")
+_SMALL_BYTES = 256 << 10
+_TAILS_AT_ONCE = 16
 _MOST_REMOTE_SHARDS = 2048  # They hold no file, and opening one again costs requests.
 _MOST_OFFSETS_KEPT = 8_000_000  # 64 MB. Larger datasets look each one up in the file.
 # The limit on open files is the process's, so all datasets share one budget. Oldest first.
@@ -52,20 +54,8 @@ class Shards:
     def reader(self, part: FileInstruction) -> ShardReader:
         if reader := self._open.get(part.filename):
             return reader
-        folder, stored = self.find(part.filename)
         try:
-            reader = self._open[part.filename] = ShardReader(
-                partial(PinnedFile, folder),
-                folder.url,
-                part.filename,
-                part.examples_in_shard,
-                stored,
-                is_gzip=folder.compression is not None,
-                check_crcs=self._check_crcs,
-                keep_index=self._keep_indexes,
-                is_the_one=self._identities.is_the_one,
-                sound_pages=self._sound_pages,
-            )
+            reader = self._open[part.filename] = self.open(part.filename, part.examples_in_shard)
         except FileNotFoundError:
             raise record_error(part.filename, part.skip, "the file is missing") from None
         if is_local(part.filename):
@@ -73,6 +63,22 @@ class Shards:
         if len(self._open) > _MOST_REMOTE_SHARDS:
             self._open.popitem(last=False)
         return reader
+
+    def open(self, url: str, records: int) -> ShardReader:
+        """A reader that is not kept, and so closes its files with its last user."""
+        folder, stored = self.find(url)
+        return ShardReader(
+            partial(PinnedFile, folder),
+            folder.url,
+            url,
+            records,
+            stored,
+            is_gzip=folder.compression is not None,
+            check_crcs=self._check_crcs,
+            keep_index=self._keep_indexes,
+            is_the_one=self._identities.is_the_one,
+            sound_pages=self._sound_pages,
+        )
 
     def find(self, url: str) -> tuple[Folder, Shard | None]:
         if url not in self._by_url:
@@ -106,8 +112,8 @@ class Shards:
                     shards._open.pop(oldest, None)
 
     @lazy
-    def _identities(self) -> Identities:
-        return Identities(self._by_url)
+    def _identities(self) -> "_Identities":
+        return _Identities(self._by_url)
 
     @lazy
     def _by_url(self) -> dict[str, tuple[Folder, Shard | None]]:
@@ -118,6 +124,71 @@ def _most_open_shards() -> int:
     """With their indexes they take a quarter, at most, of the files that a process may open."""
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 1024 if allowed < 0 else max(1, min(allowed // 8, 1024))
+
+
+class _Identities:
+    """Tells whether a shard's file is the one that the manifest names, mostly from the digest of its tail.
+
+    Where that cannot tell it from another shard of its size, the checksum of the whole file does.
+    """
+
+    def __init__(self, shards: Mapping[str, tuple[Folder, Shard | None]]) -> None:
+        self._shards = shards
+        self._found_tails: dict[str, str | None] = {}
+        self._checksums_by_size: dict[int, dict[str | None, set[str]]] = {}
+
+    def is_the_one(self, file: ReadableFile, stored: Shard) -> bool:
+        tail = stored.tail
+        if tail and _tail_of(file) != tail:
+            return False
+        if not tail and stored.file.bytes <= _SMALL_BYTES:
+            return _has_checksum(file, stored)
+        if len(self._by_size[stored.file.bytes]) == 1:
+            return True
+        if not tail:
+            tail = self._found_tails[file.stat.url] = _tail_of(file)
+        alike = self._checksums_by_tail(stored.file.bytes).get(tail, set())
+        return alike <= {stored.file.checksum} or _has_checksum(file, stored)
+
+    @lazy
+    def _by_size(self) -> dict[int, dict[str, Shard]]:
+        found: dict[int, dict[str, Shard]] = defaultdict(dict)
+        for url, (_, shard) in self._shards.items():
+            if shard:
+                found[shard.file.bytes][url] = shard
+        return found
+
+    def _checksums_by_tail(self, size: int) -> dict[str | None, set[str]]:
+        """Shards with no digests are compared: one that was copied over another leaves two that end alike."""
+        if size not in self._checksums_by_size:
+            shards = self._by_size[size]
+            unknown = [url for url, shard in shards.items() if not (shard.tail or url in self._found_tails)]
+            with ThreadPoolExecutor(_TAILS_AT_ONCE, "shardwright-tails") as threads:
+                self._found_tails.update(zip(unknown, threads.map(_tail_at, unknown), strict=True))
+            checksums = defaultdict(set)
+            for url, shard in shards.items():
+                checksums[shard.tail or self._found_tails[url]].add(shard.file.checksum)
+            self._checksums_by_size[size] = checksums
+        return self._checksums_by_size[size]
+
+
+def _tail_of(file: ReadableFile) -> str:
+    return short_digest(file.read(max(0, file.stat.size - TAIL_BYTES), file.stat.size))
+
+
+def _tail_at(url: str) -> str | None:
+    try:
+        with closing(store_for(url).open_ranges(url)) as file:
+            return _tail_of(file)
+    except (FileNotFoundError, StorageError):  # That is for its own reader to report.
+        return None
+
+
+def _has_checksum(file: ReadableFile, stored: Shard) -> bool:
+    hasher = xxhash.xxh3_64()
+    for _ in read_pieces(file, 0, file.stat.size, hasher):
+        pass
+    return checksum_of(hasher) == stored.file.checksum
 
 
 def in_background(items: Iterator[T], ahead: int) -> Generator[T, None, None]:
