@@ -83,7 +83,9 @@ class Conversion(Run[Output]):
         return keeping_fits(steps) if job.keep_fit else steps
 
     def list_inputs(self) -> None:
-        self.spec = self.spec.listed(self.notices)
+        self.spec = spec = self.spec.listed(self.notices)
+        if spec.rules and not any(each.split for each in spec.listing.inputs):
+            self.spec = dataclasses.replace(spec, rules=spec.rules.with_splits_of(spec.files.all))
         if (self.job.date or self.job.span) and self.job.min_rows != 0:
             refuse_empty_day(self.spec.files.all)
         self._tables = self._tables.listed(self.notices, self.spec.files.count)

@@ -1,22 +1,25 @@
 """What the first day of a dated job decides besides its schema and fits, such as its split rule."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import msgspec
 
 from shardwright import storage
-from shardwright.errors import DatasetError, RacedError, UsageError
+from shardwright.errors import DatasetError, InputNotReadyError, RacedError, UsageError
 from shardwright.schema.infer.pinned import PinnedSchema, is_empty
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.rule import SplitRule
 from shardwright.storage.lock import lock_beside
+from shardwright.table.files import InputFile
 
 
 class _Rules(msgspec.Struct, frozen=True):
     split_rule: SplitRule | None = None  # None where no key decides the splits.
     decimal_mark: str | None = None  # None until a day's numbers have shown one.
     map_text: tuple[str, ...] = ()  # The columns that a map gets as text, even on a day when all are digits.
+    folder_splits: tuple[str, ...] = ()  # Those that the names in the input's folders showed.
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class PinnedRules:
     url: str
     found: _Rules | None = None
     map_text: tuple[str, ...] = ()  # Today's.
+    folder_splits: tuple[str, ...] = ()  # Today's.
 
     @classmethod
     def beside(cls, pin: PinnedSchema) -> "PinnedRules":
@@ -42,6 +46,17 @@ class PinnedRules:
         features = map_input.features if map_input else ()
         text = (f.name for f in features if (f.type, f.shape) == ("string", ()) and not is_empty(f, profile))
         return replace(self, map_text=tuple(text))
+
+    def with_splits_of(self, files: Iterable[InputFile]) -> "PinnedRules":
+        """A day that lacks a split has a late file, or holds that split's rows among those of another."""
+        splits = {file.split for file in files if file.split and not file.is_shard}
+        pinned = self.found.folder_splits if self.found else ()
+        if not splits.issuperset(pinned):
+            raise InputNotReadyError(
+                f"This day's input does not show all the splits that are pinned in {self.url}: "
+                f"{', '.join(pinned)}. Wait for its other files, or give each split as SPLIT=INPUT."
+            )
+        return replace(self, folder_splits=tuple(sorted(splits)))
 
     def check(self, rule: SplitRule | None) -> None:
         rule = _if_keyed(rule)
@@ -65,8 +80,8 @@ class PinnedRules:
             now.check(rule)
             if len({now.decimal_mark, decimal_mark} - {None}) > 1:
                 raise RacedError(f"Another run has just pinned {self.url} differently. Run this one again.")
-            text = now.found.map_text if now.found else self.map_text
-            rules = msgspec.json.encode(_Rules(_if_keyed(rule), now.decimal_mark or decimal_mark, text))
+            first, mark = now.found or self, now.decimal_mark or decimal_mark
+            rules = msgspec.json.encode(_Rules(_if_keyed(rule), mark, first.map_text, first.folder_splits))
             storage.store_for(self.url).write_bytes(self.url, msgspec.json.format(rules))
 
     def _again(self) -> "PinnedRules":

@@ -19,7 +19,7 @@ from shardwright.schema.model import AUTO, FETCHED, Feature, Schema
 from shardwright.sources.formats.tfrecord import compression_of, pieces_of
 from shardwright.sources.listing.expanding import Scope, fixed_folder
 from shardwright.sources.listing.files import Input, NoInputError, list_plain_files
-from shardwright.sources.listing.names import splits_by_name
+from shardwright.sources.listing.names import lone_split, splits_by_name
 from shardwright.table.files import InputFile
 
 _BESIDE_RECORDS = re.compile(
@@ -54,8 +54,10 @@ def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> li
             raise NoInputError(f"{each.location} does not exist, or holds no TFRecord file.")
     if any(each.split for each in inputs):
         return files
-    root = min((fixed_folder(each.location) for each in inputs), key=len).rpartition("/")[0]
-    splits = splits_by_name(root, [file.url for file in files])
+    root, urls = min((fixed_folder(each.location) for each in inputs), key=len), [file.url for file in files]
+    splits = splits_by_name(root.rpartition("/")[0], urls)
+    if not splits and named == {root}:
+        splits = lone_split(root, urls)
     return [dataclasses.replace(file, split=splits.get(file.url)) for file in files]
 
 

@@ -17,7 +17,13 @@ from shardwright.dataset.folder import load_folder
 from shardwright.dataset.layout import DATASET_INFO, FEATURES, INPUTS, MANIFEST, READS, REJECTS
 from shardwright.errors import DataError, UsageError
 from shardwright.sources.listing.hugging_face import is_saved, saved_files, saved_folders
-from shardwright.sources.listing.names import in_order, refuse_broken_sets, refuse_copies, splits_by_name
+from shardwright.sources.listing.names import (
+    in_order,
+    lone_split,
+    refuse_broken_sets,
+    refuse_copies,
+    splits_by_name,
+)
 from shardwright.sources.listing.tables import FoundTable, TableFinder, folders_above, outermost, tables_among
 from shardwright.sources.registry import source_named
 from shardwright.storage.base import Matches, Stat
@@ -177,6 +183,7 @@ class InputExpander:
                 f"The class folders of {root} lie in both {urls[0]} and {urls[1]}. Put each image directly "
                 "in its class's folder. With a glob, each image's own folder is its class wherever it lies."
             )
+        splits = splits or lone_split(root, urls)
 
         def split_of(file: InputFile) -> str | None:
             places = (file.url, *(f"{folder}/" for folder in folders_above(file.url)))

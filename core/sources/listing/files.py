@@ -11,6 +11,7 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, InputNotReadyError, UsageError
 from shardwright.sources.listing.expanding import InputExpander, Scope, fixed_folder, local_status
+from shardwright.sources.listing.names import splits_by_name
 from shardwright.splits.names import is_split_name
 from shardwright.table.files import InputFile
 
@@ -41,6 +42,9 @@ class Input:
 
     def __str__(self) -> str:
         return f"{self.split}={self.location}" if self.split else self.location
+
+
+Listed = list[tuple[Input, list[InputFile]]]
 
 
 def locate(location: str, folder: str = "") -> str:
@@ -91,8 +95,8 @@ def _gather(
     expander = InputExpander(scope, notices)
     files: dict[str, InputFile] = {}
     by_inode: dict[tuple[int, int], InputFile] = {}
-    for each in inputs:
-        expanded = results.get(each.location) or expander.files(each.location)
+    listed = [(each, results.get(each.location) or expander.files(each.location)) for each in inputs]
+    for each, expanded in _with_splits_of_folders(listed, scope):
         if not expanded and scope.reads_logs:
             raise NoInputError(expander.why_nothing(each.location), each.location)
         if each.split and len(own := _splits_of(expanded)) > 1:
@@ -117,6 +121,28 @@ def _gather(
             else:
                 files[identity] = file
     return list(files.values())
+
+
+def _with_splits_of_folders(listed: Listed, scope: Scope) -> Listed:
+    """Several folders, such as data/train and data/test, have the splits that one above them would have."""
+
+    def name_of(folder: str, file: InputFile) -> str:
+        return f"{folder}/" if file.table or scope.format == "images" else file.url
+
+    folders = [(each, files) for each, files in listed if not each.split and _lie_in(each.location, files)]
+    if len(folders) < 2 or all(file.split for _, files in folders for file in files):
+        return listed
+    names = {name_of(each.location, file) for each, files in folders for file in files}
+    splits = splits_by_name("", names, not scope.assigns_splits)
+
+    def with_split(location: str, file: InputFile) -> InputFile:
+        return dataclasses.replace(file, split=file.split or splits.get(name_of(location, file)))
+
+    return [(each, [with_split(each.location, file) for file in files]) for each, files in listed]
+
+
+def _lie_in(folder: str, files: list[InputFile]) -> bool:
+    return bool(files) and files[0].url.startswith(f"{folder}/")
 
 
 def _splits_of(files: Iterable[InputFile]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import shlex
 import string
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from shardwright import storage
 from shardwright.errors import DataError, UsageError
@@ -16,6 +17,7 @@ _SPLIT_WORD = re.compile(
 )
 _NUMBERING = re.compile(r"(?:part|shard|[-_]of)?[-_]?[0-9a-f]*\d[0-9a-f]*|[-_ ]")  # Hashes too.
 _PART_OF = re.compile(r"(.*?)(?<!\d)(\d{1,9})([-_]of[-_](\d{1,9}))([^/]*)")
+_MOST_SHOWN = 12  # Files in a hint.
 
 
 def in_order(url: str) -> tuple[str, str]:
@@ -28,7 +30,8 @@ def splits_by_name(root: str, urls: Collection[str], by_partition: bool = True) 
     shared = os.path.commonprefix(list(urls))  # noqa: RUF071, since names too may start alike.
     start = max(len(shared.rstrip(string.ascii_letters + string.digits)), len(root) + 1)
     found = {url: _split_and_rest(url[start:], "=" in url[:start].rpartition("/")[2]) for url in urls}
-    splits = {split: url for url, (split, _, _) in sorted(found.items(), reverse=True) if split}
+    named = {url: split for url, (split, _, _) in found.items()}
+    splits = set(named.values()) - {""}
     if all(is_value for split, _, is_value in found.values() if split) and not (
         by_partition and "train" in splits
     ):
@@ -36,16 +39,35 @@ def splits_by_name(root: str, urls: Collection[str], by_partition: bool = True) 
     rests = {rest for split, rest, _ in found.values() if split}
     others = sorted(url for url, (split, rest, _) in found.items() if not split or rest != min(rests))
     if len(splits) > 1 and not others:
-        return {url: split for url, (split, _, _) in found.items()}
+        return named
     # One word alone shows a split only where it is all that sets a name apart: test.csv, but not ab_test.csv.
     is_apart = not rests.isdisjoint(["", *(found[url][1] for url in others if not found[url][0])])
-    if len(splits) > 1 or (others and is_apart and splits.keys() - {"train", "dev"}):
-        form = " ".join(f"{split}={url}" for split, url in ({"train": others[0]} | splits).items())
+    if len(splits) > 1 or (others and is_apart and splits - {"train", "dev"}):
         raise UsageError(
             f"The names in {root} show splits, but {others[0]} does not fit the others. Give each split as "
-            f"SPLIT=INPUT, such as {form}. To mix the files, give a glob as train=GLOB."
+            f"SPLIT=INPUT, such as {_as_inputs(named)}. To mix the files, give a glob as train=GLOB."
         )
     return {}
+
+
+def _as_inputs(splits: Mapping[str, str]) -> str:
+    """A hint that may be pasted, so it names every file of each split, or else no file."""
+    if "train" not in splits.values():
+        splits = {url: split or "train" for url, split in splits.items()}
+    inputs = [f"{splits[url]}={url}" for url in sorted(splits, key=in_order) if splits[url]]
+    if len(inputs) > _MOST_SHOWN:
+        inputs = [f"{split}=GLOB" for split in sorted(set(splits.values()) - {""})]
+    return shlex.join(inputs)
+
+
+def lone_split(root: str, urls: Collection[str]) -> dict[str, str]:
+    """For a folder that holds only held-out rows: test.csv, test/ or split=test/, but not ab_test.csv."""
+    splits = {}
+    for url in urls:
+        splits[url], rest, _ = _split_and_rest(url[len(root) + 1 :], is_value=False)
+        if splits[url] in ("", "train", "dev") or rest.rpartition("/")[2] not in ("", "split="):
+            return {}
+    return splits
 
 
 def _split_and_rest(path: str, is_value: bool) -> tuple[str, str, bool]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from pyarrow import orc
 import shardwright
 from shardwright import DataError, UsageError
 from shardwright.base.notices import Notices
-from shardwright.pipelines import adopt
+from shardwright.pipelines import adopt, backfill
 from shardwright.sources.listing.expanding import Scope
 from shardwright.sources.listing.files import list_inputs, parse_inputs
 
@@ -54,7 +55,7 @@ def test_names_that_differ_by_a_splits_word_keep_their_splits(names, splits):
 
 @pytest.mark.parametrize(
     "names",
-    ["ab_test.csv", "test.csv", "ab_test.csv users.csv", "latest.csv contest.csv", "env=dev/a env=test/a"],
+    ["ab_test.csv", "env=test/a", "ab_test.csv users.csv", "latest.csv contest.csv", "env=dev/a env=test/a"],
 )
 def test_a_word_alone_is_no_split(names):
     assert listed(names) == dict.fromkeys(names.split())
@@ -73,6 +74,48 @@ def test_a_word_alone_is_no_split(names):
 def test_splits_beside_another_table_stop_the_job(names):
     with pytest.raises(UsageError, match="SPLIT=INPUT"):
         listed(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    ["test.csv", "test/a.csv test/b.csv", "split=test/a.csv", "data/test-0-of-2.csv data/test-1-of-2.csv"],
+)
+def test_a_folder_of_only_test_rows_keeps_that_split(names):
+    assert set(listed(names).values()) == {"test"}
+    assert set(listed(names, "d/**/*.csv").values()) == {None}
+    assert set(listed(names, "train=d").values()) == {"train"}
+
+
+@pytest.mark.parametrize("names", ["train/a.csv test/a.csv", "train/train.csv test/test.csv"])
+def test_folders_that_are_named_side_by_side_keep_their_splits(names):
+    assert list(listed(names, "d/train d/test").values()) == ["train", "test"]
+    assert set(listed(names, " ".join(f"d/{name}" for name in names.split())).values()) == {None}
+    with pytest.raises(UsageError, match="SPLIT=INPUT"):
+        listed(names, "d/train d/test", assigns_splits=True)
+
+
+@pytest.mark.parametrize("names", ["1/test.csv 2/train.csv", "1/iris_test.csv 2/iris_train.csv"])
+def test_days_with_one_split_each_are_not_mixed(names):
+    with pytest.raises(UsageError, match="SPLIT=INPUT"):
+        listed(names, "d/1 d/2")
+
+
+@pytest.mark.parametrize("late", ["test.csv", "train.csv", "all.csv"])
+def test_a_day_that_lacks_a_split_of_the_first_is_not_ready(late):
+    listed(f"1/train.csv 1/test.csv 2/{late}", "d/1")
+    days = backfill("d/{SPAN}", "out/{SPAN}", span="1..2")
+    assert [day.status for day in days] == ["written", "not ready"]
+    assert shardwright.convert("test=d/{SPAN}", "out/{SPAN}", span="2").splits.keys() == {"test"}
+
+
+def test_the_hint_for_splits_leaves_no_file_out():
+    with pytest.raises(UsageError) as refusal:
+        listed("en/train.csv en/test.csv de/train.csv de/test.csv")
+    hint = str(refusal.value).partition("such as ")[2].partition(". To mix")[0]
+    splits = listed("", " ".join(shlex.split(hint)))
+    assert splits == {f"{place}/{split}.csv": split for place in ("en", "de") for split in ("train", "test")}
+    with pytest.raises(UsageError, match="such as test=GLOB train=GLOB"):
+        listed(" ".join(f"en/train-{n}.csv" for n in range(20)))
 
 
 def test_a_job_that_assigns_splits_does_not_mix_a_folders():
@@ -145,3 +188,5 @@ def test_our_own_shards_keep_their_splits_and_types_however_they_are_named():
         shutil.copy(shard, f"loose/{split}-0")
     adopt("loose", "adopted")
     assert values("adopted", "test") == values("first", "test")
+    os.remove("loose/train-0")
+    assert adopt("loose", "alone").splits.keys() == {"test"}
