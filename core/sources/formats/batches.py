@@ -208,7 +208,7 @@ class BatchSource(Source):
         """`unwanted` are top-level columns that may be left out. It may grow between two parts."""
 
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        is_blank = not file.size and self.format != "arrow"  # As Hive leaves a part that got no rows.
+        is_blank = not file.size and self.format in ("orc", "avro")  # As Hive leaves a part with no rows.
         outline = FileOutline(pa.schema([]), 0, 0) if is_blank else self.outline(file)
         unknown = reading.refuse_unknown(file, unknown_types(outline.schema))
         with naming(file.url):

@@ -179,12 +179,8 @@ def test_a_day_with_no_rows_is_not_ready_unless_it_may_be_empty(tmp_path):
     job = {"query": "SELECT * FROM t WHERE day = {YYYY}-{MM}-{DD}", "date": "2026-03-02", "workers": 1}
     with pytest.raises(InputNotReadyError, match=r"no rows.*min_rows=0"):
         convert(path, tmp_path / "out", **job)
-    assert (
-        convert(path, tmp_path / "out", min_rows=0, schema={"features": {"day": "date"}}, **job).rows[
-            "written"
-        ]
-        == 0
-    )
+    for name, types in (("declared", {"features": {"day": "date"}}), ("inferred", None)):
+        assert convert(path, tmp_path / name, min_rows=0, schema=types, **job).rows["written"] == 0
 
 
 @pytest.mark.parametrize("choice", [{"table": "t"}, {"query": 'SELECT a, "a:1" FROM t'}])
