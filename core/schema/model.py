@@ -63,7 +63,7 @@ class Meaning:
     """What the input says of a column beyond the type that stores it. Steps and the server go by it."""
 
     # Of text, what it spells: a temporal type, int64, float64, category, or string if it is just text.
-    # Of other columns, what they came as: decimal, float32 or timestamp.
+    # Of other columns, what they came as: decimal, float32, timestamp or uuid.
     type: str
     day_first: bool | None = None  # Of dates such as 01/02/2026. With None, each must show it itself.
     is_zoned: bool = False
@@ -72,6 +72,9 @@ class Meaning:
     order: tuple[str, ...] = ()  # Of categories.
     stray: str | None = None  # A cell that keeps a column of numbers text.
     problem: str | None = None  # Why it has no order, as the rest of a sentence that starts with its name.
+
+
+UUID = Meaning("uuid")  # Of 16 bytes, for which a UUID's text may stand.
 
 
 @dataclass(frozen=True)

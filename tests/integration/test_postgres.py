@@ -67,7 +67,7 @@ def test_types_give_what_they_give_from_parquet(url, sql, tmp_path):
         "ARRAY['a', 'b']": ["a", "b"],
         "ARRAY[[1, 2, 3], [4, 5, 6]]": [[1, 2, 3], [4, 5, 6]],
         """'{"a":1}'::jsonb""": '{"a": 1}',
-        f"'{id}'::uuid": id.bytes,
+        f"'{id}'::uuid": str(id),
         "'glad'::mood": "glad",
         "'10.0.0.0/8'::cidr": "10.0.0.0/8",
         "int4range(1, 5)": "[1,5)",
@@ -85,6 +85,22 @@ def test_types_give_what_they_give_from_parquet(url, sql, tmp_path):
     found = [sorted(rows_in(tmp_path / each), key=len) for each in ("ours", "theirs")]
     assert repr(found[0]) == repr(found[1])
     assert manifest_in(tmp_path / "ours")["schema"] == manifest_in(tmp_path / "theirs")["schema"]
+
+
+def test_uuids_and_padded_text_equal_their_text(url, tmp_path):
+    id = uuid.UUID(int=7)
+    query = f"SELECT '{id}'::uuid AS u, 'ab'::char(4) AS c"
+    query = f"SELECT *, ARRAY[u] AS us, ARRAY[c] AS cs FROM ({query}) t"
+    convert(url, tmp_path, query=query, where=f"u = '{id}' AND c = 'ab'")
+    assert list(rows_in(tmp_path)) == [{"u": str(id), "c": "ab", "us": [str(id)], "cs": ["ab"]}]
+
+
+def test_a_query_with_no_rows_keeps_its_columns(url, tmp_path):
+    convert(
+        url, tmp_path, query="SELECT 1 AS n, 1.5::numeric(4, 1) AS x, ARRAY['a'] AS s WHERE false", min_rows=0
+    )
+    found = [(feature.name, feature.type) for feature in shardwright.load(tmp_path).schema.features]
+    assert found == [("n", "int64"), ("x", "float32"), ("s", "string")]
 
 
 def test_numerics_that_no_decimal_holds(url, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import uuid
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
 from shardwright.schema.cells.parse import Converted, parse_cells
 from shardwright.schema.conform.casts import cast_scalars, faults_at, parse_text
-from shardwright.schema.model import FETCHED, Feature
+from shardwright.schema.model import FETCHED, UUID, Feature
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, kind_of, present, typed_as, unnest
 from shardwright.table.files import CellStyle
@@ -33,8 +34,22 @@ def convert_column(
         if not feature.shape:
             return column, faults
         feature = as_parsed(feature)
+    elif feature.meaning == UUID and kind_of(arrays.scalar_type(column.type)) == "string":
+        column = arrays.with_scalars(column, _as_uuids)
     column, more = _convert(column, feature, 0, notices)
     return column, more | faults
+
+
+def _as_uuids(texts: pa.Array) -> pa.Array:
+    """Text that spells no UUID keeps its own bytes, since 16 bytes may also be a code."""
+
+    def bytes_of(text: str) -> bytes:
+        try:
+            return uuid.UUID(text).bytes
+        except ValueError:
+            return text.encode()
+
+    return pa.array([text and bytes_of(text) for text in texts.to_pylist()], pa.binary())
 
 
 def as_parsed(feature: Feature) -> Feature:

@@ -13,7 +13,7 @@ from shardwright.schema.cells.times import NANOSECONDS, names_zone, read_times
 from shardwright.schema.conform.by_value import FOR_OPEN_DATES, values_spelled, words_of
 from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile
-from shardwright.schema.model import AUTO, TEMPORAL, Feature, Meaning, Schema
+from shardwright.schema.model import AUTO, TEMPORAL, UUID, Feature, Meaning, Schema
 from shardwright.table.arrays import present, to_mask
 
 # Numbers that only a file's own decimal and thousands marks could read.
@@ -45,6 +45,8 @@ def _by_types(feature: Feature, contents: Contents) -> Meaning | None:
     types = contents.arrow_types
     if contents.cells or not types:
         return None
+    if feature.type == "bytes" and types == {pa.binary(16)}:  # As Parquet, Arrow and Iceberg store them.
+        return UUID
     if feature.type == "timestamp" and all(map(pa.types.is_temporal, types)):
         return Meaning("timestamp", is_zoned=any(getattr(type, "tz", None) for type in types))
     if feature.type in ("float32", "float64") and all(map(pa.types.is_decimal, types)):

@@ -106,7 +106,8 @@ class _Column:
             value += f"::int8{many}"
         elif pa.types.is_struct(scalar):
             value, self._is_array = f"to_jsonb({value})", False
-        elif unknown_type(field):  # Such as addresses and ranges, which it gives in the server's own bytes.
+        # It gives UUIDs, addresses and ranges in the server's own bytes, and char(n) with its padding.
+        elif named in ("uuid", "bpchar") or unknown_type(field):
             value += f"::text{many}"
         # It also runs the dimensions of an array together.
         lengths = f"SELECT array_length({self.alias}, n) FROM generate_series(1, array_ndims({self.alias})) n"

@@ -131,7 +131,7 @@ class SqlExpression:
             with _blaming(self._owner, self.text):
                 raise ValueError(f"the result is {kind or 'NULL'}, which has no form in an Example. Cast it")
         is_decimal = self._meaning and self._meaning.type == "decimal"
-        meaning = self._meaning if kind == "string" or is_decimal else None
+        meaning = self._meaning if kind in ("string", "bytes") or is_decimal else None
         if kind == "timestamp":
             meaning = Meaning("timestamp", is_zoned=scalar.tz is not None)
         return Feature(name, str(kind), shape, meaning=meaning)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardwright.errors import excerpt
 from shardwright.schema.cells.times import NANOSECONDS
 from shardwright.schema.conform.by_value import by_value
-from shardwright.schema.model import TEMPORAL, Feature, Meaning
+from shardwright.schema.model import TEMPORAL, UUID, Feature, Meaning
 from shardwright.steps.sql import syntax
 from shardwright.steps.sql.syntax import Node, children, function_of, sql_of, text_of
 from shardwright.table.arrays import kind_of
@@ -128,6 +128,8 @@ class Rewriter:
                 raise ValueError(
                     f"it would order {feature.name!r} by its letters. Declare its type in the schema"
                 )
+        if any(self.meaning_of(child) == UUID for child in children(node)):
+            self._beside_uuids(node)
         if self._has_text and not in_lambda:
             if _is_ordering(node) or node["type"] in _EQUALITIES:
                 self._compare(node)
@@ -139,13 +141,24 @@ class Rewriter:
             syntax.replace(node, f"nullif({sql_of(node)}, 'NaN'::DOUBLE)")
 
     def meaning_of(self, node: Node) -> Meaning | None:
-        """Of a text, or of those in a list. It is None where no pass has seen it."""
+        """Of a text or a UUID, or of those in a list. It is None where no pass has seen it."""
         if feature := self._feature(node):
             if feature.names and not feature.shape:
                 return Meaning("category", order=feature.names)
-            return feature.meaning if feature.type == "string" else None
+            return feature.meaning if feature.type in ("string", "bytes") else None
         found = {meaning for child in _choices(node) if (meaning := self.meaning_of(child))}
         return found.pop() if len(found) == 1 else None
+
+    def _beside_uuids(self, node: Node) -> None:
+        """DuckDB would compare a UUID's 16 bytes with the 36 letters of its text."""
+        if self._kind(node) == "string":
+            if node["class"] == "CAST" and not sql_of(node).rstrip(")[]").upper().endswith("UUID"):
+                raise ValueError("a UUID's bytes are not its text. Cast it in two steps: ::UUID::VARCHAR")
+            return
+        for child in children(node):
+            for text in children(child) if function_of(child) == "list_value" else [child]:
+                if self._type_of(sql := sql_of(text), self.operands) in (pa.string(), pa.large_string()):
+                    syntax.replace(text, f"coalesce(TRY_CAST({sql} AS UUID)::BLOB, CAST({sql} AS BLOB))")
 
     def _compare(self, node: Node) -> None:
         is_ordered, is_extreme = _is_ordering(node), function_of(node) in _EXTREMES

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ _SORTS: tuple[tuple[Any, str], ...] = (
     (str, "string"),
     (bytes | bytearray | memoryview, "bytes"),
     (os.PathLike, "path"),
+    (uuid.UUID, "uuid"),
     (decimal.Decimal, "decimal"),
     (datetime.datetime, "timestamp"),
     (datetime.date, "date"),
@@ -45,6 +47,7 @@ _SORTS: tuple[tuple[Any, str], ...] = (
     (Mapping, "mapping"),
     (list | tuple | np.ndarray, "list"),
 )
+_AS_TEXT: dict[str, Callable[[Any], Any]] = {"path": os.fspath, "uuid": str}
 _PLAIN_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
 _SPARSE = 16  # With fewer than one value in so many rows, a key's values are gathered and then spread out.
 _REFUSED = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
@@ -261,8 +264,8 @@ def _padded(array: pa.Array, start: int, length: int) -> pa.Array:
 
 
 def _array(values: Sequence[Any], sort: str) -> pa.Array:
-    if sort == "path":
-        return _array([None if value is None else os.fspath(value) for value in values], "string")
+    if text_of := _AS_TEXT.get(sort):
+        return _array([None if value is None else text_of(value) for value in values], "string")
     if sort == "numpy time":
         values = [None if value is None or np.isnat(value) else value for value in values]
         if len({value.dtype for value in values if value is not None}) > 1:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import uuid
 
 import duckdb
 import pandas as pd
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardwright
-from shardwright import DataError
+from shardwright import DataError, UsageError
 from shardwright.pipelines import convert
 from shardwright.sources.formats.calendars import JAVA_ORC, in_gregorian
 from tests.support.formats import read, write_arrow, write_avro
@@ -213,3 +214,25 @@ def test_an_early_stream_that_was_cut_is_refused(tmp_path):
     (tmp_path / "t.arrows").write_bytes((CASES / "arrow_early_stream/input.arrows").read_bytes()[:-4])
     with pytest.raises(DataError, match="cut short"):
         read(tmp_path / "t.arrows")
+
+
+def test_the_text_of_a_uuid_means_its_bytes(tmp_path):
+    ids = [uuid.UUID(int=0xABC + n) for n in range(3)]
+    columns = {"u": pa.array([id.bytes for id in ids], pa.uuid()), "text": [str(ids[1])] * 3}
+    path, first = parquet(tmp_path / "a.parquet", pa.table(columns)), str(ids[0])
+    derived = {
+        "same": f"u = '{first.upper()}'",
+        "other": f"u NOT IN ('{first}', 'none')",
+        "listed": f"list_contains(['{first}'], u)",
+        "by_column": "u = text",
+        "spelled": "u::UUID::VARCHAR",
+    }
+    convert(path, tmp_path / "out", steps=[{"derive": derived}, {"vocabulary": "u"}], shuffle=False)
+    dataset = shardwright.load(tmp_path / "out")
+    rows = list(dataset.rows())
+    found = [[row[name] for row in rows] for name in derived]
+    assert found == [[1, 0, 0], [0, 1, 1], [1, 0, 0], [0, 1, 0], list(map(str, ids))]
+    for given in (first, ids[0], ids[0].bytes):
+        assert dataset.preprocessor()({"u": given, "text": str(ids[1])}) == rows[0]
+    with pytest.raises(UsageError, match="::UUID::VARCHAR"):
+        convert(path, tmp_path / "cast", where=f"u::VARCHAR = '{first}'")
