@@ -13,7 +13,7 @@ from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, as
 from shardwright.reading.serving.requests import ReadRequests, is_narrow
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.columns import typed_default, typed_item_default
-from shardwright.schema.model import TEMPORAL, Feature
+from shardwright.schema.model import TEMPORAL, UUID, Feature
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding
 from shardwright.steps.fitted.tokens import FIRST_ID, UNKNOWN_ID, from_lines
@@ -234,6 +234,9 @@ class _Graph:
             known = ~present | ((found >= 0) & (found < len(names)))
             problem = f"{feature.name!r} holds what is none of the label's names."
             return asserting(known, problem, tf.maximum(found, 0))
+        if feature.meaning == UUID and is_text:
+            problem = f"Give {feature.source!r} as its 16 bytes, such as uuid.UUID(text).bytes."
+            return asserting(~present | (tf.strings.length(given) == 16), problem, given)
         if dtype == tf.string:
             return given if is_text else tf.strings.as_string(tf.cast(given, tf.int64))
         if is_text:

@@ -234,5 +234,10 @@ def test_the_text_of_a_uuid_means_its_bytes(tmp_path):
     assert found == [[1, 0, 0], [0, 1, 1], [1, 0, 0], [0, 1, 0], list(map(str, ids))]
     for given in (first, ids[0], ids[0].bytes):
         assert dataset.preprocessor()({"u": given, "text": str(ids[1])}) == rows[0]
+    tf = pytest.importorskip("tensorflow")
+    module = dataset.preprocessor().to_tensorflow(columns=["u"])
+    assert module({"u": tf.constant([ids[0].bytes])})["u"].numpy().tolist() == [rows[0]["u"]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="16 bytes"):
+        module({"u": tf.constant([first])})
     with pytest.raises(UsageError, match="::UUID::VARCHAR"):
         convert(path, tmp_path / "cast", where=f"u::VARCHAR = '{first}'")
