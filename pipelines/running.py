@@ -131,7 +131,7 @@ class Conversion(Run[Output]):
     def build(self, pipeline: Any) -> None:
         from shardwright.transforms import Apply
         from shardwright.transforms.read_table import ScanInput
-        from shardwright.transforms.stages.scanning import Setting
+        from shardwright.transforms.stages.plumbing import Setting
         from shardwright.transforms.write_dataset import StoreTable
 
         table = pipeline | ScanInput(self.spec, Setting(self.runtime, self.target))

@@ -21,13 +21,14 @@ from shardwright.table.files import InputFile
 from shardwright.transforms.stages.hold import HoldMappedFn
 from shardwright.transforms.stages.plumbing import (
     ARGUMENTS,
+    Setting,
     apart,
     in_step,
     log_notices,
     merging,
     runtime_for,
 )
-from shardwright.transforms.stages.scanning import Scanned, Setting, place_of
+from shardwright.transforms.stages.scanning import Scanned, place_of
 from shardwright.transforms.stages.sharing import spread_on_a_cluster
 from shardwright.transforms.stages.survey import SurveyFiles
 from shardwright.transforms.table import Outline, table_of

@@ -18,8 +18,8 @@ from shardwright.splits.options import SplitOptions
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput, listed
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, log_notices, runtime_for
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, log_notices, runtime_for
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 from shardwright.transforms.table import outline_of
 
 

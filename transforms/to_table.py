@@ -27,7 +27,7 @@ from shardwright.steps.stage import Conform, Stage
 from shardwright.table.account import Account
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, Collect
-from shardwright.transforms.stages.plumbing import is_batch, log_notices, refuse_windows, runtime_for
+from shardwright.transforms.stages.plumbing import Setting, is_batch, log_notices, refuse_windows, runtime_for
 from shardwright.transforms.table import Outline, Table, table_of
 from shardwright.writing.shards import Output
 
@@ -60,10 +60,10 @@ class ToTable(beam.PTransform):
     def expand(self, elements: beam.PCollection) -> Any:
         refuse_windows(elements, "ToTable")
         declared = None if self._schema is None else load_schema(self._schema)
-        runtime = runtime_for(elements.pipeline)
-        chunks, seen = elements | "Batch" >> beam.ParDo(BatchFn(declared)) | Collect(_SeenRows, runtime)
+        setting = Setting(runtime_for(elements.pipeline))
+        chunks, seen = elements | "Batch" >> beam.ParDo(BatchFn(declared)) | Collect(_SeenRows, setting)
         scan = seen | "Resolve the schema" >> beam.Map(_resolved, declared, self._roots)
-        return table_of(chunks, scan, Outline(runtime))
+        return table_of(chunks, scan, Outline(setting.runtime))
 
 
 def _roots_of(file_root: Any) -> tuple[str, ...]:
@@ -169,7 +169,7 @@ def _examples(chunk: AnyChunk, scan: Scan) -> Iterator[ExampleBatch]:
 
 def table_of_examples(batches: beam.PCollection, outline: Outline, output: Output) -> Table:
     refuse_windows(batches, "WriteDataset")
-    chunks, seen = batches | Collect(_SeenExamples, outline.runtime, output)
+    chunks, seen = batches | Collect(_SeenExamples, Setting(outline.runtime, output))
     return table_of(chunks, seen | "Agree on the schema" >> beam.Map(_SeenExamples.scan), outline)
 
 

@@ -17,8 +17,8 @@ from shardwright.sources.table_options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, merging, runtime_for
-from shardwright.transforms.stages.scanning import Scanned, Setting
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, merging, runtime_for
+from shardwright.transforms.stages.scanning import Scanned
 from shardwright.transforms.stages.store import EncodeFn, StoreBlocks
 from shardwright.transforms.table import Outline, outline_of
 from shardwright.transforms.to_table import table_of_examples

@@ -88,7 +88,7 @@ class Decoder:
 
     def columns_of(self, records: Payloads) -> list[DecodedColumn]:
         try:
-            return self.columns(records.buffers(), records.places)
+            return self.columns(records.buffers, records.places)
         except BadExampleError as error:
             raise records.error(error.row, error) from None
 

@@ -55,7 +55,7 @@ def add_keys(keys: dict[str, Holdings], more: Mapping[str, Holdings]) -> None:
 
 def survey_keys(keys: dict[str, Holdings], records: Payloads) -> None:
     """Add what the records of one stretch hold. Anything but a whole Example raises `BadExampleError`."""
-    (data,) = records.buffers()
+    (data,) = records.buffers
     found = _kernel.survey_keys(data, records.places)
     if found is not None and len(keys.keys() | found.keys()) <= MAX_COLUMNS:
         add_keys(keys, {key: Holdings(*held) for key, held in found.items()})

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from isal import isal_zlib
 
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, missing_extra
 
 _MAGIC = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<BMP>BM)|(?P<GIF>GIF8[79]a)|(?P<WEBP>RIFF....WEBP)",
@@ -42,8 +42,8 @@ class ImageInfo(NamedTuple):
 def pillow(module: str = "Image") -> Any:
     try:
         return importlib.import_module(f"PIL.{module}")
-    except ImportError:
-        raise UsageError("Images need Pillow. Install it with: pip install 'shardwright[images]'") from None
+    except ImportError as error:
+        raise missing_extra("Reading images", "images", error) from None
 
 
 def source_id_of(data: bytes) -> str:

@@ -137,7 +137,7 @@ class _ShardCheck(_FileCheck):
         records, first = Payloads.of(stretch), stretch.first
         while len(numbers) and len(self._unfit) < _MOST_RECORDS_NAMED:
             try:
-                columns = decoder.columns(records.buffers(), records.places[numbers])
+                columns = decoder.columns(records.buffers, records.places[numbers])
                 check_labels(decoder.fields, columns)
             except BadExampleError as error:
                 self._unfit.append(Damage(self.url, "schema", str(error), first + int(numbers[error.row])))

@@ -28,7 +28,7 @@ def record_error(url: str, record: int, problem: object) -> DatasetError:
 @dataclass(frozen=True)
 class Payloads:
     stretches: tuple[Stretch, ...]
-    _buffers: tuple[bytes, ...]  # The stretches' data, which each batch would otherwise gather anew.
+    buffers: tuple[bytes, ...]  # The stretches' data, which each batch would otherwise gather anew.
     places: NDArray[np.int64]  # For each record: its stretch's number, and its payload's start and end there.
 
     @staticmethod
@@ -49,7 +49,7 @@ class Payloads:
         for part in parts:
             places[at : (at := at + len(part)), 0] += len(stretches)
             stretches += part.stretches
-            buffers += part._buffers
+            buffers += part.buffers
         return Payloads(tuple(stretches), tuple(buffers), places)
 
     def __len__(self) -> int:
@@ -57,10 +57,10 @@ class Payloads:
 
     def __getitem__(self, which: slice | NDArray[np.intp]) -> "Payloads":
         places = self.places[which] if isinstance(which, slice) else self.places.take(which, axis=0)
-        return Payloads(self.stretches, self._buffers, places)
+        return Payloads(self.stretches, self.buffers, places)
 
     def payloads(self) -> list[bytes]:
-        buffers = self.buffers()
+        buffers = self.buffers
         return [
             buffers[stretch][start:end] for stretch, start, end in zip(*self.places.T.tolist(), strict=True)
         ]
@@ -69,9 +69,6 @@ class Payloads:
         stretch, start, _ = self.places[row].tolist()
         url, first, frames = self.stretches[stretch]
         return record_error(url, first + int(frames.offsets.searchsorted(start)) - 1, problem)
-
-    def buffers(self) -> tuple[bytes, ...]:
-        return self._buffers
 
 
 def in_batches(runs: Iterable[Payloads], size: int, drop_remainder: bool = False) -> Iterator[Payloads]:

@@ -214,16 +214,13 @@ class LocalCaller(Caller, SharedInProcess):
     def rest(self) -> None:
         """Ends the workers, unless they are in use. More work would start them again."""
         with self._lock:
-            if self._team and not self._readers:
+            if self._team and (self.is_closed or not self._readers):
                 self._team.close()
                 self._team = None
 
     def close(self) -> None:
         self.is_closed = True
-        with self._lock:
-            if self._team:
-                self._team.close()
-                self._team = None
+        self.rest()
 
     def _run_in(self, team: Team, tasks: Iterator[Any]) -> Iterator[Any]:
         tickets: deque[Any] = deque()

@@ -13,16 +13,15 @@ from typing import Any
 
 from shardwright import storage
 from shardwright.base.pickling import dumps_by_value
-from shardwright.errors import ShardwrightError
 from shardwright.runtime.calling import Check
 from shardwright.runtime.machine import default_workers, seconds_waited_for_a_core
+from shardwright.runtime.progress import StoppedError
 from shardwright.runtime.worker import Worker, end
 
 SECONDS_MEASURED = 2.0  # Of each thread's work, before the use of the cores is judged.
 
 # Threads that wait for the GIL keep one core busy, and leave others idle. Those that wait for a disk do not.
 _LEAST_CORES, _MOST_SHARE_OF_CORES = 0.9, 0.75
-_FAILURES = (OSError, RuntimeError, MemoryError, ShardwrightError, pickle.PicklingError, TypeError)
 
 
 class Pool:
@@ -52,7 +51,7 @@ class Pool:
 
     def take(self) -> Worker | None:
         """None until one is ready, so that the threads work on while the processes start."""
-        with self._lock, suppress(OSError):
+        with self._lock, suppress(Exception):
             while self.is_wanted and not self._is_closed and len(self._workers) < self._size:
                 self._workers.append(worker := Worker())
                 threading.Thread(target=self._start, args=[worker], daemon=True).start()
@@ -68,7 +67,7 @@ class Pool:
         end(self._workers)
 
     def _start(self, worker: Worker) -> None:
-        with suppress(*_FAILURES):
+        with suppress(Exception):
             worker.give(_Server())
             list(worker.call("run", (dumps_by_value(self._prepare), pickle.dumps(())), lambda: None))
             self.give_back(worker)
@@ -113,9 +112,9 @@ class Delegate:
         except BaseException as error:
             self._pool = self._worker = None
             end([worker])  # At once, so that it writes nothing more.
-            if isinstance(error, _FAILURES):
-                return None
-            raise
+            if isinstance(error, StoppedError) or not isinstance(error, Exception):
+                raise
+            return None
 
     def close(self) -> None:
         if self._pool and self._worker:

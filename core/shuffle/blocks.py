@@ -38,10 +38,6 @@ class Block(Protocol):
         """The parts that are not empty, numbered from 0, where each of `cuts` starts a part."""
 
 
-class Carrier(Protocol):
-    def pack(self, sorted_keys: Keys, records: Records) -> Iterator[Block]: ...
-
-
 def _parts(sorted_keys: Keys, cuts: Keys) -> Iterator[tuple[int, int, int]]:
     lowest, highest = np.searchsorted(cuts, sorted_keys[[0, -1]], "right").tolist()
     bounds = [0, *np.searchsorted(sorted_keys, cuts[lowest:highest]).tolist(), len(sorted_keys)]
@@ -153,3 +149,6 @@ class InStaging(StagedSpill):
     """The carrier whose blocks are addresses in the staging folder."""
 
     pack = _spilled
+
+
+Carrier = InShuffle | OnDisk | InStaging

@@ -163,7 +163,7 @@ class Adoption(Target):
 def _first_misfit(decoder: Decoder, run: Payloads) -> BadExampleError | None:
     try:
         if decoder.fields:
-            check_labels(decoder.fields, decoder.columns(run.buffers(), run.places))
+            check_labels(decoder.fields, decoder.columns(run.buffers, run.places))
     except BadExampleError as error:
         return error
     return None

@@ -2,13 +2,16 @@
 
 import itertools
 import os
+import threading
 from types import SimpleNamespace
 
 import pytest
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from shardwright import DataError
 from shardwright.pipelines import convert
 from shardwright.runtime import pool
+from shardwright.runtime.progress import SupervisedProgress
 from shardwright.sources import model
 from shardwright.steps import Step
 from shardwright.transforms.stages import survey
@@ -67,6 +70,46 @@ def test_the_first_bad_row_is_reported_and_no_process_is_left(inputs, tmp_path, 
         convert(inputs, tmp_path / "out", **JOB)
     assert processes and all(process.poll() is not None for process in processes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_task_that_cannot_be_sent_is_done_in_its_thread(inputs, tmp_path, monkeypatch):
+    def refuse(value):
+        raise ValueError("ctypes objects containing pointers cannot be pickled")
+
+    convert(inputs, tmp_path / "threads", max_rejects=2, **JOB)
+    calls = in_processes(monkeypatch, lambda _: monkeypatch.setattr(pool, "dumps_by_value", refuse))
+    convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
+    assert calls and not any(calls)
+    assert files_in(tmp_path / "processes") == files_in(tmp_path / "threads")
+
+
+def test_a_thread_that_starts_after_a_bad_row_does_not_cut_the_others_short(tmp_path, monkeypatch):
+    """Or a bad row in an earlier chunk, which another thread still reads, would not be the one reported."""
+    monkeypatch.setattr(model, "CHUNK_BYTES", 2000)
+    lines = write_csv(tmp_path / "in.csv", numbered(900)).read_text().splitlines(keepends=True)
+    (tmp_path / "in.csv").write_text("".join([*lines[:3], "1,2,3,4\n", *lines[3:]]))
+    check, fail, run = SupervisedProgress.check, SupervisedProgress.fail, FnApiRunner.run_pipeline
+    has_started, has_failed, endings = threading.Event(), threading.Event(), []
+
+    def check_in_turn(progress, place=None):
+        if place and place[1] < 1000:
+            assert has_started.wait(60)
+        elif place:
+            has_started.set()
+            assert has_failed.wait(60)
+        check(progress, place)
+
+    def noted(*given):
+        with pytest.raises(Exception) as ending:
+            run(*given)
+        endings.append(repr(ending.value))
+
+    monkeypatch.setattr(SupervisedProgress, "check", check_in_turn)
+    monkeypatch.setattr(SupervisedProgress, "fail", lambda *given: (fail(*given), has_failed.set()))
+    monkeypatch.setattr(FnApiRunner, "run_pipeline", noted)
+    with pytest.raises(DataError, match="line 4"):
+        convert(tmp_path / "in.csv", tmp_path / "out", workers=2)
+    assert "StoppedError" in endings[0]
 
 
 def test_a_step_of_ones_own_stays_in_the_callers_process(inputs, tmp_path, monkeypatch):

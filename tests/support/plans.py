@@ -16,7 +16,8 @@ from shardwright.runtime.progress import SupervisedProgress
 from shardwright.runtime.runtime import Runtime
 from shardwright.table.account import Account
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import Setting
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 from shardwright.transforms.table import outline_of
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import RejectLog

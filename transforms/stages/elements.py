@@ -13,10 +13,7 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Duration, Timestamp
 
 from shardwright.base import MAX_NESTING
-from shardwright.commit.target import Target
 from shardwright.errors import UsageError
-from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.spill import AnySpill
 from shardwright.schema.arrow_fields import as_names, features_in
 from shardwright.schema.conform.json_features import nesting_of
 from shardwright.schema.model import Feature, Schema
@@ -24,7 +21,7 @@ from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import merging, new_spill
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, merging
 
 EXAMPLES_ADVICE = (
     "Serialized Examples have no schema. If ToExamples made them, pass on its ExampleBatch elements as they "
@@ -104,28 +101,26 @@ class Collect(beam.PTransform):
     `seen()` has a method `add`, which takes an element and returns its rows, and a method `merge`.
     """
 
-    def __init__(self, seen: Callable[[], Any], runtime: Runtime, output: Target | None = None) -> None:
+    def __init__(self, seen: Callable[[], Any], setting: Setting) -> None:
         super().__init__()
-        self._seen, self._runtime, self._output = seen, runtime, output
+        self._seen, self._keeping = seen, _CollectFn(seen, setting)
 
     def expand(self, elements: beam.PCollection) -> Any:
-        hold = _CollectFn(self._seen, self._runtime, self._output)
-        held = elements | "Keep" >> beam.ParDo(hold).with_outputs("seen", main="chunks")
+        held = elements | "Keep" >> beam.ParDo(self._keeping).with_outputs("seen", main="chunks")
         return held.chunks, held.seen | "Merge" >> merging(self._seen)
 
 
-class _CollectFn(beam.DoFn):
-    def __init__(self, seen: Callable[[], Any], runtime: Runtime, output: Target | None) -> None:
-        self._new_seen, self._runtime, self._output = seen, runtime, output
+class _CollectFn(SpillingFn):
+    def __init__(self, seen: Callable[[], Any], setting: Setting) -> None:
+        super().__init__(setting)
+        self._new_seen = seen
 
     def start_bundle(self) -> None:
+        super().start_bundle()
         self._seen = self._new_seen()
-        self._spill: AnySpill | None = None
 
     def process(self, element: Any) -> Iterator[Any]:
-        rows: Rows = self._seen.add(element)
-        self._spill = self._spill or new_spill(self._runtime, self._output)
-        yield HeldChunk((Piece.of(rows, self._spill),))
+        yield HeldChunk((Piece.of(self._seen.add(element), self.spill()),))
 
     def finish_bundle(self) -> Iterator[Any]:
         yield TaggedOutput("seen", GlobalWindows.windowed_value(self._seen))

@@ -15,8 +15,8 @@ from shardwright.steps.nodes import Operator, Summarizer
 from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import apart, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 from shardwright.transforms.stages.shuffle import WholeGroupsFn
 from shardwright.writing.shards import Output
 

@@ -14,7 +14,8 @@ from shardwright.steps.nodes import Hold
 from shardwright.storage.reads import Reads
 from shardwright.table.held import HeldChunk
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting, place_of
+from shardwright.transforms.stages.plumbing import Setting
+from shardwright.transforms.stages.scanning import ScanFn, Scanned, place_of
 from shardwright.transforms.stages.sharing import spread_on_a_cluster
 from shardwright.writing.rejects import TrialLog
 

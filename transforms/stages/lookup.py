@@ -27,8 +27,8 @@ from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import apart, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
 
 _BROADCAST = 0  # As the number of parts.

@@ -20,8 +20,8 @@ from shardwright.transforms.read_table import ScanInput
 from shardwright.transforms.stages.fit import fit
 from shardwright.transforms.stages.hold import hold
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
-from shardwright.transforms.stages.plumbing import in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import Setting, in_step, merging
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 from shardwright.transforms.stages.shuffle import shuffle
 from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions

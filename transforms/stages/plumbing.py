@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
@@ -14,7 +15,6 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
 from shardwright.base.notices import Notices, log_notice
-from shardwright.commit.target import Target
 from shardwright.errors import UsageError
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import Progress
@@ -22,6 +22,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.shuffle.blocks import InStaging, OnDisk
 from shardwright.sources.table_options import TableOptions
 from shardwright.writing.options import WriteOptions
+from shardwright.writing.shards import Output
 
 ARGUMENTS = (*TableOptions.declared(), *WriteOptions.declared())
 
@@ -41,12 +42,34 @@ def runtime_for(pipeline: beam.Pipeline) -> Runtime:
     return Runtime(progress, stages_rows=isinstance(pipeline.runner, PortableRunner))
 
 
-def new_spill(runtime: Runtime, output: Target | None = None) -> OnDisk | InStaging | None:
-    """Scratch space for one thread, or None where rows and records must travel through the runner."""
-    if not runtime.scratch:
-        return InStaging(output.new_staged_url()) if output and runtime.stages_rows else None
-    beside = output.staging if output and storage.is_local(output.folder) else None
-    return runtime.scratch.keep(OnDisk(runtime.scratch.folder or beside), output.run if output else "")
+@dataclass(frozen=True)
+class Setting:
+    """Where a pass runs, and for whom."""
+
+    runtime: Runtime
+    output: Output | None = None  # Without one, the first bad row fails the pipeline and notices are logged.
+
+
+class SpillingFn(beam.DoFn):
+    _spill: OnDisk | InStaging | None = None
+
+    def __init__(self, setting: Setting) -> None:
+        self.runtime, self.output = setting.runtime, setting.output
+
+    def start_bundle(self) -> None:
+        self._spill = None
+
+    def spill(self) -> OnDisk | InStaging | None:
+        """The bundle's scratch space, or None where rows and records must travel through the runner."""
+        self._spill = self._spill or self._new_spill()
+        return self._spill
+
+    def _new_spill(self) -> OnDisk | InStaging | None:
+        scratch, output = self.runtime.scratch, self.output
+        if not scratch:
+            return InStaging(output.new_staged_url()) if output and self.runtime.stages_rows else None
+        beside = output.staging if output and storage.is_local(output.folder) else None
+        return scratch.keep(OnDisk(scratch.folder or beside), output.run if output else "")
 
 
 def is_batch(elements: beam.PCollection) -> bool:

@@ -1,7 +1,6 @@
 """One pass over a table's rows."""
 
 import copy
-import dataclasses
 import functools
 import itertools
 import pickle
@@ -30,10 +29,9 @@ from shardwright.storage.reads import Reads, first_changed, lines_in
 from shardwright.table.account import RowPlace
 from shardwright.table.rows import ROW_BITS, Rows
 from shardwright.transforms.beam_private import leave_random_to_users
-from shardwright.transforms.stages.plumbing import count, log_notices, new_spill
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count, log_notices
 from shardwright.transforms.stages.sharing import Share
 from shardwright.writing.rejects import RejectLog, Tally
-from shardwright.writing.shards import Output
 
 _SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
 
@@ -44,14 +42,6 @@ def place_of(chunk: Any) -> Place:
     pieces = chunk.pieces if chunk.is_one_batch else chunk.pieces[:1]
     first: int = min(piece.first_id for piece in pieces)
     return divmod(first, 1 << ROW_BITS)
-
-
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """Where a pass runs, and for whom."""
-
-    runtime: Runtime
-    output: Output | None = None  # Without one, the first bad row fails the pipeline and notices are logged.
 
 
 class Scanned(NamedTuple):
@@ -69,7 +59,7 @@ class _Finished(NamedTuple):
     rows: int
 
 
-class ScanFn(beam.DoFn):
+class ScanFn(SpillingFn):
     """Scans each chunk up to the node `until`, and gives the rows to `use`.
 
     At a checkpoint it calls `finish` and then `start_bundle`, just as if one bundle ended and another began.
@@ -78,12 +68,12 @@ class ScanFn(beam.DoFn):
 
     is_final = True  # Whether no later pass goes through the same steps, so that this one accounts for them.
     checkpoint_seconds = 0.1  # Of work, after which the chunk's end is a checkpoint.
-    _spill: OnDisk | InStaging | None = None
     _checkpoints: Checkpoints | None = None
     _total: Tally | None = None  # Of the bundle, up to its last checkpoint.
 
     def __init__(self, setting: Setting, until: int | None = None, phase: str = CONVERTING) -> None:
-        self.runtime, self.output, self.until, self.phase = setting.runtime, setting.output, until, phase
+        super().__init__(setting)
+        self.until, self.phase = until, phase
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterable[Any]:
         raise NotImplementedError
@@ -96,11 +86,8 @@ class ScanFn(beam.DoFn):
         """Those whose cells a rejected row may show."""
         return scan.kept_columns if self.is_final else None
 
-    def spill(self) -> OnDisk | InStaging | None:
-        if self._spill is None:
-            kept = self._checkpoints
-            self._spill = kept.new_spill(OnDisk) if kept else new_spill(self.runtime, self.output)
-        return self._spill
+    def _new_spill(self) -> OnDisk | InStaging | None:
+        return self._checkpoints.new_spill(OnDisk) if self._checkpoints else super()._new_spill()
 
     def put_reads_aside(self) -> None:
         self.log.account.reads.put_aside(self.output.keep_lines if self.output else None)
@@ -118,6 +105,7 @@ class ScanFn(beam.DoFn):
         self.runtime.executor.rest()
 
     def start_bundle(self) -> None:
+        """The spill outlasts it, since one serves all the checkpoints of a bundle."""
         self.log = RejectLog(self.output, self.is_final)
         self._names: list[str | None] = []  # Of the chunks since the last checkpoint.
         self._made: list[bytes] = []
@@ -126,9 +114,9 @@ class ScanFn(beam.DoFn):
     def process(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
         name, checkpoints = _name_of(chunk), self._checkpoints
         with self.runtime.progress.step(place_of(chunk)):
-            self.runtime.progress.check(place_of(chunk))
             if self._total is None:
                 self._begin(scan)
+            self.runtime.progress.check(place_of(chunk))
             if checkpoints:
                 checkpoints.begin(scan.outline, lambda kept: self._trusts(kept, chunk, scan))
                 if found := checkpoints.find(name):

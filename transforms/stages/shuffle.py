@@ -18,8 +18,8 @@ from shardwright.steps.protocols import Regrouper
 from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import new_spill
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, Setting
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn
+from shardwright.transforms.stages.scanning import ScanFn, Scanned
 
 
 def shuffle(table: Scanned, at: int, title: str, setting: Setting) -> tuple[Scanned, beam.PCollection]:
@@ -77,18 +77,8 @@ class CutFn(ScanFn):
             yield from groups.cut(load, scan.parts, self.spill())
 
 
-class WholeGroupsFn(beam.DoFn):
+class WholeGroupsFn(SpillingFn):
     """Takes the pieces of one part."""
-
-    def __init__(self, setting: Setting) -> None:
-        self.runtime, self._output = setting.runtime, setting.output
-
-    def start_bundle(self) -> None:
-        self._spill: AnySpill | None = None
-
-    def spill(self) -> AnySpill | None:
-        self._spill = self._spill or new_spill(self.runtime, self._output)
-        return self._spill
 
     @contextmanager
     def spilling(self) -> Iterator[Callable[[], AnySpill]]:

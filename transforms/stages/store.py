@@ -17,10 +17,10 @@ from shardwright.runtime.progress import WRITING
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.model import Schema
-from shardwright.shuffle.blocks import Block, Carrier, InShuffle, carrying
+from shardwright.shuffle.blocks import Block, InShuffle, carrying
 from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import count, in_step, new_spill
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count, in_step
 from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
 from shardwright.transforms.stages.sharing import Share, Spread
 from shardwright.writing.bounds import check_chosen_splits
@@ -81,6 +81,7 @@ class StoreBlocks(beam.PTransform):
     def expand(self, parts: Any) -> beam.PCollection:
         blocks, tally, scan = parts["blocks"], parts["tally"], AsSingleton(parts["scan"])
         target, runtime = self._output, self._runtime
+        setting = Setting(runtime, target)
         plan = AsSingleton(
             tally | "Plan shards" >> beam.Map(in_step(runtime, _planned), scan, target, runtime)
         )
@@ -89,7 +90,7 @@ class StoreBlocks(beam.PTransform):
                 blocks
                 | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut), plan, True)
                 | "Shuffle ranges" >> beam.GroupByKey()
-                | "Sort ranges" >> beam.ParDo(_SortRangeFn(target, runtime))
+                | "Sort ranges" >> beam.ParDo(_SortRangeFn(setting))
             )
         groups = (
             blocks
@@ -99,7 +100,7 @@ class StoreBlocks(beam.PTransform):
         if runtime.is_local and self._has_few_shards:
             groups |= "List blocks" >> beam.MapTuple(lambda key, blocks: (key, list(blocks)))
             groups |= "Share shards" >> Share(runtime, lambda group: -sum(block.nbytes for block in group[1]))
-        shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(target, runtime), plan, scan)
+        shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(setting), plan, scan)
         describing = beam.Map(in_step(runtime, _described), scan, plan, AsList(shards), target)
         staged = tally | "Stage metadata" >> describing
         if not runtime.is_local:  # So that a commit that is retried publishes the same attempt.
@@ -145,45 +146,44 @@ def _committed(staged: StagedDataset, scan: Scan, target: Output, runtime: Runti
     return target.folder
 
 
-class _MergingFn(beam.DoFn):
-    def __init__(self, target: Output, runtime: Runtime) -> None:
-        self._target, self._runtime = target, runtime
+class _MergingFn(SpillingFn):
+    output: Output
 
     def start_bundle(self) -> None:
+        super().start_bundle()
         self._merger = Merger()
-        self._carrier: Carrier | None = None
 
     def finish_bundle(self) -> Any:
         self._merger = Merger()  # Frees the buffer.
 
     def _at_hand(self, blocks: Iterable[Block]) -> Iterable[Block]:
-        return read_together(carrying, blocks) if self._runtime.stages_rows else blocks
+        return read_together(carrying, blocks) if self.runtime.stages_rows else blocks
 
 
 class _SortRangeFn(_MergingFn):
     def process(self, group: tuple[Key, Iterable[Block]]) -> Iterator[tuple[str, Block]]:
         (split, _), blocks = group
-        with self._runtime.progress.step():
-            self._carrier = self._carrier or new_spill(self._runtime, self._target) or InShuffle()
+        with self.runtime.progress.step():
+            carrier = self.spill() or InShuffle()
             for load in in_loads_of(RUN_BYTES, self._at_hand(blocks)):
-                self._runtime.progress.check()
-                yield from ((split, block) for block in self._carrier.pack(*self._merger.merge(load)))
+                self.runtime.progress.check()
+                yield from ((split, block) for block in carrier.pack(*self._merger.merge(load)))
 
 
 class _WriteShardFn(_MergingFn):
-    def __init__(self, target: Output, runtime: Runtime) -> None:
-        super().__init__(target, runtime)
-        self._checkpoints = runtime.next_pass("shard")
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._checkpoints = self.runtime.next_pass("shard")
 
     def start_bundle(self) -> None:
         super().start_bundle()
-        self._writer = ShardWriter(self._target, self._checkpoints)
-        self._delegate = Delegate(self._runtime.executor.pool if self._checkpoints else None, self._twin)
-        self._delegate.stop_unless_local(self._target.folder)
+        self._writer = ShardWriter(self.output, self._checkpoints)
+        self._delegate = Delegate(self.runtime.executor.pool if self._checkpoints else None, self._twin)
+        self._delegate.stop_unless_local(self.output.folder)
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: ShardPlan, scan: Scan) -> Iterator[Any]:
         (split, number), blocks = group
-        place, progress = (split, number, plan.splits[split].shards), self._runtime.progress
+        place, progress = (split, number, plan.splits[split].shards), self.runtime.progress
         with progress.step():
             shard = self._writer.find(*place)
             if not shard and self._delegate.is_ready():
@@ -197,7 +197,7 @@ class _WriteShardFn(_MergingFn):
     def finish_bundle(self) -> Iterator[Any]:
         super().finish_bundle()
         self._delegate.close()
-        with self._runtime.progress.step():
+        with self.runtime.progress.step():
             durable = self._writer.finish()
         del self._writer  # Ends its thread.
         return map(GlobalWindows.windowed_value, map(_counted, durable))
@@ -206,18 +206,18 @@ class _WriteShardFn(_MergingFn):
         framer = RecordFramer(schema)
         for run in self._merger.merge_all(self._at_hand(blocks)):
             for piece in framer.pieces(run):
-                self._runtime.progress.check()
+                self.runtime.progress.check()
                 yield piece
-                self._runtime.progress.advance(WRITING, len(piece))
+                self.runtime.progress.advance(WRITING, len(piece))
 
     def _twin(self) -> Callable[..., StagedShard]:
         """What a worker process calls."""
-        twin = _WriteShardFn(self._target, Runtime())
+        twin = _WriteShardFn(Setting(Runtime(), self.output))
         twin._merger = Merger()
         return twin._write_alone
 
     def _write_alone(self, place: tuple[str, int, int], blocks: list[Block], schema: Schema) -> StagedShard:
-        with stage_shard(self._target, *place, self._pieces(blocks, schema)) as shard:
+        with stage_shard(self.output, *place, self._pieces(blocks, schema)) as shard:
             return shard
 
 

@@ -48,7 +48,7 @@ def on_protobuf(payloads):
 def test_the_kernel_takes_all_regular_records(rows):
     payloads = [example(**row) for row in rows]
     run = in_a_run(payloads)
-    assert _kernel.survey_keys(*run.buffers(), run.places) == on_protobuf(payloads)
+    assert _kernel.survey_keys(*run.buffers, run.places) == on_protobuf(payloads)
 
 
 def test_both_agree_on_every_changed_or_cut_byte():
