@@ -65,7 +65,7 @@ class AdoptionRun(Run[Adoption]):
         import apache_beam as beam
 
         from shardwright.transforms.stages.plumbing import in_step, merging
-        from shardwright.transforms.stages.sharing import Spread
+        from shardwright.transforms.stages.sharing import spreading
 
         # Workers are sent the functions below with all that they refer to, which must not be this run.
         target, inputs, files, runtime = self.target, self._inputs, self.files, self.runtime
@@ -93,7 +93,7 @@ class AdoptionRun(Run[Adoption]):
             pipeline
             | beam.Impulse()
             | "List files" >> beam.FlatMap(numbered)
-            | "Spread files" >> Spread(lambda pair: pair[0].index)
+            | "Spread files" >> spreading(lambda pair: pair[0].index)
             | "Scan files" >> beam.Map(in_step(runtime, scan))
         )
         shards = beam.pvalue.AsList(scanned | "Take shards" >> beam.Map(lambda found: found[0]))
@@ -103,6 +103,6 @@ class AdoptionRun(Run[Adoption]):
             | "Merge keys" >> merging(KeySurvey)
             | "Stage metadata" >> beam.Map(in_step(runtime, describe), shards)
             # So that a commit that is retried publishes the same attempt.
-            | "Checkpoint" >> Spread(lambda _: 0)
+            | "Checkpoint" >> spreading(lambda _: 0)
             | "Commit" >> beam.Map(in_step(runtime, publish))
         )

@@ -48,9 +48,8 @@ def inspect(job: Job, on_progress: OnProgress | None = None) -> Scan:
         from shardwright.transforms.read_table import ScanInput
         from shardwright.transforms.stages.passes import bound
         from shardwright.transforms.stages.plumbing import Setting
-        from shardwright.transforms.stages.scanning import Scanned
 
-        table = Scanned(*(pipeline | ScanInput(spec, Setting(runtime))))
+        table = pipeline | ScanInput(spec, Setting(runtime))
         _ = bound(table, plan, Setting(runtime), tables)[0].scan | beam.Map(receiver.receive)
 
     LocalRunner(job, runtime).run(build)

@@ -69,11 +69,7 @@ class Job(_Dates, TableOptions, StepOptions, WriteOptions, _Ends):
     affects_content = False
 
     force: bool = option(FLAG, False, "Build the dataset again even if it is up to date.")
-    workers: int | None = option(
-        integer(1),
-        None,
-        "How many workers to use. Locally, one for each core.",
-    )
+    workers: int | None = option(integer(1), None, "How many workers to use. Locally, one for each core.")
     scratch: str | None = option(
         TEXT, None, "Where a local run keeps its shuffle. By default, on the output's disk.", "DIR"
     )

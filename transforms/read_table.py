@@ -19,19 +19,11 @@ from shardwright.sources.survey import Findings
 from shardwright.sources.table_options import INPUTS, Inputs, TableOptions
 from shardwright.table.files import InputFile
 from shardwright.transforms.stages.hold import HoldMappedFn
-from shardwright.transforms.stages.plumbing import (
-    ARGUMENTS,
-    Setting,
-    apart,
-    in_step,
-    log_notices,
-    merging,
-    runtime_for,
-)
-from shardwright.transforms.stages.scanning import Scanned, place_of
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, apart, in_step, merging, runtime_for
+from shardwright.transforms.stages.scanning import place_of
 from shardwright.transforms.stages.sharing import spread_on_a_cluster
-from shardwright.transforms.stages.survey import SurveyFiles
-from shardwright.transforms.table import Outline, table_of
+from shardwright.transforms.stages.survey import survey_files
+from shardwright.transforms.table import Outline, Table, table_of
 
 
 @with_option_docs(TableOptions.declared())
@@ -67,7 +59,7 @@ class ReadTable(beam.PTransform):
 def listed(inputs: Sequence[Input], options: TableOptions) -> InputSpec:
     notices = Notices()
     spec = InputSpec.of(inputs, options).listed(notices)
-    log_notices(notices)
+    notices.log()
     return spec
 
 
@@ -85,14 +77,14 @@ class ScanInput(beam.PTransform):
         runtime = self._setting.runtime
         spec = _within_reach(self._spec, self._setting, begin.pipeline).run_by(runtime)
         files = begin | beam.Impulse() | "List files" >> beam.FlatMap(lambda _, found: found.all, spec.files)
-        chunks, findings = files | "Survey" >> SurveyFiles(spec.reading, runtime)
+        chunks, findings = survey_files(files, spec.reading, runtime)
         mapped = rows = None
         if spec.row_map:
             counts = chunks | "Count rows" >> beam.Map(lambda chunk: chunk.rows)
             rows = AsSingleton(counts | "Sum rows" >> beam.CombineGlobally(sum))
         if spec.profiles_map:
             mapping = findings | "Infer the map's input" >> beam.Map(in_step(runtime, spec.mapping), rows)
-            made = HoldMappedFn(self._setting, spec.max_rejects).over(Scanned(chunks, mapping), "Run the map")
+            made = HoldMappedFn(self._setting, spec.max_rejects).over(Table(chunks, mapping), "Run the map")
             held, seen = made.main | "Sort out the map's output" >> apart(Findings)
             chunks = spread_on_a_cluster(runtime, held, "Spread the map's output", place_of)
             mapped = AsSingleton(seen | "Merge the map's findings" >> merging(Findings))

@@ -14,7 +14,6 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.steps.nodes import JobStep, Node
 from shardwright.steps.own import as_job_step
 from shardwright.steps.protocols import AnyStep
-from shardwright.transforms.stages.plumbing import log_notices
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Outline:
     def other_tables(self, output: str | None = None) -> Tables:
         notices = Notices()
         tables = Tables.of(self.steps, output).listed(notices, self.input_files)
-        log_notices(notices)
+        notices.log()
         return tables
 
 

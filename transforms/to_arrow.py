@@ -18,9 +18,9 @@ from shardwright.splits.options import SplitOptions
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput, listed
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, log_notices, runtime_for
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
-from shardwright.transforms.table import outline_of
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, runtime_for
+from shardwright.transforms.stages.scanning import ScanFn
+from shardwright.transforms.table import Table, outline_of
 
 
 class ToArrow(beam.PTransform):
@@ -44,13 +44,13 @@ class ToArrow(beam.PTransform):
     def expand(self, table: Any) -> beam.PCollection:
         outline = outline_of(table, "ToArrow")
         plan, setting = plan_of(outline.steps, SplitOptions(), outline.head), Setting(outline.runtime)
-        scanned = Scanned(table.chunks, table.scan | "Log notices" >> beam.Map(_with_notices_logged))
+        scanned = Table(table.chunks, table.scan | "Log notices" >> beam.Map(_with_notices_logged))
         scanned, _ = run_passes(scanned, plan, setting, outline.other_tables())
         return _ToArrowFn(setting).over(scanned, "Read").main
 
 
 def _with_notices_logged(scan: Scan) -> Scan:
-    log_notices(scan.notices)
+    scan.notices.log()
     return scan
 
 

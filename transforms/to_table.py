@@ -26,8 +26,8 @@ from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.account import Account
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, Collect
-from shardwright.transforms.stages.plumbing import Setting, is_batch, log_notices, refuse_windows, runtime_for
+from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, collect
+from shardwright.transforms.stages.plumbing import Setting, is_batch, refuse_windows, runtime_for
 from shardwright.transforms.table import Outline, Table, table_of
 from shardwright.writing.shards import Output
 
@@ -61,7 +61,7 @@ class ToTable(beam.PTransform):
         refuse_windows(elements, "ToTable")
         declared = None if self._schema is None else load_schema(self._schema)
         setting = Setting(runtime_for(elements.pipeline))
-        chunks, seen = elements | "Batch" >> beam.ParDo(BatchFn(declared)) | Collect(_SeenRows, setting)
+        chunks, seen = collect(elements | "Batch" >> beam.ParDo(BatchFn(declared)), _SeenRows, setting)
         scan = seen | "Resolve the schema" >> beam.Map(_resolved, declared, self._roots)
         return table_of(chunks, scan, Outline(setting.runtime))
 
@@ -114,7 +114,7 @@ class ExampleBatch:
             raise DataError(f"{bad[0]} The row is {bad[0].raw[:200]}")
         notices = Notices()
         rows = to_stored(self._rows, self._schema, notices)
-        log_notices(notices)
+        notices.log()
         for records in encode_rows(rows.columns, len(rows)):
             yield from map(bytes, records.payloads())
 
@@ -164,12 +164,12 @@ def _examples(chunk: AnyChunk, scan: Scan) -> Iterator[ExampleBatch]:
         yield ExampleBatch(batch, scan.schema, account.notices)
     if account.rejected:
         yield ExampleBatch(Rows({}, np.arange(0), rejected=account.rejected), scan.schema, account.notices)
-    log_notices(account.notices)
+    account.notices.log()
 
 
 def table_of_examples(batches: beam.PCollection, outline: Outline, output: Output) -> Table:
     refuse_windows(batches, "WriteDataset")
-    chunks, seen = batches | Collect(_SeenExamples, Setting(outline.runtime, output))
+    chunks, seen = collect(batches, _SeenExamples, Setting(outline.runtime, output))
     return table_of(chunks, seen | "Agree on the schema" >> beam.Map(_SeenExamples.scan), outline)
 
 

@@ -17,13 +17,11 @@ from shardwright.sources.table_options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
 from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, merging, runtime_for
-from shardwright.transforms.stages.scanning import Scanned
-from shardwright.transforms.stages.store import EncodeFn, StoreBlocks
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, runtime_for
+from shardwright.transforms.stages.store import store
 from shardwright.transforms.table import Outline, outline_of
 from shardwright.transforms.to_table import table_of_examples
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.rejects import Tally
 from shardwright.writing.shards import Output
 
 
@@ -109,16 +107,9 @@ class StoreTable(beam.PTransform):
         holds = is_worth_holding(outline.input_bytes, outline.runtime.is_local)
         plan = plan_of(outline.steps, output.options, outline.head, bool(outline.input_splits), holds)
         setting = Setting(outline.runtime, output)
-        scanned, tallies = run_passes(Scanned(*table), plan, setting, self._tables, output.options)
-        encoded = EncodeFn(setting).over(scanned, "Encode and sort")
-        tallies = [*tallies, encoded.tally] | beam.Flatten() if tallies else encoded.tally
-        parts = {
-            "blocks": encoded.main,
-            "tally": tallies | "Add up" >> merging(Tally),
-            "scan": scanned.scan,
-        }
+        table, tallies = run_passes(table, plan, setting, self._tables, output.options)
         shards = output.options.expected_shards(outline.input_bytes or 0)
-        return parts | "Store" >> StoreBlocks(output, outline.runtime, shards)
+        return store(table, tallies, output, outline.runtime, shards)
 
 
 def _shown(folder: str, options: WriteOptions) -> dict[str, str]:

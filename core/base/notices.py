@@ -1,5 +1,6 @@
 """Things that a user should know about a run, gathered from many workers and said once."""
 
+import functools
 import logging
 from dataclasses import dataclass, field
 
@@ -7,6 +8,9 @@ from dataclasses import dataclass, field
 def log_notice(text: str) -> None:
     """For what cannot wait for the summary, or has none to go into."""
     logging.getLogger("shardwright").warning(text)
+
+
+_log_once = functools.lru_cache(maxsize=1024)(log_notice)
 
 
 @dataclass
@@ -41,6 +45,11 @@ class Notices:
             line.encode(errors="backslashreplace").decode()
             for line in sorted(about_files) + sorted(self._general)
         ]
+
+    def log(self) -> None:
+        """For a pipeline of one's own, which has no summary. A process logs each line once."""
+        for line in self.lines():
+            _log_once(line)
 
     def _count_files(self, text: str, url: str, count: int) -> None:
         first, before = self._about_files.get(text, (url, 0))

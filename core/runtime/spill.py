@@ -5,7 +5,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, NamedTuple, Protocol, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
@@ -13,6 +14,8 @@ from shardwright import storage
 from shardwright.base.pickling import SharedInProcess, living
 from shardwright.errors import StorageError
 from shardwright.storage.local.store import LocalRangeReader, reporting
+
+T = TypeVar("T")
 
 _FILE_SPAN = 1 << 40  # The addresses that each file of a staged spill has to itself.
 _READS_AT_ONCE, _READ_AHEAD_BYTES = 32, 32 << 20
@@ -128,20 +131,14 @@ class StagedSpill:
 AnySpill = SpillFile | StagedSpill
 
 
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-T = TypeVar("T", bound=_Sized)
-
-
-def in_loads_of(load_bytes: int, items: Iterable[T]) -> Iterator[list[T]]:
+def in_loads_of(
+    load_bytes: int, items: Iterable[T], size_of: Callable[[T], int] = attrgetter("nbytes")
+) -> Iterator[list[T]]:
     load: list[T] = []
     size = 0
     for item in items:
         load.append(item)
-        if (size := size + item.nbytes) >= load_bytes:
+        if (size := size + size_of(item)) >= load_bytes:
             yield load
             load, size = [], 0
     if load:

@@ -14,7 +14,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright.base.vectors import splitmix
-from shardwright.runtime.spill import AnySpill
+from shardwright.runtime.spill import AnySpill, in_loads_of
 from shardwright.schema.model import Schema
 from shardwright.sources.model import Chunk
 from shardwright.table.batches import as_usual, joined, reordered
@@ -43,15 +43,7 @@ def likely_bytes(chunk: Chunk | HeldChunk, schema: Schema) -> int:
 
 
 def in_loads(batches: Iterable[Rows]) -> Iterator[Rows]:
-    load: list[Rows] = []
-    size = 0
-    for rows in batches:
-        load.append(rows)
-        if (size := size + _size_of(rows)) >= LOAD_BYTES:
-            yield joined(load)
-            load, size = [], 0
-    if load:
-        yield joined(load)
+    return map(joined, in_loads_of(LOAD_BYTES, batches, _size_of))
 
 
 def cut(rows: Rows, parts: int, spill: AnySpill | None, depth: int = 0) -> Iterator[tuple[int, Piece]]:

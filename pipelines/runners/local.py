@@ -1,10 +1,8 @@
 """Running on this machine: Beam's FnApiRunner with a thread for each core, and no socket."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
@@ -12,11 +10,7 @@ from shardwright.pipelines.runners import Build, Submission
 from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam, start_worker_process
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import SupervisedProgress
-
-if TYPE_CHECKING:
-    from apache_beam import Pipeline
-
-    from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.runtime import Runtime
 
 _SECONDS_TO_STOP = 1.0
 _SECONDS_TO_COMMIT = 10.0
@@ -62,7 +56,7 @@ class LocalRunner:
                 self._run(pipeline)
         return Submission(finished=not job.dry_run)
 
-    def _run(self, pipeline: Pipeline) -> None:
+    def _run(self, pipeline: Any) -> None:
         """In a thread, so that this one can answer a signal at once."""
         progress, ended = self._progress, threading.Event()
 

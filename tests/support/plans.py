@@ -17,7 +17,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.table.account import Account
 from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.plumbing import Setting
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
+from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.table import outline_of
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import RejectLog
@@ -53,9 +53,7 @@ def run_plan(read, steps=(), **options):
         setting = Setting(runtime, Output(folder, "test", options=options))
         table = read(pipeline, setting)
         plan = plan_of(steps, options, outline_of(table, "A test").head)
-        scanned, tallies = run_passes(
-            Scanned(*table), plan, setting, Tables.of(steps).listed(Notices(), 1), options
-        )
+        scanned, tallies = run_passes(table, plan, setting, Tables.of(steps).listed(Notices(), 1), options)
         tallies = [*tallies, _KeepFn(setting, outcome).over(scanned, "Keep").tally] | beam.Flatten()
         _ = tallies | "Add up" >> beam.Map(lambda tally: outcome.account.merge(tally) and None)
         _ = scanned.scan | "Note the scan" >> beam.Map(lambda scan: setattr(outcome, "scan", scan))

@@ -95,19 +95,13 @@ def _plain(value: Any, tuples: bool, depth: int = 0) -> Any:
     return [_plain(each, tuples, depth + 1) for each in value] if isinstance(value, list | tuple) else value
 
 
-class Collect(beam.PTransform):
+def collect(elements: beam.PCollection, seen: Callable[[], Any], setting: Setting) -> Any:
     """Gives a chunk for each element, and one `seen` into which all of them were added.
 
     `seen()` has a method `add`, which takes an element and returns its rows, and a method `merge`.
     """
-
-    def __init__(self, seen: Callable[[], Any], setting: Setting) -> None:
-        super().__init__()
-        self._seen, self._keeping = seen, _CollectFn(seen, setting)
-
-    def expand(self, elements: beam.PCollection) -> Any:
-        held = elements | "Keep" >> beam.ParDo(self._keeping).with_outputs("seen", main="chunks")
-        return held.chunks, held.seen | "Merge" >> merging(self._seen)
+    held = elements | "Keep" >> beam.ParDo(_CollectFn(seen, setting)).with_outputs("seen", main="chunks")
+    return held.chunks, held.seen | "Merge" >> merging(seen)
 
 
 class _CollectFn(SpillingFn):

@@ -16,15 +16,16 @@ from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
+from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.shuffle import WholeGroupsFn
+from shardwright.transforms.table import Table
 from shardwright.writing.shards import Output
 
 _INPUT_BYTES_FOR_A_PART = 16 << 20  # A part that turns out too large is cut again.
 _PARTS_OF_UNKNOWN_SIZE = 16
 
 
-def fit(table: Scanned, at: int, title: str, setting: Setting) -> Scanned:
+def fit(table: Table, at: int, title: str, setting: Setting) -> Table:
     scan = AsSingleton(table.scan)
     seen = _SummarizeFn(setting, at, f"Fitting {title}").over(table, f"Summarize for {title}").main
     counts, summaries = seen | f"Sort out for {title}" >> apart(Summaries)
@@ -36,7 +37,7 @@ def fit(table: Scanned, at: int, title: str, setting: Setting) -> Scanned:
     )
     kept = setting.runtime.next_pass("fit")
     finish = beam.Map(in_step(setting.runtime, _fitted), scan, AsIter(candidates), at, setting, kept)
-    return Scanned(table.chunks, merged | f"Fit {title}" >> finish)
+    return Table(table.chunks, merged | f"Fit {title}" >> finish)
 
 
 def _fitted(

@@ -15,17 +15,18 @@ from shardwright.storage.reads import Reads
 from shardwright.table.held import HeldChunk
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting
-from shardwright.transforms.stages.scanning import ScanFn, Scanned, place_of
+from shardwright.transforms.stages.scanning import ScanFn, place_of
 from shardwright.transforms.stages.sharing import spread_on_a_cluster
+from shardwright.transforms.table import Table
 from shardwright.writing.rejects import TrialLog
 
 
-def hold(table: Scanned, at: int, node: Hold, setting: Setting) -> tuple[Scanned, beam.PCollection]:
+def hold(table: Table, at: int, node: Hold, setting: Setting) -> tuple[Table, beam.PCollection]:
     """Also gives the tallies of the nodes before it."""
     kept = _HoldFn(setting, at, node.rows_per_chunk).over(table, f"Hold {at}")
     chunks = spread_on_a_cluster(setting.runtime, kept.main, f"Spread hold {at}", place_of)
     scan = table.scan | f"Go on from hold {at}" >> beam.Map(lambda scan: dataclasses.replace(scan, done=at))
-    return Scanned(chunks, scan), kept.tally
+    return Table(chunks, scan), kept.tally
 
 
 class _HoldFn(ScanFn):

@@ -28,8 +28,9 @@ from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
+from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
+from shardwright.transforms.table import Table
 
 _BROADCAST = 0  # As the number of parts.
 
@@ -62,28 +63,26 @@ class _Seen:
         )
 
 
-def look_up_among_own(
-    ours: Scanned, at: int, title: str, setting: Setting
-) -> tuple[Scanned, beam.PCollection]:
+def look_up_among_own(ours: Table, at: int, title: str, setting: Setting) -> tuple[Table, beam.PCollection]:
     """Also gives the tallies of the nodes before it."""
     sizing = beam.Map(_shuffled, at, likely_size(ours, at, title), None, setting.runtime.is_local)
     scan = ours.scan | f"Parts for {title}" >> sizing
-    cut = _CutFn.of(Scanned(ours.chunks, scan), at, title, setting)
+    cut = _CutFn.of(Table(ours.chunks, scan), at, title, setting)
     pieces, seen = cut.main | f"Sort out the rows for {title}" >> apart(_Seen)
     answered, _ = _answers(pieces, scan, at, title, setting)
-    return Scanned(answered, scan | f"Go on to {title}" >> beam.Map(_looked_up, at, AsIter(seen))), cut.tally
+    return Table(answered, scan | f"Go on to {title}" >> beam.Map(_looked_up, at, AsIter(seen))), cut.tally
 
 
 def look_up(
-    ours: Scanned, theirs: Scanned, at: int, title: str, setting: Setting, their_setting: Setting
-) -> tuple[Scanned, beam.PCollection, beam.PCollection]:
+    ours: Table, theirs: Table, at: int, title: str, setting: Setting, their_setting: Setting
+) -> tuple[Table, beam.PCollection, beam.PCollection]:
     """Also gives the tallies of our nodes before it, and those of the table's last pass."""
     runtime = setting.runtime
     # Our scan was made with theirs as a side input. If theirs were a main input here, FnApiRunner would
     # see a cycle, and now and then run a stage before its side input is there.
     their_scan = ours.scan | f"Table for {title}" >> beam.Map(_before, AsSingleton(theirs.scan), at)
     reading = _EventsFn(their_setting, -1, f"Reading the table of {title}")
-    read = reading.over(Scanned(theirs.chunks, their_scan), f"Read for {title}")
+    read = reading.over(Table(theirs.chunks, their_scan), f"Read for {title}")
     events, measures = read.main | f"Sort out the table for {title}" >> apart(_Seen)
     measured = AsSingleton(measures | f"Measure for {title}" >> merging(_Seen))
     large, small = events | f"Route the table for {title}" >> beam.Partition(_is_small, 2, measured)
@@ -93,7 +92,7 @@ def look_up(
 
     staying, moving = ours.chunks | f"Route for {title}" >> beam.Partition(_is_shuffled, 2, chosen)
     probed = staying | f"Probe for {title}" >> beam.ParDo(_ProbeFn(setting, at, f"Matching {title}"), chosen)
-    cut = _CutFn.of(Scanned(moving, scan), at, title, setting)
+    cut = _CutFn.of(Table(moving, scan), at, title, setting)
     cut_events = large | f"Cut the table for {title}" >> beam.ParDo(_CutEventsFn(setting), chosen)
     pieces = (cut.main, cut_events) | f"Both for {title}" >> beam.Flatten()
     answered, matches = _answers(pieces, scan, at, title, setting)
@@ -101,7 +100,7 @@ def look_up(
     # Flink and Spark cannot fuse a Flatten whose input also feeds a step that has a side input.
     passed = staying | f"Pass by {title}" >> beam.Map(lambda chunk: chunk)
     chunks = (passed, answered) | f"Rows of {title}" >> beam.Flatten()
-    return Scanned(chunks, scan | f"Go on to {title}" >> going_on), cut.tally, read.tally
+    return Table(chunks, scan | f"Go on to {title}" >> going_on), cut.tally, read.tally
 
 
 def _answers(pieces: beam.PCollection, scan: beam.PCollection, at: int, title: str, setting: Setting) -> Any:

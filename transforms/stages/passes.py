@@ -21,8 +21,9 @@ from shardwright.transforms.stages.fit import fit
 from shardwright.transforms.stages.hold import hold
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
 from shardwright.transforms.stages.plumbing import Setting, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
+from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.shuffle import shuffle
+from shardwright.transforms.table import Table
 from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import Tally
@@ -33,13 +34,13 @@ Tallies = list[beam.PCollection]
 
 
 def bound(
-    table: Scanned,
+    table: Table,
     plan: Plan,
     setting: Setting,
     tables: Tables,
     options: WriteOptions | None = None,
     keys: Sequence[str] = (),
-) -> tuple[Scanned, dict[int, tuple[Scanned, Tallies]]]:
+) -> tuple[Table, dict[int, tuple[Table, Tallies]]]:
     """Also gives the other tables, by the numbers of their steps."""
     look, others, pipeline = TextLook.of(plan), {}, table.scan.pipeline
     table = look_at(table, look, setting)
@@ -50,17 +51,17 @@ def bound(
         others[number] = pipeline | f"Table of step {number + 1}" >> reading
     scans = (AsSingleton(other.scan) for other, _ in others.values())
     binding = beam.Map(in_step(setting.runtime, _bound), plan, options, keys, list(others), *scans)
-    return Scanned(table.chunks, table.scan | "Bind the plan" >> binding), others
+    return Table(table.chunks, table.scan | "Bind the plan" >> binding), others
 
 
 def run_passes(
-    table: Scanned,
+    table: Table,
     plan: Plan,
     setting: Setting,
     tables: Tables,
     options: WriteOptions | None = None,
     keys: Sequence[str] = (),
-) -> tuple[Scanned, Tallies]:
+) -> tuple[Table, Tallies]:
     """Gives a table whose operators are all plain steps, and the tallies of the rows that it has lost."""
     (table, others), tallies = bound(table, plan, setting, tables, options, keys), []
     for at, node in enumerate(plan.nodes):
@@ -95,7 +96,7 @@ class _ReadOther(beam.PTransform):
 
     def expand(self, begin: Any) -> Any:
         table, setting = self._table, self._setting
-        read = Scanned(*(begin | ScanInput(table.spec, setting)))
+        read = begin | ScanInput(table.spec, setting)
         return run_passes(read, table.plan, setting, table.tables, keys=self._keys)
 
 
@@ -134,13 +135,13 @@ def _bound(
     return scan
 
 
-def look_at(table: Scanned, look: TextLook | FloatLook | None, setting: Setting) -> Scanned:
+def look_at(table: Table, look: TextLook | FloatLook | None, setting: Setting) -> Table:
     """A pass that answers a question about the rows, and puts the answer into their schema."""
     if look is None:
         return table
     seen = _LookFn(setting, look).over(table, look.title).main | f"{look.title}: merge" >> merging(Seen)
     answering = beam.Map(in_step(setting.runtime, look.answer), AsSingleton(table.scan))
-    return Scanned(table.chunks, seen | f"{look.title}: answer" >> answering)
+    return Table(table.chunks, seen | f"{look.title}: answer" >> answering)
 
 
 class _LookFn(ScanFn):

@@ -14,7 +14,6 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
-from shardwright.base.notices import Notices, log_notice
 from shardwright.errors import UsageError
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import Progress
@@ -87,16 +86,6 @@ def refuse_windows(elements: beam.PCollection, transform: str) -> None:
 def count(name: str, amount: int) -> None:
     """Add to a counter in the runner's UI. No result depends on these."""
     Metrics.counter("shardwright", name).inc(amount)
-
-
-def log_notices(notices: Notices) -> None:
-    for line in notices.lines():
-        _log_once(line)
-
-
-@functools.lru_cache(maxsize=1024)
-def _log_once(line: str) -> None:
-    log_notice(line)
 
 
 def in_step(runtime: Runtime, function: Callable[..., Any]) -> Callable[..., Any]:

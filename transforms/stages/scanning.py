@@ -29,8 +29,9 @@ from shardwright.storage.reads import Reads, first_changed, lines_in
 from shardwright.table.account import RowPlace
 from shardwright.table.rows import ROW_BITS, Rows
 from shardwright.transforms.beam_private import leave_random_to_users
-from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count, log_notices
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count
 from shardwright.transforms.stages.sharing import Share
+from shardwright.transforms.table import Table
 from shardwright.writing.rejects import RejectLog, Tally
 
 _SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
@@ -42,13 +43,6 @@ def place_of(chunk: Any) -> Place:
     pieces = chunk.pieces if chunk.is_one_batch else chunk.pieces[:1]
     first: int = min(piece.first_id for piece in pieces)
     return divmod(first, 1 << ROW_BITS)
-
-
-class Scanned(NamedTuple):
-    """Between two passes: where the rows are, and what is still to be done with them."""
-
-    chunks: beam.PCollection
-    scan: beam.PCollection
 
 
 class _Finished(NamedTuple):
@@ -92,7 +86,7 @@ class ScanFn(SpillingFn):
     def put_reads_aside(self) -> None:
         self.log.account.reads.put_aside(self.output.keep_lines if self.output else None)
 
-    def over(self, table: Scanned, label: str) -> Any:
+    def over(self, table: Table, label: str) -> Any:
         """Gives the `main` output, and a `tally` for each bundle."""
         self._checkpoints = self.runtime.next_pass("chunk")
         scanning = beam.ParDo(self, AsSingleton(table.scan)).with_outputs("tally", main="main")
@@ -145,7 +139,7 @@ class ScanFn(SpillingFn):
             count("rows_rejected", tally.rejects.total())
             count("rows_dropped", tally.dropped)
             if self.output is None:
-                log_notices(tally.notices)
+                tally.notices.log()
             yield TaggedOutput("tally", GlobalWindows.windowed_value(tally))
 
     def _begin(self, scan: Scan) -> None:

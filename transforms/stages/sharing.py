@@ -14,21 +14,13 @@ from shardwright.runtime.runtime import Executor, Runtime, Scratch
 Key = Callable[[Any], Any]
 
 
-class Spread(beam.PTransform):
+def spreading(key: Key) -> beam.PTransform:
     """Has the runner share elements out, evenly where their keys are distinct."""
-
-    def __init__(self, key: Key) -> None:
-        super().__init__()
-        self._key = key
-
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        key = self._key
-        return (
-            elements
-            | "Key" >> beam.Map(lambda element: (repr(key(element)), element))
-            | "Group" >> beam.GroupByKey()
-            | "Unkey" >> beam.FlatMap(lambda group: group[1])
-        )
+    return (
+        "Key" >> beam.Map(lambda element: (repr(key(element)), element))
+        | "Group" >> beam.GroupByKey()
+        | "Unkey" >> beam.FlatMap(lambda group: group[1])
+    )
 
 
 class Share(beam.PTransform):
@@ -56,7 +48,7 @@ class Share(beam.PTransform):
 def spread_on_a_cluster(
     runtime: Runtime, elements: beam.PCollection, label: str, key: Key
 ) -> beam.PCollection:
-    return elements if runtime.is_local else elements | label >> Spread(key)
+    return elements if runtime.is_local else elements | label >> spreading(key)
 
 
 class Queue(SharedInProcess):

@@ -19,23 +19,24 @@ from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn
-from shardwright.transforms.stages.scanning import ScanFn, Scanned
+from shardwright.transforms.stages.scanning import ScanFn
+from shardwright.transforms.table import Table
 
 
-def shuffle(table: Scanned, at: int, title: str, setting: Setting) -> tuple[Scanned, beam.PCollection]:
+def shuffle(table: Table, at: int, title: str, setting: Setting) -> tuple[Table, beam.PCollection]:
     """Also gives the tallies of the nodes before it."""
     size = likely_size(table, at, title)
     sized = table.scan | f"Parts for {title}" >> beam.Map(_in_parts, size, setting.runtime.is_local)
-    cut = CutFn.of(Scanned(table.chunks, sized), at, title, setting)
+    cut = CutFn.of(Table(table.chunks, sized), at, title, setting)
     chunks = (
         cut.main
         | f"Shuffle for {title}" >> beam.GroupByKey()
         | f"Gather for {title}" >> beam.ParDo(_GatherFn(setting), AsSingleton(table.scan), at)
     )
-    return Scanned(chunks, table.scan | f"Go on to {title}" >> beam.Map(_regrouped, at)), cut.tally
+    return Table(chunks, table.scan | f"Go on to {title}" >> beam.Map(_regrouped, at)), cut.tally
 
 
-def likely_size(table: Scanned, at: int, title: str) -> AsSingleton:
+def likely_size(table: Table, at: int, title: str) -> AsSingleton:
     sizes = table.chunks | f"Size for {title}" >> beam.Map(_likely_bytes, AsSingleton(table.scan), at)
     return AsSingleton(sizes | f"Total for {title}" >> beam.CombineGlobally(sum))
 
@@ -67,7 +68,7 @@ class CutFn(ScanFn):
     until: int
 
     @classmethod
-    def of(cls, table: Scanned, at: int, title: str, setting: Setting) -> Any:
+    def of(cls, table: Table, at: int, title: str, setting: Setting) -> Any:
         return cls(setting, at, f"Grouping for {title}").over(table, f"Cut for {title}")
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Any]:

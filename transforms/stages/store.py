@@ -20,9 +20,11 @@ from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import Block, InShuffle, carrying
 from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count, in_step
+from shardwright.transforms.stages.passes import Tallies
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count, in_step, merging
 from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
-from shardwright.transforms.stages.sharing import Share, Spread
+from shardwright.transforms.stages.sharing import Share, spreading
+from shardwright.transforms.table import Table
 from shardwright.writing.bounds import check_chosen_splits
 from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
@@ -39,7 +41,7 @@ _MOST_SHARDS_SHARED = 256
 Key = tuple[str, int]  # A split, and a range of its keys.
 
 
-class EncodeFn(ScanFn):
+class _EncodeFn(ScanFn):
     _encoder: BlockEncoder | None = None
     _sorter: Sorter | None = None  # Its buffer serves all the checkpoints of a bundle.
 
@@ -69,44 +71,35 @@ class EncodeFn(ScanFn):
         return encoder.flush() if encoder else iter(())
 
 
-class StoreBlocks(beam.PTransform):
-    """Takes `blocks`, their one `tally` and the `scan`. Gives the folder."""
-
-    def __init__(self, output: Output, runtime: Runtime, expected_shards: int) -> None:
-        super().__init__()
-        self._output, self._runtime = output, runtime
-        self._rounds = 1 if expected_shards <= MOST_SHARDS_IN_ONE_ROUND else 2
-        self._has_few_shards = 1 < expected_shards <= _MOST_SHARDS_SHARED
-
-    def expand(self, parts: Any) -> beam.PCollection:
-        blocks, tally, scan = parts["blocks"], parts["tally"], AsSingleton(parts["scan"])
-        target, runtime = self._output, self._runtime
-        setting = Setting(runtime, target)
-        plan = AsSingleton(
-            tally | "Plan shards" >> beam.Map(in_step(runtime, _planned), scan, target, runtime)
-        )
-        if self._rounds == 2:
-            blocks = (
-                blocks
-                | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut), plan, True)
-                | "Shuffle ranges" >> beam.GroupByKey()
-                | "Sort ranges" >> beam.ParDo(_SortRangeFn(setting))
-            )
-        groups = (
+def store(table: Table, tallies: Tallies, target: Output, runtime: Runtime, expected_shards: int) -> Any:
+    """Gives the folder, once it is committed. The `tallies` are those of the earlier passes."""
+    setting, scan = Setting(runtime, target), AsSingleton(table.scan)
+    encoded = _EncodeFn(setting).over(table, "Encode and sort")
+    counted = [*tallies, encoded.tally] | beam.Flatten() if tallies else encoded.tally
+    blocks, tally = encoded.main, counted | "Add up" >> merging(Tally)
+    plan = AsSingleton(tally | "Plan shards" >> beam.Map(in_step(runtime, _planned), scan, target, runtime))
+    if expected_shards > MOST_SHARDS_IN_ONE_ROUND:
+        blocks = (
             blocks
-            | "Cut into shards" >> beam.FlatMap(in_step(runtime, _cut), plan, False)
-            | "Shuffle" >> beam.GroupByKey()
+            | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut), plan, True)
+            | "Shuffle ranges" >> beam.GroupByKey()
+            | "Sort ranges" >> beam.ParDo(_SortRangeFn(setting))
         )
-        if runtime.is_local and self._has_few_shards:
-            groups |= "List blocks" >> beam.MapTuple(lambda key, blocks: (key, list(blocks)))
-            groups |= "Share shards" >> Share(runtime, lambda group: -sum(block.nbytes for block in group[1]))
-        shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(setting), plan, scan)
-        describing = beam.Map(in_step(runtime, _described), scan, plan, AsList(shards), target)
-        staged = tally | "Stage metadata" >> describing
-        if not runtime.is_local:  # So that a commit that is retried publishes the same attempt.
-            staged |= "Checkpoint" >> Spread(lambda _: 0)
-        committing = beam.Map(in_step(runtime, _committed), scan, target, runtime)
-        return staged | "Commit" >> committing.with_output_types(str)
+    groups = (
+        blocks
+        | "Cut into shards" >> beam.FlatMap(in_step(runtime, _cut), plan, False)
+        | "Shuffle" >> beam.GroupByKey()
+    )
+    if runtime.is_local and 1 < expected_shards <= _MOST_SHARDS_SHARED:
+        groups |= "List blocks" >> beam.MapTuple(lambda key, blocks: (key, list(blocks)))
+        groups |= "Share shards" >> Share(runtime, lambda group: -sum(block.nbytes for block in group[1]))
+    shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(setting), plan, scan)
+    describing = beam.Map(in_step(runtime, _described), scan, plan, AsList(shards), target)
+    staged = tally | "Stage metadata" >> describing
+    if not runtime.is_local:  # So that a commit that is retried publishes the same attempt.
+        staged |= "Checkpoint" >> spreading(lambda _: 0)
+    committing = beam.Map(in_step(runtime, _committed), scan, target, runtime)
+    return staged | "Commit" >> committing.with_output_types(str)
 
 
 def _planned(tally: Tally, scan: Scan, target: Output, runtime: Runtime) -> ShardPlan:

@@ -24,34 +24,25 @@ LEAST_BYTES_KEPT = 1 << 20  # A smaller file is surveyed again sooner than its s
 _FILES_TOGETHER, _FILES_SENT_TOGETHER = 256, 32
 
 
-class SurveyFiles(beam.PTransform):
-    """From input files to their chunks, and one `Findings` for them all."""
-
-    def __init__(self, reading: Reading, runtime: Runtime) -> None:
-        super().__init__()
-        self._reading, self._runtime = reading, runtime
-
-    def expand(self, files: beam.PCollection) -> Any:
-        runtime, reading = self._runtime, self._reading
-        if reading.options.limit:
-            grouped = (
-                files | "By split" >> beam.Map(lambda file: (file.split or "", file)) | beam.GroupByKey()
-            )
-        else:
-            files = spread_on_a_cluster(runtime, files, "Spread files", lambda file: file.index)
-            parts = files | "Cut into chunks" >> beam.FlatMap(in_step(runtime, _parts_of), reading, runtime)
-            grouped = (
-                spread_on_a_cluster(runtime, parts, "Spread chunks", _place)
-                | "Share chunks" >> Share(runtime, _place)
-                | "Survey chunks" >> beam.ParDo(_SurveyFn(reading, runtime))
-                | "Gather by file" >> beam.GroupByKey()
-            )
-        combining = beam.FlatMap(in_step(runtime, _combined), reading, runtime)
-        surveyed = grouped | "Combine surveys" >> combining.with_outputs("findings", main="chunks")
-        return (
-            spread_on_a_cluster(runtime, surveyed.chunks, "Spread surveyed chunks", place_of),
-            surveyed.findings | "Merge findings" >> merging(Findings),
+def survey_files(files: beam.PCollection, reading: Reading, runtime: Runtime) -> Any:
+    """Gives the files' chunks, and one `Findings` for them all."""
+    if reading.options.limit:
+        grouped = files | "By split" >> beam.Map(lambda file: (file.split or "", file)) | beam.GroupByKey()
+    else:
+        files = spread_on_a_cluster(runtime, files, "Spread files", lambda file: file.index)
+        parts = files | "Cut into chunks" >> beam.FlatMap(in_step(runtime, _parts_of), reading, runtime)
+        grouped = (
+            spread_on_a_cluster(runtime, parts, "Spread chunks", _place)
+            | "Share chunks" >> Share(runtime, _place)
+            | "Survey chunks" >> beam.ParDo(_SurveyFn(reading, runtime))
+            | "Gather by file" >> beam.GroupByKey()
         )
+    combining = beam.FlatMap(in_step(runtime, _combined), reading, runtime)
+    surveyed = grouped | "Combine surveys" >> combining.with_outputs("findings", main="chunks")
+    return (
+        spread_on_a_cluster(runtime, surveyed.chunks, "Spread surveyed chunks", place_of),
+        surveyed.findings | "Merge findings" >> merging(Findings),
+    )
 
 
 def _parts_of(file: InputFile, reading: Reading, runtime: Runtime) -> Sequence[InputFile | Chunk]:
