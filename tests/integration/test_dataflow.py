@@ -72,7 +72,7 @@ def test_a_job_is_staged_and_submitted_without_waiting(cloud, gcs_bucket):
         assert "shardwright/_kernel.abi3.so" in zipfile.ZipFile(io.BytesIO(files[package])).namelist()
     graph = beam_runner_api_pb2.Pipeline.FromString(files["pipeline.pb"])
     steps = {step.unique_name for step in graph.components.transforms.values()}
-    assert {"ReadTable", "WriteDataset", "WriteDataset/Encode and sort", "WriteDataset/Store"} < steps
+    assert {"ReadTable", "WriteDataset", "WriteDataset/Encode and sort", "WriteDataset/Commit"} < steps
 
 
 def test_a_workers_error_comes_back_as_one_line(cloud):
