@@ -290,6 +290,8 @@ def _arrow_type(type: Any, named: dict[str, Any]) -> pa.DataType:
             raise _IrregularError
         decimal = pa.decimal128 if type["precision"] <= 38 else pa.decimal256
         return decimal(type["precision"], type.get("scale", 0))
+    if (kind, logical, type.get("size")) == ("fixed", "uuid", 16):
+        return pa.binary(16)  # As Parquet's, so that its text may stand for it.
     if (kind, logical) in _TIMES:
         return _TIMES[kind, logical]
     return _PRIMITIVES[{"enum": "string", "fixed": "bytes"}.get(kind, kind)]

@@ -241,3 +241,9 @@ def test_the_text_of_a_uuid_means_its_bytes(tmp_path):
         module({"u": tf.constant([first])})
     with pytest.raises(UsageError, match="::UUID::VARCHAR"):
         convert(path, tmp_path / "cast", where=f"u::VARCHAR = '{first}'")
+
+
+def test_a_fixed_uuid_in_avro_equals_its_text(tmp_path):
+    id, type = uuid.UUID(int=5), {"type": "fixed", "name": "id", "size": 16, "logicalType": "uuid"}
+    path = avro(tmp_path / "a.avro", type, id.bytes)
+    assert convert(path, tmp_path / "out", where=f"x = '{id}'").rows["written"] == 1
