@@ -74,7 +74,7 @@ class EncodedColumns:
 
     def _fit_behind(self, patterns: Sequence[str], encoders: dict[str, str] | None = None) -> str | None:
         found = (encoders or self._encoders).items()
-        return next((fit for name, fit in found if _is_read(name, patterns)), None)
+        return next((fit for name, fit in found if is_read(name, patterns)), None)
 
     def _computed(self, step: JobStep, names: Sequence[str], fit: str | None) -> None:
         for name in names:
@@ -88,7 +88,7 @@ def _picked(patterns: Sequence[str], schema: Schema) -> list[str]:
     return [name for pattern in patterns for name in picked_names(pattern, schema)]
 
 
-def _is_read(name: str, patterns: Sequence[str]) -> bool:
+def is_read(name: str, patterns: Sequence[str]) -> bool:
     """SQL names each key of a weighted feature by itself."""
     return is_picked(name, patterns) or any(is_picked(pattern, [name]) for pattern in patterns)
 

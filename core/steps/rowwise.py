@@ -197,7 +197,16 @@ class Drop(_Choice):
 
     def _chosen(self, schema: Schema) -> list[Feature]:
         unwanted = {feature.name for feature in self.features(self.columns, schema)}
-        return [feature for feature in schema.features if feature.name not in unwanted]
+        kept = [feature for feature in schema.features if feature.name not in unwanted]
+        # JSON may hold text in some rows and objects in others, but `km/h` is no part of a CSV's `km`.
+        named = set() if schema.is_literal else {pattern.casefold() for pattern in self.columns}
+        for name in sorted(name for name in unwanted if name.casefold() in named):
+            if part := next((f for f in kept if f.name.startswith(f"{name}/")), None):
+                raise self.error(
+                    f"{name!r} is a column, and {part.name!r} may be a part of it. To drop its parts too, "
+                    f"add '{name}/*'. To keep them, write it as the glob '[{name[0]}]{name[1:]}'."
+                )
+        return kept
 
     def may_leave_out(self, pattern: str) -> bool:
         return overlap([pattern], self.columns) is not None

@@ -41,7 +41,9 @@ def _note_left_out(rows: Rows, schema: Schema, notices: Notices) -> None:
         folded = name.casefold()
         related = (f"{folded}/".startswith(f"{each}/") or each.startswith(f"{folded}/") for each in known)
         if not any(related):
-            notices.add(f"The schema leaves out the column {name!r}. List it under `drop` if that is meant.")
+            top, is_nested, _ = name.partition("/")  # An object's keys may be data.
+            what = "keys of" if is_nested else "the column"
+            notices.add(f"The schema leaves out {what} {top!r}. List it under `drop` if that is meant.")
 
 
 @dataclass(frozen=True)

@@ -92,3 +92,53 @@ def test_a_job_with_a_map_can_drop_an_unknown_type(tmp_path, convert, is_file):
         convert(given, map=dict)
     rows = convert(given, map=lambda row: row | {"seen": "".join(row)}, schema={"drop": ["odd", "b"]})
     assert rows == [{"a": 1, "seen": "ab"}]
+
+
+def holding(folder, text):
+    return [path.name for path in folder.rglob("*") if path.is_file() and text in path.read_bytes()]
+
+
+@pytest.fixture
+def secrets(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text('{"id": 1, "s": "ZQX"}\n{"id": 2, "s": {"ZQXK": "ZQXV"}}\n')
+    return path
+
+
+@pytest.mark.parametrize("schema", [{"drop": ["s"]}, {"features": {"id": "int64"}}])
+def test_what_a_schema_leaves_out_of_json_is_nowhere_with_its_keys(tmp_path, convert, secrets, schema):
+    assert convert(secrets, schema=schema) == [{"id": 1}, {"id": 2}]
+    assert not holding(tmp_path / "out", b"ZQX")
+
+
+def test_drop_does_not_guess_whether_a_column_has_parts(tmp_path, convert, secrets):
+    with pytest.raises(UsageError, match=r"add 's/\*'"):
+        convert(secrets, steps=["drop: S"])
+    assert convert(secrets, steps=["drop: [s, s/*]"]) == [{"id": 1}, {"id": 2}]
+    speeds = write_csv(tmp_path / "in.csv", [{"km": 1, "km/h": 2}])
+    assert convert(speeds, steps=[{"drop": "[k]m"}]) == [{"km/h": 2}]
+    assert convert(speeds, schema={"drop": ["km"]}) == [{"km/h": 2}]
+
+
+SECRETS = pa.table({"s": ["ZQX", "ZQX2"], "city": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        ["drop: s"],
+        ["select: city"],
+        ["derive: {s: '0'}"],
+        ["derive: {t: s + 1}", "dedup: s", "drop: [s, t]"],
+    ],
+)
+def test_a_fit_on_which_nothing_kept_depends_is_refused(convert, later):
+    with pytest.raises(UsageError, match=r"leaves out 's'.*drop it before vocabulary"):
+        convert(SECRETS, steps=["vocabulary: [city, s]", *later])
+
+
+def test_a_fit_is_stored_only_for_the_columns_that_need_it(tmp_path, convert):
+    steps = ["vocabulary: [city, s]", "derive: {t: s + 1}", "drop: s"]
+    shardwright.convert(SECRETS, first := tmp_path / "first", steps=steps, workers=1)
+    assert shardwright.load(first).preprocessor()({"s": "ZQX", "city": "a"}) == {"city": 3, "t": 4}
+    assert convert(SECRETS, steps=["vocabulary: city", "drop: s"], fitted=first) == [{"city": 3}, {"city": 2}]
+    assert not holding(tmp_path / "out", b"ZQX")

@@ -102,10 +102,15 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
         used += (sources := _sources_of(feature, columns))
         typed = _inferred(feature, sources[0], notices) if feature.type == AUTO else feature
         placed.append((sources[0], typed))
+    drop = []  # The manifest stores these, so they name no key of an object: keys may be data.
     for name in declared.drop:
-        if not (found := columns.find(name) or columns.parts_of(name)):
+        whole, parts = columns.find(name), columns.parts_of(name)
+        if not (whole or parts):
             raise columns.lacking(name, "The schema drops")
-        dropped += found
+        if whole:  # JSON may hold text in some rows and objects in others, but `km/h` is no part of `km`.
+            parts = [part for part in parts if Sign.EXACT_KEYS in part.contents.signs and part not in used]
+        dropped += whole + parts
+        drop.append(whole[0].name if whole else parts[0].name[: len(name)])
     others = sorted(columns.places.keys() - {*used, *dropped}, key=columns.places.__getitem__)
     if declared.infer_others:
         inferred, others = _without_unnamed_indexes(others, notices), []
@@ -114,18 +119,23 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
         placed.sort(key=lambda pair: columns.places[pair[0]])
         used += inferred
     elif others:
+        tops = ((*column.name.partition("/"), column) for column in others)
+        names = [
+            f"keys of {top!r}" if slash and Sign.EXACT_KEYS in column.contents.signs else repr(column.name)
+            for top, slash, _, column in tops
+        ]
         notices.add(
-            f"The schema leaves out {counted(len(others), 'column')}: {_listed(others)}. To keep them, "
+            f"The schema leaves out {counted(len(others), 'column')}: {_joined(names)}. To keep them, "
             "add `infer_others: true` to it; to leave them out without this notice, list them under `drop`."
         )
     _note_differences(list(dict.fromkeys(used)), profile, notices)
     # Dropped, so that a batch that lacks a feature's column does not use one that differs in letter case.
     in_use = {column.name.casefold() for column in used}
-    dropped += [column for column in others if column.name.casefold() in in_use]
+    drop += [column.name for column in (*dropped, *others) if column.name.casefold() in in_use]
     chosen = {feature.name for feature in declared.features if feature.type != AUTO}
     cells = {feature.name: column.contents.cells for column, feature in placed if feature.name not in chosen}
     flags = {name: each.flags for name, each in cells.items() if each and each.is_numeric}
-    schema = Schema(tuple(f for _, f in placed), drop=tuple(c.name for c in dropped), inferred_numbers=flags)
+    schema = Schema(tuple(f for _, f in placed), drop=tuple(dict.fromkeys(drop)), inferred_numbers=flags)
     if not schema.features:
         raise DataError("There are no columns to convert: the input is empty, or all of it was dropped.")
     if len(schema.features) > MAX_COLUMNS:
@@ -250,6 +260,10 @@ def _note_differences(used: list[_Column], profile: Profile, notices: Notices) -
         )
 
 
-def _listed(columns: list[_Column], most: int = 8) -> str:
-    more = f" and {len(columns) - most:,} more" if len(columns) > most else ""
-    return ", ".join(repr(column.name) for column in columns[:most]) + more
+def _listed(columns: list[_Column]) -> str:
+    return _joined([repr(column.name) for column in columns])
+
+
+def _joined(names: list[str], most: int = 8) -> str:
+    names = list(dict.fromkeys(names))
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

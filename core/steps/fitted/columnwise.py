@@ -90,9 +90,14 @@ class Columnwise(Declared, Fittable):
         return self.bind_fit(StoredFit({}, figures), context)
 
     def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
-        if lacking := [name for name in self.keys(context.schema) if name not in fit.columns]:
+        keys = self.keys(context.schema)
+        if lacking := [name for name in keys if name not in fit.columns]:
             fix = f"Leave it out of `columns`, or {earlier.how_to_refit}."
             raise self.error(f"the fit in {earlier.origin} has no column {lacking[0]!r}. {fix}")
+        if earlier.job:  # It gets stored again, so it must not bring the values of that job's other columns.
+            columns = {name: fit.columns[name] for name in fit.columns if name in keys}
+            files = {figures.get("file") for figures in columns.values()}
+            fit = StoredFit(fit.settings, columns, {p: c for p, c in fit.contents.items() if p in files})
         return self.bind_fit(fit, context)
 
     def bind_fit(self, fit: StoredFit, context: Context) -> "Encoding":
