@@ -23,7 +23,14 @@ from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
 from shardwright.steps.fitted.fittable import WithFit
-from shardwright.steps.fitted.reuse import differences_from_pin, keeping_fits, with_fit_of, with_pinned_fit
+from shardwright.steps.fitted.reuse import (
+    differences_from_pin,
+    grows,
+    keeping_fits,
+    with_fit_of,
+    with_pinned_fit,
+    with_replaced_fit,
+)
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.storage.dated import Pattern
 from shardwright.writing.bounds import check_bounds, check_unknown
@@ -80,7 +87,14 @@ class Conversion(Run[Output]):
         if self._day:
             name = self.folder.removeprefix(self._day.output.root).strip("/")
             steps = with_pinned_fit(self._day.output, steps, None if job.limit else name)
+        elif job.date or job.span:
+            steps = with_replaced_fit(self.folder, steps)
         return keeping_fits(steps) if job.keep_fit else steps
+
+    def _prepares_from_output(self) -> bool:
+        job = self.job
+        may_grow = bool(job.fitted) or any(map(grows, job.steps))
+        return super()._prepares_from_output() or bool(may_grow and (job.date or job.span) and not self._day)
 
     def list_inputs(self) -> None:
         self.spec = spec = self.spec.listed(self.notices)

@@ -202,3 +202,20 @@ def test_a_day_that_drifts_from_the_last_good_one_stops(options):
         day(4, rows(4, "abbbb"), **options)
     assert not Path("days/4").exists()
     assert day(4, **options | {"max_drift": "0.3,city=0.4"}).status == "written"
+
+
+@pytest.mark.parametrize("has_start", [False, True])
+def test_a_dated_job_with_one_output_grows_from_the_dataset_that_it_replaces(has_start):
+    def night(span, **options):
+        options |= growing() | ({"fitted": "start"} if has_start else {})
+        return shardwright.convert("{SPAN}.csv", "recent", span=span, last=2, workers=1, **options).status
+
+    for span, cities in enumerate(["aab", "bbc", "ccd"], 1):
+        Path(f"{span}.csv").write_text("\n".join(["city", *cities, ""]))
+    if has_start:
+        shardwright.convert("1.csv", "start", workers=1, **growing())
+    night(2)
+    assert night(2) == "up to date"
+    night(3, overwrite=True)
+    assert night(3) == "up to date"
+    assert shardwright.load("recent").vocabulary("city") == list("abcd" if has_start else "bacd")

@@ -73,11 +73,7 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
         if (data := _read(storage.join(folder, path))) is None:
             continue
         pinned = _loaded(pinned, data, folder, path)
-        if start.fit and pinned.fit and not _is_prefix(start.fit, pinned.fit):
-            raise step.refusal(
-                f"the vocabulary in {folder} did not grow from the one in {start.origin}. Leave out "
-                "--fitted, or delete that folder and run every day again with --force."
-            )
+        _check_grew_from(start, pinned)
         name = storage.basename(path)
         if day and step.grow and (data := _read(url := storage.join(folder, "days", day, name))):
             pinned = replace(pinned, used=StoredFit.parse(data, url, str))
@@ -87,6 +83,36 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
         except msgspec.DecodeError as error:
             raise DatasetError(f"{url} is damaged: {error}.") from None
     return tuple(found)
+
+
+def with_replaced_fit(folder: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
+    """The steps of a dated job with one output for all days, whose dataset is the pin of those that grow."""
+    found, url = list(steps), storage.join(folder, layout.MANIFEST)
+    for number, (step, nth) in enumerate(numbered(steps)):
+        if not grows(step):
+            continue
+        start = step if isinstance(step, WithFit) else WithFit(cast(Fittable, step))
+        found[number], path = replace(start, pin=folder), start.step.fit_path(nth)
+        manifest = parse_manifest(data, url) if (data := _read(url)) else None
+        if manifest and (file := next((each for each in manifest.side_files if each.path == path), None)):
+            data = checked(_read(place := storage.join(folder, path)) or b"", file.checksum, place)
+            pinned = _loaded(replace(start, pin=folder), data, folder, path)
+            _check_grew_from(start, pinned)
+            found[number] = replace(pinned, basis=(manifest.fit_bases or {}).get(path, {}))
+    return tuple(found)
+
+
+def grows(step: JobStep) -> bool:
+    step = step.step if isinstance(step, WithFit) else step
+    return isinstance(step, Fittable) and step.grow
+
+
+def _check_grew_from(start: WithFit, pinned: WithFit) -> None:
+    if start.fit and pinned.fit and not _is_prefix(start.fit, pinned.fit):
+        raise start.refusal(
+            f"the vocabulary in {pinned.pin} did not grow from the one in {start.origin}. Leave out "
+            "--fitted, or delete that folder and run every day again with --force."
+        )
 
 
 def keeping_fits(steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
