@@ -114,4 +114,13 @@ def print_steps(steps: Sequence[Mapping[str, Any]]) -> None:
     print_table(("step", "rows in", "rows out"), rows, numeric=(1, 2))
     for step in steps:
         for remark in step["remarks"]:
-            print_line(f"  {step['name']}: {remark}")
+            print_line(f"  {step['name']}{_table_of(step['settings'])}: {remark}")
+
+
+def _table_of(settings: Any) -> str:
+    """What tells one join or history from another."""
+    if not (isinstance(settings, dict) and settings.keys() & {"table", "values"} and "by" in settings):
+        return ""
+    table = settings.get("table", "its own rows")
+    table = table.get("table", table["inputs"]) if isinstance(table, dict) else table
+    return f" of {table if isinstance(table, str) else ', '.join(table)} by {', '.join(settings['by'])}"

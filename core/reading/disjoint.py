@@ -28,6 +28,7 @@ class Overlap:
     values: int  # How many lie in two splits or more.
     examples: list[dict[str, Any]]  # Each has the `value` of each column, and two of its `splits`.
     unknown: int  # Values that were not compared, since their id is the one for unknown.
+    is_certain: bool = True  # False where some of those may lie in two splits.
 
 
 def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
@@ -37,6 +38,8 @@ def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
     if len(columns) > 1 and (lists := [each.name for each in columns if each.shape]):
         raise UsageError(f"--disjoint: {lists[0]!r} holds lists, so it can only be checked by itself.")
     found, keys = Overlap(names, 0, [], 0), ", ".join(f"c{at}" for at in range(len(columns)))
+    ids = {f"c{at}": each.name for at, each in enumerate(columns) if _has_ids(each)}
+    is_known = " AND ".join(["true", *(f"{key} <> {UNKNOWN_ID}" for key in ids)])
     with tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
         settings: Any = {"memory_limit": _MEMORY, "temp_directory": scratch, "threads": 1}
         with duckdb.connect(config=settings) as database:
@@ -50,10 +53,15 @@ def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
                     f"CREATE TABLE shared AS SELECT {keys}, min(split) AS one, max(split) AS other FROM seen "
                     "GROUP BY ALL HAVING one < other"
                 )
+                ((hidden,),) = database.execute(f"DELETE FROM shared WHERE NOT ({is_known})").fetchall()
                 shared = database.sql(f"FROM shared ORDER BY ALL LIMIT {_SHOWN}").to_arrow_table()
                 ((found.values,),) = database.execute("SELECT count(*) FROM shared").fetchall()
             except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
                 raise StorageError(f"--disjoint: {message_of(error)}. Set TMPDIR to a larger disk.") from None
+    # A token that is unknown on one day may have an id on another, where the vocabulary has grown.
+    fits = [folder.manifest.fits or {} for folder in dataset._folders if folder.manifest]
+    has_grown = any(len({each.get(name) for each in fits}) > 1 for name in ids.values())
+    found.is_certain = not (hidden or (found.unknown and has_grown and len(splits) > 1))
     values = [_shown(each, shared[at].combine_chunks()) for at, each in enumerate(columns)]
     places = zip(shared["one"].to_pylist(), shared["other"].to_pylist(), strict=True)
     for (one, other), *value in zip(places, *values, strict=True):
@@ -69,10 +77,14 @@ def _keys(dataset: Dataset, columns: list[Feature], found: Overlap) -> Iterator[
             flat = (pc.list_flatten(each, recursive=True) if columns[0].shape else each for each in arrays)
             table = pa.table({f"c{at}": array for at, array in enumerate(flat)}).drop_null()
             for at, column in enumerate(columns):
-                if column.encodings and column.encodings[-1].step == VOCABULARY:
+                if _has_ids(column):
                     found.unknown += pc.sum(pc.equal(table[at], UNKNOWN_ID), min_count=0).as_py()
-                    table = table.filter(pc.greater(table[at], UNKNOWN_ID))
+                    table = table.filter(pc.greater_equal(table[at], UNKNOWN_ID))
             yield table.append_column("split", pa.repeat(pa.scalar(number, pa.int16()), len(table)))
+
+
+def _has_ids(column: Feature) -> bool:
+    return bool(column.encodings) and column.encodings[-1].step == VOCABULARY
 
 
 def _shown(column: Feature, values: pa.Array) -> list[Any]:

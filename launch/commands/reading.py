@@ -328,17 +328,14 @@ def verify(
         from shardwright.reading.disjoint import overlap_of
 
         overlaps.append(overlap_of(Dataset(folders, window, check_crcs=True), key.split(",")))
-        if hidden := overlaps[-1].unknown:
-            values = counted(hidden, "value")
-            print_notice(f"{key}: the id for unknown hides {values}, which cannot be compared.")
     leaks = [each for each in overlaps if each.values]
+    doubts = [each for each in overlaps if not each.is_certain]
     if as_json:
-        found = {"ok": not (faults or leaks), "records": records, "shards": shards}
+        found = {"ok": not (faults or leaks or doubts), "records": records, "shards": shards}
         compared = {"disjoint": list(map(asdict, overlaps))} if disjoint else {}
         print_json({**found, "faults": list(map(asdict, faults)), **compared})
-    elif not (faults or leaks):
-        compared_only = " that could be compared" * any(each.unknown for each in overlaps)
-        apart = f" No value of {' or '.join(disjoint)}{compared_only} lies in two splits." if disjoint else ""
+    elif not (faults or leaks or doubts):
+        apart = f" No value of {' or '.join(disjoint)} lies in two splits." if disjoint else ""
         print_line(f"OK: {counted(records, 'record')} in {counted(shards, 'shard')}.{apart}")
     for leak in () if as_json else leaks:
         for each in leak.examples:
@@ -355,6 +352,12 @@ def verify(
         raise DatasetError(
             f"Found {counted(leaks[0].values, 'value')} of {key} in two splits. "
             f"To keep each in one, convert with --split-key {key}."
+        )
+    if doubts:
+        raise DatasetError(
+            f"Cannot tell whether a value of {','.join(doubts[0].columns)} lies in two splits: the id for "
+            f"unknown hides {counted(doubts[0].unknown, 'value')}. Check a copy that `derive` makes before "
+            "the vocabulary."
         )
 
 

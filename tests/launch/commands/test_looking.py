@@ -161,12 +161,36 @@ def test_disjoint_finds_what_sets_find(convert, command):
     assert f"Found {len(train & test)} values of user" in text and "--split-key user" in text
     shown = [line for line in text.splitlines() if line.endswith("is in train and test")]
     assert len(shown) == 5 and {json.loads(line.split()[1]) for line in shown} <= train & test
-    assert "the id for unknown hides" in text
-    assert "No value of n or user,n that could be compared lies" in command(
+    assert "No value of n or user,n lies" in command(
         "verify", folder, "--disjoint", "n", "--disjoint", "user,n"
     )
     assert 'stops: "b" is in' in command("verify", folder, "--disjoint", "stops", status=1)
     assert "Did you mean 'user'" in command("verify", folder, "--disjoint", "usr", status=2)
+
+
+@pytest.mark.parametrize(("train", "status"), [("aab", 1), ("aa", 0)])
+def test_disjoint_does_not_pass_where_unknown_tokens_may_be_in_two_splits(convert, command, train, status):
+    splits = {"train": pa.table({"user": list(train)}), "test": pa.table({"user": ["b"]})}
+    folder = convert(splits, steps=["vocabulary: {columns: [user], min_count: 2}"])
+    assert ("Cannot tell" in command("verify", folder, "--disjoint", "user", status=status)) == bool(status)
+
+
+def test_disjoint_does_not_pass_where_an_unknown_token_may_have_got_an_id_since(tmp_path, command):
+    days, steps = str(tmp_path / "days/{SPAN}"), ["vocabulary: {columns: [user], grow: true}"]
+    for span, rows in enumerate(["a,train\nb,test", "b,train"], 1):
+        (tmp_path / f"{span}.csv").write_text(f"user,part\n{rows}\n")
+        shardwright.convert(str(tmp_path / "{SPAN}.csv"), days, span=span, steps=steps, split_column="part")
+    assert "Cannot tell" in command("verify", days, "--last", "2", "--disjoint", "user", status=1)
+
+
+def test_the_lines_of_two_joins_name_their_tables(tmp_path, convert, command):
+    steps = []
+    for name in ("ages", "towns"):
+        (path := tmp_path / f"{name}.csv").write_text(f"user,{name}\nu1,1\n")
+        steps.append({"join": {"table": str(path), "by": "user"}})
+    steps.append({"history": {"by": "user", "time": "n", "values": {"before": "count"}}})
+    text = command("info", convert(trips(CITIES), steps=steps))
+    assert all(f"{table} by user: " in text for table in ("ages.csv", "towns.csv", "history of its own rows"))
 
 
 def test_disjoint_holds_more_values_than_its_memory(convert, monkeypatch):
