@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import datetime
 import itertools
 import json
 import math
@@ -133,3 +134,44 @@ def test_a_saved_model_gives_the_stored_records_with_no_shardwright(tmp_path):
             assert found == (0 if value is None else pytest.approx(value, rel=1e-6) if is_close else value), (
                 name
             )
+
+
+def test_a_saved_model_names_its_inputs_and_takes_integers_in_any_mix(tmp_path):
+    import tensorflow as tf
+
+    table = pa.table({"a": [1, None], "B/c": [2, 3], "if": [True, None], "tags": [["x"], ["y", "z"]]})
+    shardwright.convert(table, tmp_path / "out", workers=1)
+    module = shardwright.load(tmp_path / "out").preprocessor().to_tensorflow()
+    tf.saved_model.save(module, str(tmp_path / "model"))
+    model, gap = tf.saved_model.load(str(tmp_path / "model")), tf.constant([1, math.nan], tf.float64)
+    b, tags = tf.constant([2, 3], tf.int64), tf.ragged.constant([["x"], ["y", "z"]])
+    made = model({"a": gap, "B/c": b, "if": gap, "tags": tags})
+    assert made["a/present"].numpy().tolist() == made["if/present"].numpy().tolist() == [True, False]
+    parts = {"tags_values": tags.values, "tags_row_lengths": tags.row_lengths()}
+    made = model.signatures["serving_default"](a=b + 5, B_c=b, if_=b > 2, **parts)
+    assert (made["a"].numpy().tolist(), made["B/c"].numpy().tolist()) == ([7, 8], [2, 3])
+
+
+def test_tensorflow_gives_the_parts_of_times_as_sql_does(tmp_path):
+    import tensorflow as tf
+
+    rng, day = random.Random(0), 86_400 * 10**6
+    edges = [
+        (datetime.date(y, 3, 1) - datetime.date(1970, 1, 1)).days * day for y in (1900, 2000, 2024, 2100)
+    ]
+    times = [at + by for at in (0, *edges) for by in (-1, 0)]
+    times += [rng.randrange(-700_000 * day, 2_000_000 * day) for _ in range(2000)]
+    given = {"ts": times, "d": [time // day for time in times]}
+    table = pa.table(given, pa.schema({"ts": pa.timestamp("us", "Asia/Tokyo"), "d": pa.date32()}))
+    parts = "year quarter month day dayofmonth dayofweek weekday isodow hour minute second"
+    derived = {f"{part}_{name}": f"{part}({name})" for part in parts.split() for name in given}
+    steps = [{"derive": derived | {"later": "ts + INTERVAL 1 DAY > d"}}]
+    shardwright.convert(table, tmp_path / "out", steps=steps, shuffle=False, workers=1)
+    dataset = shardwright.load(tmp_path / "out")
+    made = dataset.preprocessor().to_tensorflow(list(derived))(
+        {name: tf.constant(values, tf.int64) for name, values in given.items()}
+    )
+    stored = pa.Table.from_batches(dataset.arrow_batches())
+    assert {name: made[name].numpy().tolist() for name in derived} == stored.select(list(derived)).to_pydict()
+    with pytest.raises(UsageError, match="'later' needs"):
+        dataset.preprocessor().to_tensorflow("later")

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import keyword
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
@@ -30,6 +32,8 @@ Needed = dict[str, str]  # The columns that are needed, each with an output that
 _TAKEN = {"float32": tf.float64, "float64": tf.float64, "bool": tf.bool}
 _TAKEN |= dict.fromkeys(("int64", *TEMPORAL), tf.int64)
 _TAKEN |= dict.fromkeys(("string", "bytes", "label"), tf.string)
+_PER_DAY = {"date": 1, "timestamp": 86_400 * 10**6}
+_MOST_MIXED = 3  # Each more column doubles the traces.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -43,12 +47,44 @@ def module_of(stages: Sequence[Stage], columns: Sequence[str] | None) -> Any:
     module.tables = list(graph.tables.values())
     module.input_signature = _signature(graph.inputs, {})
     module.__call__ = tf.function(graph.run, autograph=False)
-    module.serve = tf.function(graph.run, [_signature(graph.inputs, {})], autograph=False)
+    module.serve = _with_named_inputs(graph.run, _signature(graph.inputs, {}))
     # A SavedModel takes only what was traced: floats of either width, and integers as floats with gaps.
     for inputs in (graph.inputs, [f for f in stages[0].schema.features if _is_taken(f)]):
-        for changed in ({}, {"float32": tf.float32}, {"int64": tf.float64}):
-            module.__call__.get_concrete_function(_signature(inputs, changed))
+        whole = [f for f in inputs if f.type in ("int64", "bool") and not f.shape]
+        sizes = range(len(whole) + 1) if len(whole) <= _MOST_MIXED else (0, len(whole))
+        mixes = [mix for size in sizes for mix in itertools.combinations(whole, size)]
+        for mix in (*mixes, [f for f in whole if f.type == "int64"]):
+            module.__call__.get_concrete_function(_signature(inputs, dict.fromkeys(mix, tf.float64)))
+        narrow = {f: tf.float32 for f in inputs if f.type == "float32"}
+        module.__call__.get_concrete_function(_signature(inputs, narrow))
     return module
+
+
+def _with_named_inputs(run: Callable[[Any], Any], signature: Mapping[str, Any]) -> Any:
+    """The serving signature. It can name only plain tensors, so a ragged one comes as its two parts."""
+    specs, taken = {}, set(keyword.kwlist)
+
+    def argument(name: str) -> str:
+        """TensorFlow needs distinct Python names, in ASCII."""
+        name = re.sub(r"\W", "_", name.encode("ascii", "backslashreplace").decode())
+        name = name if name[:1].isalpha() else f"x{name}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    for name, spec in sorted(signature.items(), key=lambda each: not each[0].isidentifier()):
+        if isinstance(spec, tf.RaggedTensorSpec):
+            values = tf.TensorSpec([None], spec.dtype, argument(f"{name}_values"))
+            specs[name] = [values, tf.TensorSpec([None], tf.int64, argument(f"{name}_row_lengths"))]
+        else:
+            specs[name] = [tf.TensorSpec.from_spec(spec, argument(name))]
+
+    def serve(inputs: Mapping[str, Any]) -> Any:
+        ragged = tf.RaggedTensor.from_row_lengths
+        return run({name: ragged(*parts) if len(parts) > 1 else parts[0] for name, parts in inputs.items()})
+
+    return tf.function(serve, [specs], autograph=False)
 
 
 class _Preprocessor(tf.Module):  # type: ignore[misc]
@@ -69,11 +105,11 @@ def _is_taken(feature: Feature) -> bool:
     return feature.type in _TAKEN and len(feature.shape) < 2 and feature.weight_separator is None
 
 
-def _signature(features: Sequence[Feature], changed: Mapping[str, Any]) -> dict[str, Any]:
-    """`changed` has other types to take. A list of integers has no gaps, and so keeps its own."""
+def _signature(features: Sequence[Feature], changed: Mapping[Feature, Any]) -> dict[str, Any]:
+    """`changed` has other types to take."""
     specs = {}
     for f in features:
-        dtype = tf.int64 if f.shape and f.type == "int64" else changed.get(f.type, _TAKEN[f.type])
+        dtype = changed.get(f, _TAKEN[f.type])
         spec = tf.RaggedTensorSpec if f.shape == (VARIABLE,) else tf.TensorSpec
         specs[f.source] = spec([None, *(None if size == VARIABLE else size for size in f.shape)], dtype)
     return specs
@@ -251,11 +287,11 @@ class _Graph:
 
 def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Columns, rows: Any) -> Value:
     if expression.operands:
-        raise NoOpError("the value that a text spells")
+        raise NoOpError("the value that a text spells (declare the column's type)")
     operands = {}
     for spelled in syntax.names_in(tree):
         source = expression.inputs[str(spelled_as(spelled, expression.inputs))]
-        if source.shape or source.type in TEMPORAL:
+        if source.shape or source.type in {*TEMPORAL} - _PER_DAY.keys():
             raise NoOpError(f"the {'list' if source.shape else source.type} {source.name!r}")
         (values, present, *_), meaning, scale = columns[source.name], source.meaning, 0
         if source.names:
@@ -266,7 +302,7 @@ def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: 
             if (scale := meaning.scale) > 9:
                 raise NoOpError(f"the {scale} decimal places of {source.name!r}")
             values = tf.cast(tf.math.rint(values * 10.0**scale), tf.int64)
-        operands[spelled] = Value(values, present, scale)
+        operands[spelled] = Value(values, present, scale, per_day=_PER_DAY.get(source.type, 0))
     found = translate(tree, operands, rows)
     if feature.type not in ("float32", "float64"):
         return Value(tf.cast(found.values, _TAKEN[feature.type]), found.present)

@@ -46,6 +46,7 @@ class Value(NamedTuple):
     present: Any
     scale: int = 0  # How many of an int64's digits lie after the point.
     is_null: bool = False  # Whether it is a bare NULL, which takes the type of its neighbours.
+    per_day: int = 0  # Of a date or a timestamp, how many of its units make a day.
 
 
 def translate(node: Node, columns: Mapping[str, Value], rows: Any) -> Value:
@@ -59,6 +60,10 @@ def translate(node: Node, columns: Mapping[str, Value], rows: Any) -> Value:
         raise NoOpError("a lambda")
     given = [translate(child, columns, rows) for child in children(node)]
     always = tf.fill(rows, True)
+    if any(each.per_day for each in given):
+        if len(given) > 1 or node.get("schema") or name not in (parts := _parts_of(given[0])):
+            raise NoOpError(f"{name}() of a time" if name.isidentifier() else "an operator on a time")
+        return Value(parts[name], given[0].present)
     if kind in _COMPARISONS:
         return _compared(kind, *given)
     if kind == "COMPARE_BETWEEN":
@@ -102,6 +107,30 @@ def divided(dividends: Any, divisors: Any) -> Any:
 def asserting(holds: Any, problem: str, values: Any) -> Any:
     with tf.control_dependencies([tf.Assert(tf.reduce_all(holds), [problem])]):
         return tf.identity(values)
+
+
+def _parts_of(time: Value) -> dict[str, Any]:
+    """By the names of SQL's functions, in UTC. Years are counted from March, so a leap day comes last."""
+    days, seconds = time.values // time.per_day, time.values % time.per_day // 10**6
+    centuries, in_century = _divmod(4 * (days + 719_468) + 3, 146_097)
+    years, in_year = _divmod(in_century // 4 * 4 + 3, 1461)
+    months, in_month = _divmod(in_year // 4 * 5 + 2, 153)
+    month = (months + 2) % 12 + 1
+    return {
+        "year": 100 * centuries + years + months // 10,
+        "quarter": (month + 2) // 3,
+        "month": month,
+        **dict.fromkeys(("day", "dayofmonth"), in_month // 5 + 1),
+        **dict.fromkeys(("dayofweek", "weekday"), (days + 4) % 7),
+        "isodow": (days + 3) % 7 + 1,
+        "hour": seconds // 3600,
+        "minute": seconds // 60 % 60,
+        "second": seconds % 60,
+    }
+
+
+def _divmod(numbers: Any, divisor: int) -> tuple[Any, Any]:
+    return numbers // divisor, numbers % divisor
 
 
 def _constant(node: Node, rows: Any) -> Value:

@@ -9,6 +9,7 @@ import fnmatch
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
@@ -18,17 +19,19 @@ import pyarrow.compute as pc
 
 from shardwright.base.options import number_or_nan
 from shardwright.dataset.manifest import InputRules
+from shardwright.errors import DataError
 from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import find_column
-from shardwright.schema.model import Feature, Schema
+from shardwright.schema.model import TEMPORAL, Feature, Schema
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import Columnwise, Encoding
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.nodes import Context, JobStep
+from shardwright.steps.patterns import is_picked
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import decoded, kind_of, to_mask, with_scalars, without
+from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, with_scalars, without
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.nested.names import json_column
 from shardwright.table.rows import Rows
@@ -38,6 +41,7 @@ from shardwright.table.rows import Rows
 class ReadRequests(Conform):
     rules: InputRules = field(default_factory=InputRules)
     needs_given: tuple[str, ...] = ()  # The columns that the job took from other rows.
+    by_value: frozenset[str] = frozenset()  # The texts of which only the value that they spell matters.
 
     @functools.cached_property
     def gaps(self) -> frozenset[str | float]:
@@ -61,6 +65,8 @@ class ReadRequests(Conform):
         style, texts = self.rules.cells, (name for name in columns if kind_of(columns[name].type) == "string")
         rows = replace(rows, columns=columns, cells=dict.fromkeys(texts, style) if style else {})
         for feature in self.target.features:
+            if feature.type == "string" and feature.name not in self.by_value and not self.target.is_literal:
+                _refuse_times(feature, columns.get(find_column(rows, feature.source) or ""))
             if is_narrow(feature) and (name := find_column(rows, feature.source)):
                 typed, faults = convert_column(columns[name], rows.cells.get(name), feature, rows.notices)
                 if not faults:  # Or else the schema finds them again.
@@ -78,6 +84,27 @@ class ReadRequests(Conform):
             return column
         compared = column if kind == "string" else decoded(column).cast(pa.float64(), safe=False)
         return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
+
+
+def _refuse_times(feature: Feature, given: pa.Array | None) -> None:
+    """A time has many spellings, and the dataset does not record which one its input had."""
+    if given is None or given.null_count == len(given):
+        return
+    if kind := next((kind for kind, _ in value_types(given.type) if kind in TEMPORAL), None):
+        raise DataError(
+            f"The job read {feature.source!r} as text, and the request has a {kind}. Give the text as the "
+            f"input spells it, or declare the column as {kind} in the schema and convert again."
+        )
+
+
+def used_only_by_value(stages: Sequence[Stage]) -> frozenset[str]:
+    """The request's columns that are not kept, and that steps take only for the values that they spell."""
+    effects = [stage.step.effects for stage in stages[1:] if stage.step]
+    if len(effects) < len(stages) - 1 or any(each.is_own for each in effects):
+        return frozenset()
+    as_text = [name for each in effects for name in Counter(each.inputs) - Counter(each.by_value)]
+    as_text += [feature.name for feature in stages[-1].schema.features]
+    return frozenset(f.name for f in stages[0].schema.features if not is_picked(f.name, as_text))
 
 
 class NotPlainError(Exception):

@@ -20,6 +20,7 @@ from shardwright.reading.serving.requests import (
     is_among,
     is_columnwise,
     used_by,
+    used_only_by_value,
     widened,
     within,
 )
@@ -93,6 +94,8 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
         in_order = [f.name for f in trained.features if any(each.name == f.name for each in made.features)]
         stages.append(Stage.of(Select(in_order), Context(made)))
         stages[0] = Stage(ReadRequests(source, rules=rules, needs_given=_needed(steps, made)), source)
+    reading = replace(cast(ReadRequests, stages[0].operator), by_value=used_only_by_value(stages))
+    stages[0] = replace(stages[0], operator=reading)
     return widened(stages, load_schema(folder.manifest.schema))
 
 

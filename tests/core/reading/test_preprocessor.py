@@ -248,3 +248,19 @@ def test_steps_of_ones_own_are_refused_in_another_order_or_with_other_settings(t
     with pytest.raises(UsageError, match="code of other is not that of the step plus"):
         dataset.preprocessor(steps=[Doubled(), type("Other", (Doubled,), {})()])
     assert dataset.preprocessor(steps=[Doubled(), Plus(2)], check_code=False)({"hour": 1}) == {"hour": 4}
+
+
+def test_a_time_is_refused_for_a_text_whose_spelling_matters(tmp_path):
+    row, time = (
+        dict.fromkeys(("kept", "fitted", "ts"), "2026-03-01 05:00:00"),
+        datetime.datetime(2026, 3, 1, 5),
+    )
+    steps = ["vocabulary: fitted", "derive: {h: hour(ts)}", "drop: ts"]
+    convert(write_csv(tmp_path / "t.csv", [row]), tmp_path / "out", steps=steps)
+    dataset = shardwright.load(tmp_path / "out")
+    prepare = dataset.preprocessor()
+    assert prepare(row | {"ts": time}) == prepare(row) == next(dataset.rows())
+    for name in ("kept", "fitted"):
+        for request in (row | {name: time}, pa.table({name: [time.date()]})):
+            with pytest.raises(DataError, match=f"read '{name}' as text.*as the input spells it"):
+                prepare(request)
