@@ -122,5 +122,5 @@ def _table_of(settings: Any) -> str:
     if not (isinstance(settings, dict) and settings.keys() & {"table", "values"} and "by" in settings):
         return ""
     table = settings.get("table", "its own rows")
-    table = table.get("table", table["inputs"]) if isinstance(table, dict) else table
+    table = (table.get("table") or table["inputs"]) if isinstance(table, dict) else table
     return f" of {table if isinstance(table, str) else ', '.join(table)} by {', '.join(settings['by'])}"
