@@ -113,3 +113,9 @@ class StepOptions(Options):
 
             steps = with_fit_of(self.fitted, steps)
         return parse_steps([*filter(None, [*first, *steps, self.select and {"select": self.select}])])
+
+
+def is_own(name: str, settings: Any) -> bool:
+    """Whether a step that a dataset records is a user's, which may have the name of one of ours."""
+    is_code = isinstance(settings, dict) and settings.keys() - {"fitted"} == {"code"}
+    return name not in STEPS or (is_code and name != "derive")

@@ -16,7 +16,7 @@ from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, held_to, identities_of, with_features
 from shardwright.steps.keys import portable_hashes
 from shardwright.steps.nodes import Context, Effects, PerBatch
-from shardwright.steps.patterns import is_glob, is_picked, overlap
+from shardwright.steps.patterns import is_glob, is_picked, overlap, picks
 from shardwright.steps.protocols import Step
 from shardwright.steps.sql.expression import SqlExpression, effects_of
 from shardwright.table.arrays import to_mask
@@ -205,6 +205,12 @@ class Drop(_Choice):
                 raise self.error(
                     f"{name!r} is a column, and {part.name!r} may be a part of it. To drop its parts too, "
                     f"add '{name}/*'. To keep them, write it as the glob '[{name[0]}]{name[1:]}'."
+                )
+        for glob in (pattern for pattern in self.columns if "*" in pattern and named):
+            if part := next((f for f in kept if picks(f"{glob}/*", f.name)), None):
+                raise self.error(
+                    f"{glob!r} matches what {part.name!r} may be a part of. To drop such parts too, add "
+                    f"'{glob}/*'. To keep them, name the columns to drop."
                 )
         return kept
 

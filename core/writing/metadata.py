@@ -34,6 +34,7 @@ from shardwright.sources.options import spelled
 from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits
 from shardwright.steps.fitted.tokens import forget_loaded
+from shardwright.steps.registry import is_own
 from shardwright.steps.splitting.assign import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
@@ -71,6 +72,8 @@ def stage_metadata(
             ):
                 raise UsageError(f"The step {stage.name} cannot add {path!r} to the dataset.")
     lineage = dataclasses.replace(scan.lineage, columns=_encodings(scan))
+    if _tells_all_uses(scan, target):
+        lineage = lineage.without_unused_tokens()
     encodings, earlier_jobs, inherited = lineage.stored_beside(contents)
     side_files = [target.stage_bytes(path, content) for path, content in contents.items()]
     side_files += [target.stage_bytes(path, content.read()) for path, content in inherited.items()]
@@ -136,6 +139,17 @@ def _encodings(scan: Scan) -> dict[str, Encodings]:
         return EncodedBy(each.step, fit.digest_of(each.column), fit.columns.get(each.column, {}), each.column)
 
     return {f.name: tuple(map(fitted, f.encodings)) for f in scan.schema.features if f.encodings}
+
+
+def _tells_all_uses(scan: Scan, target: Output) -> bool:
+    """Whether each column's encodings name all the ids that it was made of. Users' code may read any."""
+    recipes = [target.recipe, *(job.options for job in scan.lineage.jobs)]
+    steps = (item for recipe in recipes for step in recipe.get("steps", ()) for item in step.items())
+    return (
+        scan.lineage.tells_computed
+        and not any(recipe.keys() & {"map", "map_batches"} for recipe in recipes)
+        and not any(is_own(*step) for step in steps)
+    )
 
 
 def _fit_digests(encodings: Mapping[str, Encodings]) -> dict[str, str]:

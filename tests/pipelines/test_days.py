@@ -7,9 +7,10 @@ import pytest
 
 import shardwright
 from shardwright import DataError, UsageError
+from shardwright.pipelines import backfill
 from shardwright.writing import metadata
 from tests.released.test_stored_files import as_if_run_in
-from tests.support.jobs import ROOT, files_in
+from tests.support.jobs import ROOT, files_in, write_csv
 
 DAYS = "days/{SPAN}"
 CITY = [{"vocabulary": "city"}]
@@ -219,3 +220,10 @@ def test_a_dated_job_with_one_output_grows_from_the_dataset_that_it_replaces(has
     night(3, overwrite=True)
     assert night(3) == "up to date"
     assert shardwright.load("recent").vocabulary("city") == list("abcd" if has_start else "bacd")
+
+
+def test_a_day_on_which_a_pinned_column_is_empty_says_nothing_of_its_type(tmp_path):
+    for span, value in (1, 5), (2, ""):
+        write_csv(tmp_path / f"in/{span}.csv", [{"a": span, "b": value}])
+    days = backfill(f"{tmp_path}/in/{{SPAN}}.csv", f"{tmp_path}/out/{{SPAN}}", span="1..2")
+    assert [day.notices for day in days] == [[], ["No record has a value for 'b'."]]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
 from shardwright.launch.cli import run
-from tests.support.jobs import ROOT, manifest_in
+from tests.support.jobs import ROOT, files_in, manifest_in
 
 CITY = [{"vocabulary": ["city"]}]
 RAW = [{"city": city, "fare": fare} for city, fare in [("Oslo", 1.0), ("Oslo", 3.0), ("Rome", 5.0)]]
@@ -231,3 +231,13 @@ def test_folders_whose_rules_for_one_key_differ_are_not_read_as_one():
     for use in (lambda: shardwright.load("A", "D"), lambda: made(["A", "C"])):
         with pytest.raises(DatasetError, match=r"split rules disagree.*train=90,test=10 by user"):
             use()
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_the_tokens_of_a_column_that_a_later_job_drops_stay_behind(is_used):
+    rows = [row | {"secret": f"hidden-{number}"} for number, row in enumerate(RAW)]
+    made(rows, "A", steps=[{"vocabulary": ["city", "secret"]}])
+    later = made("A", "B", steps=[*[{"derive": {"next": "secret + 1"}}] * is_used, {"drop": ["secret"]}])
+    assert any(b"hidden-" in data for data in files_in("B").values()) == is_used
+    assert list(map(later.preprocessor(), rows)) == list(later.rows("all"))
+    assert list(made("B", "C").vocabulary("city")) == list(shardwright.load("A").vocabulary("city"))

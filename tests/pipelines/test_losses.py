@@ -142,3 +142,11 @@ def test_a_fit_is_stored_only_for_the_columns_that_need_it(tmp_path, convert):
     assert shardwright.load(first).preprocessor()({"s": "ZQX", "city": "a"}) == {"city": 3, "t": 4}
     assert convert(SECRETS, steps=["vocabulary: city", "drop: s"], fitted=first) == [{"city": 3}, {"city": 2}]
     assert not holding(tmp_path / "out", b"ZQX")
+
+
+def test_a_glob_that_matches_a_struct_does_not_leave_its_parts_behind(tmp_path):
+    rows = [{"id": 1, "a_pii": "x", "b_pii": {"mail": "y"}}]
+    with pytest.raises(shardwright.UsageError, match=r"'b_pii/mail' may be a part of.* add '\*_pii/\*'"):
+        shardwright.convert(rows, tmp_path / "out", steps=[{"drop": "*_pii"}])
+    shardwright.convert(rows, tmp_path / "out", steps=[{"drop": ["*_pii", "*_pii/*"]}])
+    assert rows_in(tmp_path / "out") == [{"id": 1}]

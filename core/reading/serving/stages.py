@@ -35,7 +35,7 @@ from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.own import as_job_step
 from shardwright.steps.protocols import Step
-from shardwright.steps.registry import STEPS, step_class, whole_columns
+from shardwright.steps.registry import is_own, step_class, whole_columns
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.rows import Hidden, Rows, with_hidden
@@ -160,7 +160,9 @@ def _map_stages(url: str, job: JobRecord, given: Given) -> list[Stage]:
 
 
 def _own_steps(url: str, manifest: Manifest, given: Given) -> Iterator[JobStep]:
-    records = [(job, record) for job in manifest.jobs for record in job.steps if _is_own(record)]
+    records = [
+        (job, record) for job in manifest.jobs for record in job.steps if is_own(record.name, record.settings)
+    ]
     names, steps = [record.name for _, record in records], list(map(as_job_step, given.steps))
     is_out_of_order = any(s.name != name and s.name in names for s, name in zip(steps, names, strict=False))
     if len(names) != len(steps) or is_out_of_order:
@@ -203,14 +205,9 @@ def _steps(url: str, job: JobRecord, files: Mapping[str, Content], own: Iterator
 
     before = Counter[str]()
     for record in job.steps:
-        kind = next(own) if _is_own(record) else step_class(record.name)
+        kind = next(own) if is_own(record.name, record.settings) else step_class(record.name)
         yield kind.from_stored(record.settings, before[record.name], read)
         before[record.name] += 1
-
-
-def _is_own(record: StepRecord) -> bool:
-    is_code = isinstance(record.settings, dict) and record.settings.keys() - {"fitted"} == {"code"}
-    return record.name not in STEPS or (is_code and record.name != "derive")
 
 
 def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[str]) -> list[JobStep]:

@@ -70,6 +70,7 @@ class PinnedSchema:
             elif feature.name not in chosen and _fits_in(feature, pinned, profile):
                 if pinned.type != feature.type:
                     notices.withdraw(f"Column {feature.name!r} stays text")
+                    notices.withdraw(f"Column {feature.name!r} has no values")
                 held.append(pinned)
             else:
                 is_harmed = pinned.type == "float32" and feature.type in ("int64", "float64")
