@@ -113,6 +113,7 @@ class Run(ABC, Generic[T]):
         locations = self.prepare(owner)
         if not self.job.is_local:
             self.runner = remote_runner(self.job)
+            self.runtime = Runtime(stages_rows=self.runner.stages_rows)  # For the graph of a dry run.
         self.runner.check([*locations, self.folder])
         if self.job.dry_run and (self.reads_database or not self.job.is_local):
             what = "from a database" if self.job.is_local else "for a remote runner"

@@ -63,9 +63,11 @@ class _Seen:
         )
 
 
-def look_up_among_own(ours: Table, at: int, title: str, setting: Setting) -> tuple[Table, beam.PCollection]:
+def look_up_among_own(
+    ours: Table, early: Table, at: int, title: str, setting: Setting
+) -> tuple[Table, beam.PCollection]:
     """Also gives the tallies of the nodes before it."""
-    sizing = beam.Map(_shuffled, at, likely_size(ours, at, title), None, setting.runtime.is_local)
+    sizing = beam.Map(_shuffled, at, likely_size(early, at, title), None, setting.runtime.is_local)
     scan = ours.scan | f"Parts for {title}" >> sizing
     cut = _CutFn.of(Table(ours.chunks, scan), at, title, setting)
     pieces, seen = cut.main | f"Sort out the rows for {title}" >> apart(_Seen)
@@ -74,19 +76,19 @@ def look_up_among_own(ours: Table, at: int, title: str, setting: Setting) -> tup
 
 
 def look_up(
-    ours: Table, theirs: Table, at: int, title: str, setting: Setting, their_setting: Setting
+    ours: Table, early: Table, theirs: Table, at: int, title: str, setting: Setting, their_setting: Setting
 ) -> tuple[Table, beam.PCollection, beam.PCollection]:
     """Also gives the tallies of our nodes before it, and those of the table's last pass."""
     runtime = setting.runtime
     # Our scan was made with theirs as a side input. If theirs were a main input here, FnApiRunner would
     # see a cycle, and now and then run a stage before its side input is there.
-    their_scan = ours.scan | f"Table for {title}" >> beam.Map(_before, AsSingleton(theirs.scan), at)
+    their_scan = early.scan | f"Table for {title}" >> beam.Map(_before, AsSingleton(theirs.scan), at)
     reading = _EventsFn(their_setting, -1, f"Reading the table of {title}")
     read = reading.over(Table(theirs.chunks, their_scan), f"Read for {title}")
     events, measures = read.main | f"Sort out the table for {title}" >> apart(_Seen)
     measured = AsSingleton(measures | f"Measure for {title}" >> merging(_Seen))
     large, small = events | f"Route the table for {title}" >> beam.Partition(_is_small, 2, measured)
-    choosing = beam.Map(_chosen, at, measured, AsIter(small), likely_size(ours, at, title), runtime.is_local)
+    choosing = beam.Map(_chosen, at, measured, AsIter(small), likely_size(early, at, title), runtime.is_local)
     scan = ours.scan | f"Choose for {title}" >> choosing
     chosen = AsSingleton(scan)
 

@@ -64,21 +64,26 @@ def run_passes(
 ) -> tuple[Table, Tallies]:
     """Gives a table whose operators are all plain steps, and the tallies of the rows that it has lost."""
     (table, others), tallies = bound(table, plan, setting, tables, options, keys), []
+    first = table
     for at, node in enumerate(plan.nodes):
         title = title_of(node)[:_MOST_TITLE]
+        # Flink's optimizer walks every path through the graph, so what needs no earlier pass avoids them all.
+        # Local passes must stay in one chain, on which their checkpoints depend.
+        early = first if setting.runtime.stages_rows else table
         if isinstance(node, Fit):
             for count in range(node.passes):
                 table = fit(table, at, title + f", pass {count + 1}" * (node.passes > 1), setting)
         elif isinstance(node, Shuffle):
-            table, tally = shuffle(table, at, title, setting)
+            table, tally = shuffle(table, early, at, title, setting)
             tallies.append(tally)
         elif isinstance(node, Lookup) and node.tasks[0].number not in others:
-            table, tally = look_up_among_own(table, at, title, setting)
+            table, tally = look_up_among_own(table, early, at, title, setting)
             tallies.append(tally)
         elif isinstance(node, Lookup):
             number = cast(int, node.tasks[0].number)
             (theirs, before), is_own = others[number], tables.by_step[number].is_own
-            table, tally, last = look_up(table, theirs, at, title, setting, _setting_for(is_own, setting))
+            their_setting = _setting_for(is_own, setting)
+            table, tally, last = look_up(table, early, theirs, at, title, setting, their_setting)
             tallies.append(tally)
             if not is_own:
                 for nth, lost in enumerate([*before, last]):

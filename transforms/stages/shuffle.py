@@ -23,15 +23,17 @@ from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.table import Table
 
 
-def shuffle(table: Table, at: int, title: str, setting: Setting) -> tuple[Table, beam.PCollection]:
+def shuffle(
+    table: Table, early: Table, at: int, title: str, setting: Setting
+) -> tuple[Table, beam.PCollection]:
     """Also gives the tallies of the nodes before it."""
-    size = likely_size(table, at, title)
+    size = likely_size(early, at, title)
     sized = table.scan | f"Parts for {title}" >> beam.Map(_in_parts, size, setting.runtime.is_local)
     cut = CutFn.of(Table(table.chunks, sized), at, title, setting)
     chunks = (
         cut.main
         | f"Shuffle for {title}" >> beam.GroupByKey()
-        | f"Gather for {title}" >> beam.ParDo(_GatherFn(setting), AsSingleton(table.scan), at)
+        | f"Gather for {title}" >> beam.ParDo(_GatherFn(setting), AsSingleton(early.scan), at)
     )
     return Table(chunks, table.scan | f"Go on to {title}" >> beam.Map(_regrouped, at)), cut.tally
 

@@ -1,10 +1,12 @@
 import platform
 import socket
+from contextlib import nullcontext
 
 import apache_beam as beam
 import pytest
 
 from shardwright.errors import ShardwrightError, UsageError
+from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import remote_runner
 from tests.support.servers import free_port
@@ -143,3 +145,11 @@ def test_a_cluster_that_does_not_answer_is_named():
     address = f"localhost:{free_port()}"
     with pytest.raises(ShardwrightError, match=f"Flink does not answer at http://{address}"):
         run("FlinkRunner", f"--flink_master={address} {POOL}", dry_run=False)
+
+
+@pytest.mark.parametrize("joins", [4, 6])
+def test_a_graph_in_which_flinks_optimizer_would_hang_is_refused(offline, tmp_path, joins):
+    steps = [{"join": {"table": "users.csv", "by": "user", "prefix": f"u{n}_"}} for n in range(joins)]
+    flags = ["--environment_type=LOOPBACK", "--flink_version=1.20"]
+    with pytest.raises(UsageError, match="too many joins") if joins > 4 else nullcontext():
+        convert("in.csv", tmp_path / "out", steps=steps, runner="FlinkRunner", beam=flags, dry_run=True)
