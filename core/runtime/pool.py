@@ -114,6 +114,7 @@ class Delegate:
             end([worker])  # At once, so that it writes nothing more.
             if isinstance(error, StoppedError) or not isinstance(error, Exception):
                 raise
+            check()  # A run that has failed ends its processes, and their work is not to be done again.
             return None
 
     def close(self) -> None:
