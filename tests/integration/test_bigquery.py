@@ -126,5 +126,5 @@ def test_a_missing_and_an_empty_table(service, tmp_path):
     ):
         convert("bigquery://p/d/missing", tmp_path)
     service.table = service.table[:0]
-    with pytest.raises(DataError, match="input is empty"):
+    with pytest.raises(DataError, match="no rows to write: the input holds none"):
         convert(URL, tmp_path)
