@@ -17,7 +17,7 @@ from shardwright.commit.resuming import CHECKPOINTS
 from shardwright.commit.target import STAGING_PREFIX, Target, work_folder
 from shardwright.dataset.layout import JOURNAL, TOMBSTONE
 from shardwright.errors import ShardwrightError, StorageError
-from shardwright.storage.local.store import PARTIAL_SUFFIX
+from shardwright.storage.local import PARTIAL_SUFFIX
 from shardwright.storage.lock import REMOTE, Lock, is_surely_dead
 
 SIGN_OF_LIFE = "alive"

@@ -13,7 +13,7 @@ import xxhash
 from shardwright import storage
 from shardwright.base.pickling import SharedInProcess, living
 from shardwright.errors import StorageError
-from shardwright.storage.local.store import LocalRangeReader, reporting
+from shardwright.storage.local import LocalRangeReader, reporting
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import re
 from glob import escape, has_magic
 
 from shardwright.storage.base import Matches, Store
-from shardwright.storage.local.store import LocalStore
+from shardwright.storage.local import LocalStore
 
 _LOCAL = LocalStore()
 

@@ -13,7 +13,7 @@ from shardwright.shuffle import merge
 from shardwright.shuffle.blocks import CarriedBlock
 from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
-from shardwright.storage.local.store import LocalStore
+from shardwright.storage.local import LocalStore
 from shardwright.transforms.stages import store, survey
 from shardwright.writing import sharding as plan
 from tests.support.jobs import write_csv

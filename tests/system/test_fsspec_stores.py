@@ -102,6 +102,46 @@ assert len(seen) > 30
     with_azure(azure, f"az.mkdir('lake')\n{code}")
 
 
+def test_blocks_and_their_list_harm_nothing_when_all_land_late(azure):
+    code = """
+import itertools, time, requests
+from azure.core.exceptions import ServiceResponseError
+from azure.core.pipeline.transport import AioHttpTransport
+from azure.storage.blob._shared.policies_async import ExponentialRetry
+from shardwright.storage import store_for
+store, send, sent = store_for("az://lake"), AioHttpTransport.send, []
+ExponentialRetry.get_backoff_time, time.sleep = lambda *_: 0, lambda _: None
+async def timing_out(self, request, **settings):
+    'The first attempt at a block is held up. That at a list arrives, but its answer does not.'
+    if request.method != "PUT" or "/target" not in request.url:
+        return await send(self, request, **settings)
+    is_first, is_list = len(sent) % 2 == 0, "comp=blocklist" in request.url
+    sent.append((is_first or is_list, request.url, dict(request.headers), request.data))
+    answer = await send(self, request, **settings) if is_list or not is_first else None
+    if is_first:
+        raise ServiceResponseError("Timed out.")
+    return answer
+AioHttpTransport.send = timing_out
+def content(url):
+    return store.read_bytes(url) if store.stat(url) else None
+def make(url, data):
+    store.write_bytes("az://lake/source", data or b"")
+    store.remove(url) if data is None else store.copy("az://lake/source", url)
+    assert content(url) == data
+for number, case in enumerate(itertools.product([None, b"before"], [b"late", b""], [b"later", None])):
+    for data in case:
+        make(url := f"az://lake/target{number}", data)
+    # Over a later file, even a second arrival of the blocks that were answered does nothing.
+    for is_late, address, headers, data in sent:
+        if is_late or case[-1]:
+            assert requests.put(address, headers=headers, data=data).status_code != 403
+            assert content(url) == case[-1], case
+    assert len(sent) >= 4
+    sent.clear()
+"""
+    with_azure(azure, f"az.mkdir('lake')\n{code}")
+
+
 class Hub(QuietHandler):
     """One dataset, me/trips, with one file."""
 

@@ -11,7 +11,7 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
+from shardwright.storage.remote.service import Refusal, Service, bucket_and_key, range_header
 
 _PART_BYTES = 16 << 20
 
@@ -23,7 +23,6 @@ class Gcs(Service):
     credentials = "Set GOOGLE_APPLICATION_CREDENTIALS, or run: gcloud auth application-default login"
 
     def __init__(self, scheme: str) -> None:
-        super().__init__(scheme)
         self._fs = GCSFileSystem(
             token="anon" if os.environ.get("STORAGE_EMULATOR_HOST") else None,
             use_listings_cache=False,
@@ -33,8 +32,6 @@ class Gcs(Service):
         self._root = self._fs.base.removesuffix("/storage/v1/")
 
     def explain(self, error: Exception) -> Refusal:
-        if isinstance(error, FileNotFoundError):
-            return Refusal(404)
         if isinstance(error, FileExistsError):
             return Refusal(412)
         if isinstance(error, HttpError) and str(error.code).isdigit():

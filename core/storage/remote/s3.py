@@ -12,7 +12,7 @@ import s3fs
 from fsspec.asyn import sync
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
+from shardwright.storage.remote.service import Refusal, Service, bucket_and_key, range_header
 
 _BODY_ATTEMPTS = 5
 _PART_BYTES = 16 << 20
@@ -25,7 +25,6 @@ class S3(Service):
     credentials = "Check AWS_PROFILE, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the machine's role."
 
     def __init__(self, scheme: str) -> None:
-        super().__init__(scheme)
         self._fs = s3fs.S3FileSystem(
             use_listings_cache=False, skip_instance_cache=True, config_kwargs={"max_pool_connections": 64}
         )
@@ -39,8 +38,6 @@ class S3(Service):
             if status == 403 and fault.get("Code") in ("AccessDenied", "403"):
                 return Refusal.denied(fault.get("Message", ""))
             return Refusal(status, "" if fault.get("Code") == str(status) else fault.get("Code", ""))
-        if isinstance(error, FileNotFoundError):
-            return Refusal(404)
         if isinstance(error, botocore.exceptions.ParamValidationError):
             return Refusal(None, "that is not a valid bucket and key")
         if any(word in type(error).__name__ for word in ("Credential", "Profile", "Token")):

@@ -15,6 +15,7 @@ from typing import Any, cast
 
 from shardwright.errors import ShardwrightError, StorageError, UsageError, missing_extra
 from shardwright.storage.base import Matches, RangeReader, Stat, Store, Writer
+from shardwright.storage.remote.service import Refusal, Service
 
 SINGLE_REQUEST_BYTES = 32 << 20
 _PARALLEL_DELETES = 16
@@ -30,93 +31,6 @@ _WEB = ("http", "https")
 _SLASH = re.compile("/")
 
 
-class Refusal(Exception):
-    """Why a request failed: its HTTP status if it got one, and words that hold no secret."""
-
-    def __init__(self, status: int | None, detail: str = "") -> None:
-        self.status = status
-        self.detail = detail
-
-    def advice(self, credentials: str) -> str:
-        detail = f" ({self.detail})" if self.detail else ""
-        if self.status in (401, 403):
-            return f"access was denied{detail}. {credentials}"
-        if self.status == 404:
-            return "there is no such bucket. Check its name, or create it; Shardwright never does."
-        if self.status in (412, 416):
-            return "it changed while it was being read. Try again once nothing is writing it."
-        if self.status is None:
-            return f"{self.detail}."
-        return f"the server answered {self.status}{detail}."
-
-    @classmethod
-    def denied(cls, message: str) -> "Refusal":
-        """Keeps only the name of the missing permission from a server's message."""
-        permission = re.search(r"\b(s3:[A-Z]\w+|storage\.(objects|buckets)\.\w+)", message)
-        return cls(403, f"it needs {permission[0]}" if permission else "")
-
-
-class Service:
-    """The few requests that a remote store is built on. Unless a subclass says otherwise, it cannot write.
-
-    Each method retries transient failures, and takes names literally, never as patterns.
-    """
-
-    credentials: str  # A sentence on where they are looked for.
-
-    def __init__(self, scheme: str) -> None:
-        self.scheme = scheme
-
-    def explain(self, error: Exception) -> Refusal:
-        name = type(error).__name__
-        return Refusal(None, f"the request failed with {name}. Check the network and the endpoint")
-
-    def head(self, url: str) -> Stat:
-        raise NotImplementedError
-
-    def list(self, prefix: str, deep: bool, page: int) -> Iterator[Stat]:
-        """The objects that start with `prefix`. Unless `deep`, a folder is one entry, ending in a slash."""
-        return iter(())
-
-    def get(self, url: str) -> bytes:
-        raise NotImplementedError
-
-    def get_range(self, stat: Stat, start: int, end: int) -> bytes:
-        """Fails with status 412 if the object is no longer at that version."""
-        raise NotImplementedError
-
-    def put(self, url: str, data: bytes) -> None:
-        raise self._read_only()
-
-    def put_file(self, url: str, path: str) -> None:
-        """Upload in parts. The object appears with the last one."""
-        raise self._read_only()
-
-    def copy(self, source: str, target: str) -> None:
-        raise self._read_only()
-
-    def delete(self, url: str, version: str | None) -> None:
-        raise self._read_only()
-
-    def clear(self, prefix: str) -> None:
-        """Remove what a folder still holds once its objects are deleted."""
-
-    def _read_only(self) -> Exception:
-        return UsageError(
-            f"{self.scheme}:// can only be read: a commit needs a store that is known to replace a file "
-            "in one step. Write to a path, gs://, s3:// or az://, and copy the dataset from there."
-        )
-
-
-def bucket_and_key(url: str) -> tuple[str, str]:
-    bucket, _, key = url.partition("://")[2].partition("/")
-    return bucket, key
-
-
-def range_header(start: int, end: int) -> str:
-    return f"bytes={start}-{end - 1}"
-
-
 def remote_store(url: str) -> Store:
     scheme, _, rest = url.partition("://")
     if _holds_a_secret(scheme, rest):
@@ -125,7 +39,7 @@ def remote_store(url: str) -> Store:
             f"A {scheme}:// location holds a password or a query, which would be recorded with the dataset. "
             "Give a plain location; credentials come from the cloud's usual variables and files."
         )
-    _service(url)
+    connect(scheme, os.getpid())
     return RemoteStore()
 
 
@@ -139,15 +53,11 @@ def _holds_a_secret(scheme: str, rest: str) -> bool:
     return ":" in user or re.search(r"\?([^/]*&)?\w+=[^/]*$|[?&]sig=", rest) is not None
 
 
-def _service(url: str) -> Service:
-    return connect(url.partition("://")[0], os.getpid())
-
-
 @functools.cache
 def connect(scheme: str, process: int) -> Service:
     """One client for each process, since its sockets and its thread do not survive a fork."""
     try:
-        kind = pkgutil.resolve_name(f"{__package__}.{_SERVICES.get(scheme, 'generic:FsspecService')}")
+        kind = pkgutil.resolve_name(f"{__package__}.{_SERVICES.get(scheme, 'service:Service')}")
         return cast(Service, kind(scheme))
     except ImportError as error:
         if scheme in _EXTRAS:
@@ -158,13 +68,13 @@ def connect(scheme: str, process: int) -> Service:
 @contextmanager
 def _asking(action: str, url: str) -> Iterator[Service]:
     """A library's own words can quote a token or a signed request, so they are never passed on."""
-    service = _service(url)
+    service = connect(url.partition("://")[0], os.getpid())
     try:
         yield service
     except (ShardwrightError, MemoryError):
         raise
     except Exception as error:
-        refusal = error if isinstance(error, Refusal) else service.explain(error)
+        refusal = service.explain(error)
         is_missing = refusal.status == 404 or (
             refusal.status == 403 and action in ("read", "copy") and _is_unlisted(service, url)
         )

@@ -1,24 +1,21 @@
 """Files on a web server that serves byte ranges. They can be read, but not listed or written."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import requests
 import urllib3
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.store import Refusal, Service, range_header
+from shardwright.storage.remote.service import TRANSIENT, Refusal, Service, range_header
 
-_ATTEMPTS = 5
 _LONGEST_WAIT = 300  # In seconds.
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_TIMEOUTS = (30, 120)  # To connect, and between bytes.
 
 
 class Web(Service):
     credentials = "A password for the host is taken from ~/.netrc."
 
     def __init__(self, scheme: str) -> None:
-        super().__init__(scheme)
         self._session = requests.Session()
         self._session.headers["Accept-Encoding"] = "identity"
 
@@ -28,46 +25,42 @@ class Web(Service):
             raise Refusal(None, "the server does not tell its size. Download it first")
         return Stat(url, int(headers["Content-Length"]), _version(headers))
 
+    def list(self, prefix: str, deep: bool, page: int) -> Iterator[Stat]:
+        return iter(())
+
     def get(self, url: str) -> bytes:
         return self._request("GET", url)[1]
 
     def get_range(self, stat: Stat, start: int, end: int) -> bytes:
-        headers, data = self._request("GET", stat.url, None if end - start == stat.size else (start, end))
+        wanted = {} if end - start == stat.size else {"Range": range_header(start, end)}
+        headers, data = self._request("GET", stat.url, **wanted)
         if _version(headers) != stat.version:
             raise Refusal(412)
         return data
 
-    def _read_only(self) -> Exception:
+    def _read_only(self, url: str) -> Exception:
         return Refusal(None, "a web address can only be read. Write to a path, gs://, s3:// or az://")
 
-    def _request(
-        self, method: str, url: str, span: tuple[int, int] | None = None, attempt: int = 1
-    ) -> tuple[Mapping[str, str], bytes]:
-        headers, wait = {"Range": range_header(*span)} if span else {}, 0.1 * 2**attempt
-        try:
-            with self._session.request(
-                method, url, headers=headers, timeout=(30, 120), stream=True
-            ) as answer:
-                if not answer.ok:
-                    wait = max(wait, _seconds_asked(answer.headers))
-                    detail = f"it asks for a wait of {wait:,.0f} s" if wait > _LONGEST_WAIT else ""
-                    raise Refusal(answer.status_code, detail)
-                if span and answer.status_code != 206:
+    def _request(self, method: str, url: str, **headers: str) -> tuple[Mapping[str, str], bytes]:
+        def attempt() -> tuple[Mapping[str, str], bytes]:
+            with self._session.request(method, url, headers=headers, timeout=_TIMEOUTS, stream=True) as got:
+                if not got.ok:
+                    raise _refusal(got)
+                if "Range" in headers and got.status_code != 206:
                     raise Refusal(None, "the server gives no byte ranges. Download it first")
-                return answer.headers, answer.raw.read()
-        except Exception as error:
-            is_lasting = isinstance(error, Refusal) and error.status not in _TRANSIENT
-            if is_lasting or attempt == _ATTEMPTS or wait > _LONGEST_WAIT:
-                raise
-        time.sleep(wait)
-        return self._request(method, url, span, attempt + 1)
+                return got.headers, got.raw.read()
+
+        return self._retrying(attempt, wait=0.2)
 
 
-def _seconds_asked(headers: Mapping[str, str]) -> float:
+def _refusal(answer: requests.Response) -> Refusal:
     try:
-        return urllib3.Retry().parse_retry_after(headers.get("Retry-After", "0"))
+        wait = urllib3.Retry().parse_retry_after(answer.headers.get("Retry-After", "0"))
     except urllib3.exceptions.InvalidHeader:
-        return 0
+        wait = 0
+    if wait > _LONGEST_WAIT:
+        return Refusal(answer.status_code, f"it asks for a wait of {wait:,.0f} s")
+    return Refusal(answer.status_code, retry_after=wait if answer.status_code in TRANSIENT else None)
 
 
 def _version(headers: Mapping[str, str]) -> str:

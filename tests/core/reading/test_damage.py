@@ -10,7 +10,7 @@ from shardwright import DatasetError
 from shardwright.dataset.folder import load_folder
 from shardwright.reading.verify import verify_folder
 from shardwright.schema.model import Field
-from shardwright.storage.local.store import LocalStore
+from shardwright.storage.local import LocalStore
 from tests.support.datasets import edit_manifest, encode, flip_bit, ids, numbered, write_dataset
 
 RECORD_BYTES = 31  # A frame with a small id.

@@ -3,15 +3,14 @@ import random
 
 import pytest
 
-from shardwright.storage import store_for
-from shardwright.storage.local import direct
+from shardwright.storage import local, store_for
 
 
 @pytest.mark.parametrize("size", [0, 1, 8192, 3 * 8192, 3 * 8192 + 5])
 @pytest.mark.parametrize("block", [8192, 1000], ids=["aligned", "refused by the file system"])
 def test_a_file_holds_what_was_written_in_any_pieces(tmp_path, monkeypatch, size, block):
-    monkeypatch.setattr(direct, "BLOCK_BYTES", block)
-    monkeypatch.setattr(direct, "_idle_blocks", [])
+    monkeypatch.setattr(local, "BLOCK_BYTES", block)
+    monkeypatch.setattr(local, "_idle_blocks", [])
     data, path = random.Random(size).randbytes(size), str(tmp_path / "a/b")
     with store_for(path).open_write(path) as file:
         for start in range(0, size, 9001):

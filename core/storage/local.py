@@ -1,19 +1,27 @@
 """The local disk. It is reached directly, since fsspec offers no flush, link or positioned read."""
 
+import errno
+import fcntl
 import glob
+import mmap
 import os
 import shutil
 import stat
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from shardwright.errors import StorageError
 from shardwright.storage.base import Matches, Stat, Store, Writer
-from shardwright.storage.local.direct import DirectWriter
 
 PARTIAL_SUFFIX = ".shardwright-partial"
+BLOCK_BYTES = 4 << 20
+
+# Fresh memory costs a fault for each page, so blocks pass from one file to the next.
+_idle_blocks: deque[memoryview] = deque(maxlen=16)
 
 
 @contextmanager
@@ -26,7 +34,7 @@ def reporting(action: str, path: str) -> Iterator[None]:
         raise StorageError(f"Cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def make_folder(folder: str) -> None:
+def _make_folder(folder: str) -> None:
     for _ in range(5):  # Another run may remove an empty folder above it, while it is being made.
         with suppress(FileNotFoundError, FileExistsError):
             return os.makedirs(folder, exist_ok=True)
@@ -46,15 +54,11 @@ class LocalRangeReader:
 
     def read(self, start: int, end: int) -> bytes:
         size = max(0, min(end, self.stat.size) - start)
-        if size < 1 << 30:
-            try:
-                data = os.pread(self._file.fileno(), size, start)
-            except OSError as error:
-                raise StorageError(f"Cannot read {self.stat.url}: {error.strerror}.") from error
-            if len(data) == size:
-                return data
-        buffer = bytearray(size)
-        return bytes(buffer[: self.read_into(start, buffer)])
+        try:  # Not with `reporting`, which is slow beside the read of one record.
+            data = os.pread(self._file.fileno(), min(size, 1 << 30), start)
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.stat.url}: {error.strerror}.") from error
+        return data + self.read(start + len(data), end) if 0 < len(data) < size else data
 
     def read_into(self, start: int, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
@@ -106,11 +110,7 @@ class LocalStore(Store):
 
     @contextmanager
     def open_write(self, url: str) -> Iterator[Writer]:
-        with (
-            self._replacing(url) as partial,
-            open(partial, "wb", buffering=0) as file,
-            closing(DirectWriter(file.fileno())) as writer,
-        ):
+        with self._replacing(url) as partial, closing(_DirectWriter(partial)) as writer:
             yield writer
             writer.finish()
 
@@ -148,7 +148,7 @@ class LocalStore(Store):
         partial = os.path.join(os.path.dirname(path), f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
         try:
             with reporting("write", path):
-                make_folder(os.path.dirname(path))
+                _make_folder(os.path.dirname(path))
                 yield partial
                 os.replace(partial, path)
         finally:
@@ -171,3 +171,68 @@ class LocalStore(Store):
         if found is None and os.path.islink(path) and not os.path.exists(path):
             return _describe(path, os.lstat(path))  # Broken: listed, so that reading it fails aloud.
         return found
+
+
+class _DirectWriter:
+    """Writes past the page cache, and fills one aligned block while the one before is being written.
+
+    A shard must be flushed before it is committed anyway, and filling the cache on its way to the disk
+    costs more CPU time than encoding it.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._filling, self._spare = _take_block(), _take_block()
+        self._used = 0
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+
+    def write(self, data: Any) -> None:
+        import numpy as np  # Unlike a plain assignment, its copy releases the GIL.
+
+        rest = memoryview(data).cast("B")
+        while count := min(len(rest), BLOCK_BYTES - self._used):
+            np.copyto(np.asarray(self._filling[self._used : self._used + count]), np.asarray(rest[:count]))
+            self._used += count
+            rest = rest[count:]
+            if self._used == BLOCK_BYTES:
+                self._wait()
+                self._writing = self._thread.submit(self._write, self._filling, direct=True)
+                self._filling, self._spare, self._used = self._spare, self._filling, 0
+
+    def finish(self) -> None:
+        self._wait()
+        self._write(self._filling[: self._used], direct=False)
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        _idle_blocks.extend((self._spare, self._filling))
+        os.close(self._descriptor)
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, data: memoryview, direct: bool) -> None:
+        if direct and hasattr(os, "O_DIRECT"):
+            try:
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
+                data = data[os.write(self._descriptor, data) :]
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # That is how a file system says that it cannot.
+                    raise
+            finally:
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, 0)
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+
+def _take_block() -> memoryview:
+    with suppress(IndexError):
+        return _idle_blocks.pop()
+    # Private, so that a forked process does not share it.
+    block = mmap.mmap(-1, BLOCK_BYTES, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Large pages make large requests to the disk.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(block)
