@@ -81,12 +81,31 @@ def test_a_spreadsheets_errors_are_missing_numbers(tmp_path):
         "ann,NA\nbob,3\ncy,NA\n",
         "spam,Win\n" + "ham,Hello\n" * 300 + "spam,Prize\nham,Bye\n",
         "joy,What a day it was!\nfear,I dare not look\nanger,Never do that again\n",
+        "ann,ann@example.com\nbob,b.ray@example.org\n",
+        "https://example.com/a,news\nhttps://example.org,shop\n",
+        "cats/tom.jpg,cat\ndogs/rex.PNG,dog\n",
+        "/data/in/a,one\n/data/in/b,two\n",
+        "123e4567-e89b-12d3-a456-426614174000,Oslo\nf81d4fae-7dec-11d0-a765-00a0c91e6bf6,Rome\n",
+        "user17,Oslo\nuser4,Rome\nuser305,Bern\n",
     ],
-    ids=range(5),
+    ids=range(11),
 )
 def test_a_first_row_like_the_others_is_no_header(tmp_path, text):
     with pytest.raises(DataError, match=r"line 1: .*looks like data.*--columns"):
         read_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "email,url\nann@example.com,https://example.com\nbob@example.com,www.example.org\n",
+        "user.name,image/path\nann.lee,cats/tom.jpg\nbob.ray,dogs/rex.jpg\n",
+        "Q1,address2\nA1,flat 2\nA3,flat 7\n",
+        "sha256,col1\nda39a3ee5e6b4b0d3255bfef95601890,val1\n2fd4e1c67a2d28fced849ee1bb76e739,val2\n",
+    ],
+)
+def test_names_above_such_cells_are_names(tmp_path, text):
+    assert ",".join(read_text(tmp_path, text).types) == text.splitlines()[0]
 
 
 def test_a_question_above_its_answers_is_a_name(tmp_path):

@@ -23,6 +23,11 @@ _DATE = re.compile(
     rb"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(\d\d?[- ])?[A-Z][a-z]{2,8}\.?[- ](\d\d?,? )?\d{4}"
     rb"|\d{4}-\d\d|\d\d?:\d\d)([T :][\d:.,+ A-Z-]*)?"
 )
+# Addresses, file names, UUIDs and hashes.
+_ADDRESS = re.compile(
+    rb"(?i)[\w.+-]+@[\w-]+\.[\w.-]+|(\w+://|www\.|\.?/\w+/|[a-z]:\\)\S+|[\da-f]{8}[-\da-f]{16,}"
+    rb"|.+\.(jpe?g|png|gif|tiff?|bmp|webp|wav|mp[34]|flac|txt|pdf|npy)"
+)
 _UNIT = re.compile(
     rb"(?i)[(\[].*[)\]]|(?-i:[kmc]?[gmls][23]?)|k?wh?|ft|lbs?|min|sec|years?|days?|usd|eur|gbp"
     rb"|\$|[mk]?pa|ppm|deg\w*|\w*(%|\xc2[\xb0\xb2\xb3\xb5])\w*|[a-z]+/[a-z]+\d?"
@@ -139,10 +144,7 @@ class _FirstRows:
         later = records(self.sample.data[self.rows[-1].following :], self.sample.grammar, False)
         below = (row for row in (*self.rows[1:], *later) if row.values != names or len(names) == 1)
         for name, cells in columns_of([self.first, *below]):
-            is_date = _DATE.fullmatch(name) and any(map(_DATE.fullmatch, cells))
-            is_marker = not is_word(name) and are_numbers(cells)
-            is_sentence = _SENTENCE.fullmatch(name) and 2 * sum(c.count(b" ") > 2 for c in cells) > len(cells)
-            signs += [name] if name and (name in cells or is_date or is_marker or is_sentence) else []
+            signs += [name] if name and _could_be_among(name, cells) else []
         return not self.declared.issuperset(map(_decoded, signs))
 
     def _headings(self, rules: list[Record]) -> tuple[bytes, ...]:
@@ -233,6 +235,17 @@ class _FirstRows:
 
 def _decoded(cell: bytes) -> str:
     return cell.decode(errors="replace")
+
+
+def _could_be_among(name: bytes, cells: list[bytes]) -> bool:
+    if name in cells or (not is_word(name) and are_numbers(cells)):
+        return True
+    if any(kind.fullmatch(name) and any(map(kind.fullmatch, cells)) for kind in (_DATE, _ADDRESS)):
+        return True
+    words = re.split(rb"\d+", name)
+    if len(words) > 1 and len(cells) > 1 and all(re.split(rb"\d+", cell) == words for cell in cells):
+        return True  # As user17 above user4 and user305.
+    return bool(_SENTENCE.fullmatch(name)) and 2 * sum(cell.count(b" ") > 2 for cell in cells) > len(cells)
 
 
 def _later_heading(rows: list[Record]) -> int:
