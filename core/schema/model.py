@@ -101,7 +101,7 @@ class Feature:
     drawn_on: str | None = None  # Of boxes on an image with an Exif orientation: upright or stored.
     # Of a TFDS tensor whose stored values are not its own, such as "zlib-encoded float32".
     logical_type: str | None = field(default=None, compare=False, repr=False)
-    # Of a time whose type nobody declared, so that nobody agreed to lose its nanoseconds.
+    # Whether its type was inferred, so that nobody agreed to lose a time's nanoseconds.
     is_exact: bool = field(default=False, compare=False, repr=False)
     meaning: Meaning | None = field(default=None, compare=False)  # No schema file has it.
     # What its values stand for, in the order of the steps. A manifest stores this beside the schema.

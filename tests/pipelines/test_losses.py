@@ -1,11 +1,14 @@
 """Values that would be moved, merged or overruled unseen: each is right, or the job stops."""
 
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 import shardwright
 from shardwright import DataError, UsageError
+from shardwright.steps import Step
 from tests.support.jobs import rows_in, write_csv
 
 
@@ -48,7 +51,50 @@ def test_only_a_declared_time_loses_its_nanoseconds(tmp_path, convert, is_int96)
     pq.write_table(table, path, use_deprecated_int96_timestamps=is_int96)
     with pytest.raises(DataError, match="'t' has nanoseconds"):
         convert(path)
+    with pytest.raises(DataError, match="has nanoseconds"):
+        convert(path, schema={"features": ["T"]})
     assert convert(path, schema=declaring(t="timestamp"))[0]["t"] == 1
+    assert convert(path, schema=declaring(t="timestamp"), map=dict)[0]["t"] == 1
+
+
+@pytest.mark.parametrize("time", [pd.Timestamp(1001), pd.Timestamp(1001, tz="CET"), pd.Timedelta(1001)])
+def test_so_does_a_time_from_python(time):
+    with pytest.raises(DataError, match="'t' has nanoseconds"):
+        shardwright.dict_to_example({"t": time})
+
+
+class Magnify(Step):
+    def apply(self, rows):
+        yield rows.with_columns({"x": pc.multiply(rows.columns["x"], 1e30)})
+
+
+def test_no_finite_number_is_stored_as_infinity(tmp_path, convert):
+    path, declared = write_csv(tmp_path / "a.csv", [{"x": 0.5}, {"x": 1e20}]), declaring(x="float32")
+    with pytest.raises(DataError, match="line 3, column 'x': the number is too large for float32"):
+        convert(path, schema=declared, steps=[Magnify()])
+    assert convert(path, schema=declared, steps=[{"derive": {"y": "x * x"}}])[1]["y"] == 1e40
+    with pytest.raises(DataError, match=r"line 3, column 'x': .*found 1e\+39. Declare it as float64"):
+        convert(write_csv(path, [{"x": 0.5}, {"x": 1e39}]), schema=declared)
+    with pytest.raises(UsageError, match="default, 1e\\+39, is not a valid float32"):
+        convert(path, schema=declaring(x={"type": "float32", "default": 1e39}))
+
+
+@pytest.mark.parametrize("type", [pa.float32(), pa.float64()])
+def test_nor_served_as_infinity(tmp_path, convert, type):
+    convert(
+        pa.table({name: pa.array([0.5], type) for name in "xz"}), steps=[{"derive": {"y": "x * x::DOUBLE"}}]
+    )
+    preprocess = shardwright.load(tmp_path / "out").preprocessor()
+    requests = {"z": {"x": 1.0, "z": 1e39}, "x": {"x": -1e39, "z": 1.0}, "y": {"x": 1e20, "z": 1.0}}
+    for column, request in requests.items():
+        for form in (request, pa.Table.from_pylist([request])):
+            with pytest.raises(DataError, match=f"'{column}': the number is too large for float32"):
+                preprocess(form)
+    tf = pytest.importorskip("tensorflow")
+    module = preprocess.to_tensorflow()
+    for column, request in requests.items():
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"{column}.*too large for float32"):
+            module({name: tf.constant([value], tf.float64) for name, value in request.items()})
 
 
 def test_text_compares_and_orders_by_its_nanoseconds(tmp_path, convert):

@@ -16,6 +16,7 @@ from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import WRITING
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
+from shardwright.schema.conform.stored import without_overflows
 from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import Block, InShuffle, carrying
 from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
@@ -55,8 +56,10 @@ class _EncodeFn(ScanFn):
             self._encoder = BlockEncoder(
                 self.output.options, scan.schema, carrier, self.log.account, self._sorter, joins
             )
+        has_steps = any(stage.step for stage in scan.stages)
         for rows in batches:
-            yield from self._encoder.add(rows)
+            fitting = self.log.account.absorb(without_overflows(rows, scan.schema)) if has_steps else rows
+            yield from self._encoder.add(fitting)
 
     def start_bundle(self) -> None:
         super().start_bundle()

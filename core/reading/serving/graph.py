@@ -148,7 +148,9 @@ class _Graph:
             columns |= step(columns, rows)
         for feature in self._outputs:
             values, present = columns[feature.name][:2]
-            if values.dtype != tf.string:
+            if feature.type == "float32" and values.dtype == tf.float64:
+                values = _flat(functools.partial(_as_float32, feature), values)
+            elif values.dtype != tf.string:
                 values = tf.cast(values, feature.fields()[0].dtype)
             filler = tf.constant("" if values.dtype == tf.string else feature.pad_value or 0, values.dtype)
             made[feature.name] = values if feature.shape else tf.where(present, values, filler)
@@ -282,7 +284,16 @@ class _Graph:
         if given.dtype.is_floating and not dtype.is_floating:
             is_whole = ~present | (given == tf.floor(given))
             given = asserting(is_whole, f"{feature.name!r} must be whole.", given)
-        return tf.cast(tf.cast(given, tf.float32) if is_narrow(feature) else given, dtype)
+        if feature.type == "float32":
+            rounded = _as_float32(feature, given := tf.cast(given, dtype))
+            given = rounded if is_narrow(feature) else given
+        return tf.cast(given, dtype)
+
+
+def _as_float32(feature: Feature, doubles: Any) -> Any:
+    rounded = tf.cast(doubles, tf.float32)
+    fits = tf.math.is_inf(rounded) == tf.math.is_inf(doubles)
+    return asserting(fits, f"{feature.name!r} is too large for float32.", rounded)
 
 
 def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Columns, rows: Any) -> Value:

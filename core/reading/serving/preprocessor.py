@@ -15,7 +15,7 @@ from shardwright.errors import DataError, UsageError, excerpt, suggest
 from shardwright.reading.serving.requests import NotPlainError, ReadRequests, divided, root_of
 from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.conform.stored import to_stored
+from shardwright.schema.conform.stored import to_stored, without_overflows
 from shardwright.schema.model import FETCHED, Schema
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding
@@ -141,6 +141,7 @@ class _Stages:
             if isinstance(stage.operator, Fetch) and not self.file_root:
                 _refuse_paths(batches, stage.schema)
             batches = [made for rows in batches if len(rows) for made in stage.run(rows, account)]
+        batches = [account.absorb(without_overflows(rows, self._stored)) for rows in batches]
         for bad in account.take_rejected():
             raise DataError(str(replace(bad, file=None)))
         return batches

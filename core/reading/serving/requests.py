@@ -22,6 +22,7 @@ from shardwright.dataset.manifest import InputRules
 from shardwright.errors import DataError
 from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.rows import find_column
+from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import TEMPORAL, Feature, Schema
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import Columnwise, Encoding
@@ -69,7 +70,7 @@ class ReadRequests(Conform):
                 _refuse_times(feature, columns.get(find_column(rows, feature.source) or ""))
             if is_narrow(feature) and (name := find_column(rows, feature.source)):
                 typed, faults = convert_column(columns[name], rows.cells.get(name), feature, rows.notices)
-                if not faults:  # Or else the schema finds them again.
+                if not (faults or overflows(typed)):  # Or else the schema finds them again.
                     columns[name] = with_scalars(typed, lambda values: values.cast(pa.float32()))
                     rows.cells.pop(name, None)
         return super().apply(rows)
@@ -144,7 +145,7 @@ def within(step: JobStep, schema: Schema) -> JobStep:
 
 
 def _is_real(value: Any) -> bool:
-    return (type(value) is float and math.isfinite(value)) or (type(value) is int and abs(value) < 2**24)
+    return (type(value) is float and abs(value) < 3e38) or (type(value) is int and abs(value) < 2**24)
 
 
 def _as_float32(value: float) -> float:

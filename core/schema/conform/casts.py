@@ -168,7 +168,7 @@ def _for_float32(values: pa.Array, name: str, notices: Notices) -> pa.Array:
     if (np.abs(values_of(doubles)) >= 2.0**53).any():
         notices.add(rounding_notice(name))
     # Rounding twice does not always give the nearest.
-    rounds_well = pc.equal(pc.cast(doubles, pa.float32(), safe=False), nearest)
+    rounds_well = pc.or_(pc.equal(pc.cast(doubles, pa.float32(), safe=False), nearest), pc.is_inf(nearest))
     return pc.if_else(rounds_well, doubles, nearest.cast(pa.float64()))
 
 

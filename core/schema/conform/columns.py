@@ -13,6 +13,7 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
 from shardwright.schema.cells.parse import Converted, parse_cells
 from shardwright.schema.conform.casts import cast_scalars, faults_at, parse_text
+from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, UUID, Feature
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, kind_of, present, typed_as, unnest
@@ -90,7 +91,7 @@ def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
         given = rows_from_dicts([{"value": value}])
         if list(given.columns) == ["value"]:
             typed, faults = _convert(given.columns["value"], attempt, 0, Notices())
-            if not faults and not typed.null_count:
+            if not (faults or typed.null_count or (feature.type == "float32" and overflows(typed))):
                 return typed
     shape = f" with shape {list(feature.shape)}" if feature.shape else ""
     expected = "one of its names" if feature.names else f"a valid {feature.type}"

@@ -15,6 +15,7 @@ from shardwright.schema.conform.boxes import corners_of
 from shardwright.schema.conform.casts import parse_text, without_nan
 from shardwright.schema.conform.columns import as_parsed, convert_column, fill_gaps
 from shardwright.schema.conform.json_features import at_depth, checked_json
+from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
@@ -47,6 +48,8 @@ def conform(rows: Rows, schema: Schema, notices: Notices) -> Rows:
     for feature in schema.features:
         if feature.parallel_to is not None:
             batch.check_parallel(feature)
+        if feature.type in ("float32", "boxes") or feature.weight_separator is not None:
+            batch.check_floats(feature)
     typed = batch.typed
     if batch.faults:
         kept = np.delete(np.arange(len(rows)), list(batch.faults))
@@ -97,6 +100,11 @@ class _Conforming:
         other = next(other for other in self.schema.features if other.name == feature.parallel_to)
         mine, theirs = (self.typed.get(f.name, self.typed.get(f.fields()[0].key)) for f in (feature, other))
         self._check_lengths(feature.source, mine, theirs, f"feature {other.name!r}")
+
+    def check_floats(self, feature: Feature) -> None:
+        keys = (field.key for field in feature.fields() if field.dtype == "float32")
+        for key in [feature.name] if feature.name in self.typed else keys:
+            self._note(feature.sources[0], overflows(self.typed[key]))
 
     def _find(self, source: str) -> str | None:
         if source in self.rows.columns:

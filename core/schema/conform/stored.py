@@ -11,11 +11,36 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import harmed_by_float32
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.arrays import LIST_TYPES, Lists, present, unnest, values_of
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Fault, Faults, Rows
 
 _UNCHANGED = ("int64", "string", "bytes", "label", "file", "json")
 _NEAREST = pc.CastOptions.unsafe(pa.float32())
 _LAST_EXACT_WHOLE = np.float32(2**24).view(np.int32)
+_TOO_LARGE = 2.0**128 - 2.0**103  # From here on, the nearest float32 is infinity.
+
+
+def overflows(column: pa.Array) -> Faults:
+    """Where a column that is to be stored as float32 has a finite number that would become infinity."""
+    if isinstance(column.type, LIST_TYPES):
+        lists, items = unnest(column)
+        return {lists.owner_of(item): fault for item, fault in overflows(items).items()}
+    if column.type != pa.float64() or not len(column):
+        return {}
+    sizes = np.abs(np.frombuffer(column.buffers()[1], np.float64, len(column), 8 * column.offset))
+    if sizes.max() < _TOO_LARGE:
+        return {}
+    wrong = np.flatnonzero((sizes >= _TOO_LARGE) & np.isfinite(sizes) & present(column)).tolist()
+    reason, fix = "the number is too large for float32", "Declare it as float64."
+    return {index: Fault(reason, None, str(column[index]), fix) for index in wrong}
+
+
+def without_overflows(rows: Rows, schema: Schema) -> Rows:
+    """For the rows that come out of a job's last step. Before that, a derived column may still widen."""
+    faults: Faults = {}
+    for name in (feature.name for feature in schema.features if feature.type == "float32"):
+        found = overflows(rows.columns[name]) if name in rows.columns else {}
+        faults |= {index: dataclasses.replace(fault, column=name) for index, fault in found.items()}
+    return rows.reject(faults)
 
 
 def to_stored(rows: Rows, schema: Schema, notices: Notices) -> Rows:
@@ -93,7 +118,6 @@ def _to_float32(doubles: pa.Array, name: str, notices: Notices) -> pa.Array:
 
 def rounding_notice(name: str) -> str:
     return (
-        f"Feature {name!r} is stored as float32, which changes some of its values: whole numbers above "
-        "16,777,216 are rounded, so that ids merge, and extreme ones become 0 or infinity. "
-        "To keep them, declare it as float64, or as int64 if they are whole."
+        f"Feature {name!r} is declared as float32, so each value is rounded to the nearest one: ids above "
+        "16,777,216 may merge, and tiny numbers become 0. To keep them, declare it as float64 or int64."
     )

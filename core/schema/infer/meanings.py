@@ -36,8 +36,8 @@ def with_input_types(schema: Schema, profile: Profile) -> Schema:
 def with_exact_times(schema: Schema, declared: Schema | None) -> Schema:
     """Only a declared type lets a time lose its nanoseconds."""
     typed = {f.source.casefold() for f in (declared.features if declared else ()) if f.type != AUTO}
-    exact = {f.name for f in schema.features if f.type in TEMPORAL and f.source.casefold() not in typed}
-    features = (replace(f, is_exact=True) if f.name in exact else f for f in schema.features)
+    exact = {f.name: f.source.casefold() not in typed for f in schema.features if f.type in TEMPORAL}
+    features = (replace(f, is_exact=exact[f.name]) if f.name in exact else f for f in schema.features)
     return replace(schema, features=tuple(features))
 
 

@@ -207,7 +207,7 @@ def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
             f"Column {column.name!r} has both lists and single values, and is taken as lists. "
             "To keep each value as it is, declare the column as json in a schema."
         )
-    return dataclasses.replace(feature, type=kind, shape=shape)
+    return dataclasses.replace(feature, type=kind, shape=shape, is_exact=True)
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:

@@ -276,6 +276,10 @@ def _array(values: Sequence[Any], sort: str) -> pa.Array:
         values = [None if value is None else float(value) for value in values]
     is_zoneless = sort == "timestamp" and not any(getattr(value, "tzinfo", None) for value in values)
     arrow_type = pa.timestamp("us") if is_zoneless else ARROW_TYPES.get(sort)
+    if sort == "timestamp" and any(getattr(value, "nanosecond", 0) for value in values):  # As pandas has.
+        arrow_type = pa.timestamp("ns", None if is_zoneless else "UTC")
+    elif sort == "duration" and any(getattr(value, "nanoseconds", 0) for value in values):
+        arrow_type = pa.duration("ns")
     array = pa.array(values, arrow_type, from_pandas=sort == "timestamp")
     if isinstance(array, pa.ChunkedArray):  # Over 2 GB.
         return pa.array(values, pa.large_string() if sort == "string" else pa.large_binary())

@@ -103,6 +103,12 @@ def test_conversions(column, entry, expected):
         ([Decimal(1), Decimal(2**63)], "int64", "fits int64"),
         ([Decimal("1.0"), Decimal("1.5")], "int64", "whole number"),
         ([2**53, 2**53 + 1], "float64", "would change the integer"),
+        ([math.inf, -1e39], "float32", "too large for float32"),
+        (["inf", "3.4028236e38"], "float32", "too large for float32"),
+        ([Decimal(1), Decimal(10**39)], "float32", "too large for float32"),
+        ([[[1.0]], [[], [2.0, 1e39]]], {"type": "float32", "shape": [-1, -1]}, "too large for float32"),
+        (["a:1", "b:1e39"], {"separator": "|", "weight_separator": ":"}, "too large for float32"),
+        ([[[0, 0, 1, 1]], [[0, 0, 1, 1e39]]], {"type": "boxes", "pixels": "keep"}, "too large for float32"),
         ([1, 2], "bool", "0 or 1"),
         ([1, 2], PETS, "class index from 0 to 1"),
         (["cat", "2"], PETS, "one of the label's names"),
@@ -128,7 +134,7 @@ def test_a_value_that_would_be_harmed_is_a_bad_row(column, entry, reason):
 @pytest.mark.parametrize(
     ("value", "hurts"),
     [(0.1, False), (2.0**40, False), (math.inf, False), (math.nan, False), (0.0, False)]
-    + [(value, True) for value in (2.0**24 + 1, 2**24 + 1, Decimal(2**24 + 1), 1e39, -1e39, 1e-60)],
+    + [(value, True) for value in (2.0**24 + 1, 2**24 + 1, Decimal(2**24 + 1), 3.4028235e38, 1e-60)],
 )
 def test_a_notice_where_float32_hurts(value, hurts):
     notices = Notices()

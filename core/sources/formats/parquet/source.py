@@ -97,7 +97,8 @@ class ParquetSource(Source):
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         row, nesting = chunk.first_row, nesting_of(reading.declared, reading.also)
-        exact = {f.source for f in reading.declared.features if f.is_exact} if reading.declared else set()
+        features = reading.declared.features if reading.declared else ()
+        exact = {feature.source.casefold() for feature in features if feature.is_exact}
         with open_parquet(chunk.file) as parquet:
             leaves = _wanted(parquet, reading)
             annotations = _annotations(parquet, chunk.file, leaves.values(), notices)
@@ -105,7 +106,9 @@ class ParquetSource(Source):
             json_already = [name for i, name in as_json.items() if parquet.logical_type(i) == "JSON"]
             for groups in _read_together(parquet, chunk, leaves):
                 int96 = {
-                    leaf.name: check_int96(parquet, groups, index, leaf.name, leaf.name in exact, notices)
+                    leaf.name: check_int96(
+                        parquet, groups, index, leaf.name, leaf.name.casefold() in exact, notices
+                    )
                     for index, leaf in leaves.items()
                     if isinstance(leaf.scalar, pa.TimestampType)
                     and parquet.footer.schema.column(index).physical_type == "INT96"
