@@ -9,6 +9,7 @@ import pytest
 
 import shardwright
 from shardwright.launch.cli import run
+from shardwright.steps import Step
 from tests.released.test_stored_files import as_if_run_in
 from tests.support.jobs import ROOT, files_in, manifest_in
 
@@ -44,6 +45,31 @@ def test_its_datasets_serve_the_same_values(name, jobs):
     assert {column: list(dataset.vocabulary(column)) for column in saved["vocabularies"]} == saved[
         "vocabularies"
     ]
+
+
+def test_its_dataset_is_served_with_an_edited_map_only_on_the_callers_word(jobs):
+    saved, dataset, file = SERVING["mapped"], shardwright.load(STORED / "mapped"), jobs / "maps.py"
+    file.write_text((code := file.read_text()).replace("1.5", "150"))
+    with pytest.raises(shardwright.UsageError, match=r"cannot be shown to be .* check_code=False"):
+        dataset.preprocessor(map=f"{file}:with_total")
+    file.write_text(f"# Only a comment is new.\n{code}")
+    prepare = dataset.preprocessor(map=f"{file}:with_total", check_code=False)
+    assert [prepare(row) for row in saved["raw"]] == saved["served"]
+
+
+@pytest.mark.parametrize("name", ["Own", "Other"])
+def test_a_step_of_ones_own_is_served_only_on_the_callers_word(jobs, name):
+    """That release recorded such a step by a hash of its pickle."""
+    manifest, saved = manifest_in(jobs / "fitted"), SERVING["fitted"]
+    manifest["steps"].append({"name": "own", "settings": {"code": "0" * 32}, "rows_in": 1, "rows_out": 1})
+    (jobs / "fitted/shardwright.json").write_text(json.dumps(manifest))
+    dataset, step = (
+        shardwright.load(jobs / "fitted"),
+        type(name, (Step,), {"apply": lambda _, rows: [rows]})(),
+    )
+    with pytest.raises(shardwright.UsageError, match="check_code=False"):
+        dataset.preprocessor(steps=[step])
+    assert dataset.preprocessor(steps=[step], check_code=False)(saved["raw"][0]) == saved["served"][0]
 
 
 @pytest.mark.parametrize("saved", STATES)

@@ -9,9 +9,8 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
-from shardwright.base.notices import log_notice
 from shardwright.dataset.folder import REMEDY, Folder
 from shardwright.dataset.manifest import InputRules, JobRecord, Manifest, StepRecord
 from shardwright.errors import DatasetError, UsageError, excerpt
@@ -173,7 +172,7 @@ def _own_steps(url: str, manifest: Manifest, given: Given) -> Iterator[JobStep]:
     fitters = {each.step for encodings in (manifest.encodings or {}).values() for each in encodings}
     for (job, record), step in zip(records, steps, strict=True):
         # The manifest keeps nothing of the step that a fitter's `finish` returned, so that is taken on trust.
-        is_finished = step.name != record.name and (record.name in fitters or not job.input_rules)
+        is_finished = step.name != record.name and record.name in fitters
         if given.check_code and not (is_finished or _is_as_recorded(step, record)):
             _refuse_other_code(job, step.name, f"the step {record.name} as it made {url}")
     return iter(steps)
@@ -186,14 +185,13 @@ def _is_as_recorded(step: JobStep, record: StepRecord) -> bool:
     return step.name == record.name and stored in (settings, {"settings": settings})
 
 
-def _refuse_other_code(job: JobRecord, name: str, original: str) -> None:
-    if job.input_rules:
-        raise UsageError(
-            f"The code of {name} is not that of {original}. Give that code with the same settings, or "
-            "convert again. If both give the same results, pass check_code=False."
-        )
-    # Earlier releases hashed code in a way that is gone, so their hash proves nothing.
-    log_notice(f"The code of {name} may differ from that of {original}.")
+def _refuse_other_code(job: JobRecord, name: str, original: str) -> NoReturn:
+    # Releases up to 0.2, which wrote no input rules, hashed objects in a way that cannot be repeated.
+    verdict = "is not" if job.input_rules else "cannot be shown to be"
+    raise UsageError(
+        f"The code of {name} {verdict} that of {original}. Give that code with the same settings, or "
+        "convert again. If both give the same results, pass check_code=False."
+    )
 
 
 def _steps(url: str, job: JobRecord, files: Mapping[str, Content], own: Iterator[Any]) -> Iterator[JobStep]:

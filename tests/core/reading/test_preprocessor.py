@@ -158,7 +158,7 @@ class Doubled(Step):
         yield rows.with_columns({"hour": pc.multiply(rows.columns["hour"], 2)})
 
 
-def test_a_map_and_steps_of_ones_own_must_be_handed_over(tmp_path, caplog):
+def test_a_map_and_steps_of_ones_own_must_be_handed_over(tmp_path):
     times = [datetime.datetime(2026, 3, 1, hour) for hour in (5, 6)]
     pq.write_table(table := pa.table({"text": ["b", "a b"], "time": times}), tmp_path / "t.parquet")
     steps = [Doubled(), "vocabulary: word"]
@@ -173,7 +173,6 @@ def test_a_map_and_steps_of_ones_own_must_be_handed_over(tmp_path, caplog):
     assert prepare({"text": "b", "time": "2026-03-01 07:00:00"}) == {"word": 2, "hour": 14}
     with pytest.raises(DataError, match="made 2 rows of this one"):
         prepare({"text": "a b", "time": times[0]})
-    assert "may differ" not in caplog.text
     edited = {"map": lambda row: words_of(row | {"text": "a"}), "steps": [Doubled()]}
     with pytest.raises(UsageError, match=r"is not that of the map .* check_code=False"):
         dataset.preprocessor(**edited)
