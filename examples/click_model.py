@@ -1,4 +1,4 @@
-"""From a raw click log to a trained model and one served request. It needs Keras.
+"""From a raw click log to a trained model and one served request. It needs TensorFlow.
 
 Usage: python examples/click_model.py FOLDER
 """
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import shardwright
 from shardwright.pipelines import convert
@@ -65,11 +66,12 @@ def main(folder):
     _, auc = model.evaluate(*pair(whole), verbose=0)
     print(f"AUC on the test split: {auc:.2f}")
 
-    # A server needs only the model and the dataset's metadata. A request is a raw row, with no label.
-    prepare = dataset.preprocessor()
-    row = prepare({"site": "news", "ad": "ad2", "price": 4.99, "age": 31})
-    inputs = {name: np.array([row[name] or 0]) for name in INPUTS}  # A gap is 0, as in a batch.
-    chance = model.predict_on_batch(inputs)
+    # A server needs only the SavedModel. A request is a raw row, with NaN for a missing number.
+    tf.saved_model.save(dataset.preprocessor().to_tensorflow(model=model), folder / "served")
+    served = tf.saved_model.load(folder / "served")
+    request = {"site": ["news"], "ad": ["ad2"], "price": np.array([4.99]), "age": np.array([np.nan])}
+    answer = served.signatures["serving_default"](**{name: tf.constant(request[name]) for name in INPUTS})
+    chance = answer["output_0"].numpy()
     print(f"Chance of a click: {chance.item():.2f}")
 
 

@@ -63,8 +63,10 @@ class Tensors:
         keys = [field.key for field in fields]
         texts = [field.key for field in fields if field.dtype in _EMPTY]
         lists = [field.key for field in fields if field.shape == (VARIABLE,)]
-        buckets = _by_key("hash_buckets", hash_buckets, texts, "string columns")
-        widths = dict.fromkeys(lists, VARIABLE) if pad is True else _by_key("pad", pad, lists, "list columns")
+        buckets = sizes_by_key("hash_buckets", hash_buckets, texts, "string columns")
+        widths = (
+            dict.fromkeys(lists, VARIABLE) if pad is True else sizes_by_key("pad", pad, lists, "list columns")
+        )
         _check_padding(shaping, keys)
         self.tensors = []
         for key, field in zip(keys, fields, strict=True):
@@ -120,7 +122,7 @@ class Tensors:
         return item
 
 
-def _by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -> Mapping[str, int]:
+def sizes_by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -> Mapping[str, int]:
     if sizes is None or sizes is False:
         return {}
     for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:

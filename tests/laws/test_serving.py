@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import datetime
+import functools
 import itertools
 import json
 import math
@@ -141,15 +142,48 @@ def test_a_saved_model_names_its_inputs_and_takes_integers_in_any_mix(tmp_path):
 
     table = pa.table({"a": [1, None], "B/c": [2, 3], "if": [True, None], "tags": [["x"], ["y", "z"]]})
     shardwright.convert(table, tmp_path / "out", workers=1)
-    module = shardwright.load(tmp_path / "out").preprocessor().to_tensorflow()
+    module = shardwright.load(tmp_path / "out").preprocessor().to_tensorflow(int64=["B/c"])
     tf.saved_model.save(module, str(tmp_path / "model"))
     model, gap = tf.saved_model.load(str(tmp_path / "model")), tf.constant([1, math.nan], tf.float64)
     b, tags = tf.constant([2, 3], tf.int64), tf.ragged.constant([["x"], ["y", "z"]])
     made = model({"a": gap, "B/c": b, "if": gap, "tags": tags})
     assert made["a/present"].numpy().tolist() == made["if/present"].numpy().tolist() == [True, False]
     parts = {"tags_values": tags.values, "tags_row_lengths": tags.row_lengths()}
-    made = model.signatures["serving_default"](a=b + 5, B_c=b, if_=b > 2, **parts)
-    assert (made["a"].numpy().tolist(), made["B/c"].numpy().tolist()) == ([7, 8], [2, 3])
+    serve = functools.partial(model.signatures["serving_default"], B_c=b + 2**60, if_=gap, **parts)
+    made = serve(a=gap * 7)
+    assert (made["a"].numpy().tolist(), made["B/c"].numpy().tolist()) == ([7, 0], [2**60 + 2, 2**60 + 3])
+    assert made["a/present"].numpy().tolist() == made["if/present"].numpy().tolist() == [True, False]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large for a float"):
+        serve(a=gap * 2**53)
+
+
+@pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")  # Keras allows no "/" in a name.
+def test_a_saved_keras_model_answers_raw_requests_as_it_did_batches(tmp_path):
+    import keras
+    import tensorflow as tf
+
+    seen = [["x"], [], ["y", "z", "x"]]
+    table = pa.table({"age": [30, None, 5], "seen": seen, "label": [0, 1, 1]})
+    shardwright.convert(table, tmp_path / "out", steps=["vocabulary: seen"], shuffle=False, workers=1)
+    dataset = shardwright.load(tmp_path / "out")
+    shapes = {"age": (), "age/present": (), "seen": (3,), "seen/lengths": ()}
+    inputs = {key: keras.Input(shape) for key, shape in shapes.items()}
+    joined = keras.layers.Concatenate()([keras.layers.Reshape((-1,))(each) for each in inputs.values()])
+    model, prepare = keras.Model(inputs, keras.layers.Dense(1)(joined)), dataset.preprocessor()
+    batch = next(dataset.numpy_batches(pad=3))
+    expected = model({key: batch[key] for key in inputs}).numpy()
+    with pytest.raises(UsageError, match="list 'seen', so give its pad"):
+        prepare.to_tensorflow(model=model)
+    with pytest.raises(UsageError, match="must take a dict"):
+        prepare.to_tensorflow(model=keras.Model(list(inputs.values()), joined))
+
+    tf.saved_model.save(prepare.to_tensorflow(model=model, pad=3), tmp_path / "model")
+    loaded, lists = tf.saved_model.load(tmp_path / "model"), tf.ragged.constant(seen)
+    request = {"age": tf.constant([30, math.nan, 5], tf.float64), "seen_values": lists.values}
+    serve = functools.partial(loaded.signatures["serving_default"], **request)
+    assert serve(seen_row_lengths=lists.row_lengths())["output_0"].numpy() == pytest.approx(expected)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="more values than the 3"):
+        serve(seen_row_lengths=tf.constant([0, 0, 4], tf.int64))
 
 
 def test_tensorflow_gives_the_parts_of_times_as_sql_does(tmp_path):

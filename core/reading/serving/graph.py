@@ -10,9 +10,11 @@ from typing import Any, cast
 import numpy as np
 import tensorflow as tf
 
-from shardwright.errors import UsageError, suggest
+from shardwright.errors import UsageError
+from shardwright.reading.arguments import Columns, Sizes, choose_keys
 from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
 from shardwright.reading.serving.requests import ReadRequests, is_narrow
+from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.columns import typed_default, typed_item_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
@@ -26,7 +28,7 @@ from shardwright.steps.sql.expression import SqlExpression
 from shardwright.steps.stage import Stage
 from shardwright.table import VARIABLE
 
-Columns = dict[str, Value]
+Values = dict[str, Value]
 Needed = dict[str, str]  # The columns that are needed, each with an output that needs it.
 
 _TAKEN = {"float32": tf.float64, "float64": tf.float64, "bool": tf.bool}
@@ -37,23 +39,22 @@ _MOST_MIXED = 3  # Each more column doubles the traces.
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def module_of(stages: Sequence[Stage], columns: Sequence[str] | None) -> Any:
-    made = {feature.name: feature for feature in stages[-1].schema.features}
-    names = list(made) if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    for name in (name for name in names if name not in made):
-        raise UsageError(f"to_tensorflow: there is no column {name!r}. {suggest(name, made, 'columns')}")
-    graph = _Graph(stages, [made[name] for name in names])
+def module_of(stages: Sequence[Stage], columns: Columns, model: Any, pad: Sizes, int64: Columns) -> Any:
+    graph = _Graph(stages, [columns] if isinstance(columns, str) else columns, model, pad)
     module: Any = _Preprocessor(name="preprocessor")
-    module.tables = list(graph.tables.values())
+    module.tables, module.model = list(graph.tables.values()), model
     module.input_signature = _signature(graph.inputs, {})
     module.__call__ = tf.function(graph.run, autograph=False)
-    module.serve = _with_named_inputs(graph.run, _signature(graph.inputs, {}))
+    whole = {f.source: f for f in graph.inputs if _TAKEN[f.type] in (tf.int64, tf.bool) and not f.shape}
+    exact = choose_keys(int64, whole) if int64 else ()
+    with_gaps = {feature: tf.float64 for name, feature in whole.items() if name not in exact}
+    module.serve = _with_named_inputs(graph.run, _signature(graph.inputs, with_gaps))
     # A SavedModel takes only what was traced: floats of either width, and integers as floats with gaps.
     for inputs in (graph.inputs, [f for f in stages[0].schema.features if _is_taken(f)]):
-        whole = [f for f in inputs if f.type in ("int64", "bool") and not f.shape]
-        sizes = range(len(whole) + 1) if len(whole) <= _MOST_MIXED else (0, len(whole))
-        mixes = [mix for size in sizes for mix in itertools.combinations(whole, size)]
-        for mix in (*mixes, [f for f in whole if f.type == "int64"]):
+        numbers = [f for f in inputs if f.type in ("int64", "bool") and not f.shape]
+        sizes = range(len(numbers) + 1) if len(numbers) <= _MOST_MIXED else (0, len(numbers))
+        mixes = [mix for size in sizes for mix in itertools.combinations(numbers, size)]
+        for mix in (*mixes, [f for f in numbers if f.type == "int64"]):
             module.__call__.get_concrete_function(_signature(inputs, dict.fromkeys(mix, tf.float64)))
         narrow = {f: tf.float32 for f in inputs if f.type == "float32"}
         module.__call__.get_concrete_function(_signature(inputs, narrow))
@@ -116,11 +117,21 @@ def _signature(features: Sequence[Feature], changed: Mapping[Feature, Any]) -> d
 
 
 class _Graph:
-    def __init__(self, stages: Sequence[Stage], outputs: Sequence[Feature]) -> None:
-        self._reading, self._outputs = cast(ReadRequests, stages[0].operator), outputs
+    def __init__(self, stages: Sequence[Stage], columns: Columns, model: Any, pad: Sizes) -> None:
+        made = {feature.name: feature for feature in stages[-1].schema.features}
+        self._reading, self._model = cast(ReadRequests, stages[0].operator), model
+        self._model_keys = getattr(model, "input", {})  # A Keras model that is made of `Input`s names them.
+        if not isinstance(self._model_keys, Mapping):
+            raise UsageError("to_tensorflow: the model must take a dict of columns, as a batch has them.")
+        named = [key if key in made else key.rpartition("/")[0] or key for key in self._model_keys]
+        self._outputs = [made[name] for name in choose_keys(named or columns, made)]
+        lists = [feature.name for feature in self._outputs if feature.shape == (VARIABLE,)]
+        self._widths = sizes_by_key("pad", pad, lists, "list columns")
+        if model is not None and (ragged := [name for name in lists if name not in self._widths]):
+            raise UsageError(f"to_tensorflow: the model takes the list {ragged[0]!r}, so give its pad.")
         self.tables: dict[Any, Any] = {}
-        self._steps: list[Callable[[Columns, Any], Columns]] = []
-        needed = {feature.name: feature.name for feature in outputs}
+        self._steps: list[Callable[[Values, Any], Values]] = []
+        needed = {feature.name: feature.name for feature in self._outputs}
         for before, stage in reversed(list(itertools.pairwise(stages))):
             needed = self._add(stage, {f.name: f for f in before.schema.features}, needed)
         self.inputs = [feature for feature in stages[0].schema.features if feature.name in needed]
@@ -142,7 +153,7 @@ class _Graph:
         read = {f.name: self._read(f, given.get(f.source), rows)[:2] for f in self.inputs}
         return self._changed(read, rows)
 
-    def _change(self, read: Mapping[str, tuple[Any, Any]], rows: Any) -> dict[str, Any]:
+    def _change(self, read: Mapping[str, tuple[Any, Any]], rows: Any) -> Any:
         columns, made = {name: Value(*parts) for name, parts in read.items()}, {}
         for step in self._steps:
             columns |= step(columns, rows)
@@ -155,7 +166,14 @@ class _Graph:
             filler = tf.constant("" if values.dtype == tf.string else feature.pad_value or 0, values.dtype)
             made[feature.name] = values if feature.shape else tf.where(present, values, filler)
             made[f"{feature.name}/present"] = present
-        return made
+            if width := self._widths.get(feature.name):
+                problem = f"{feature.name!r} has more values than the {width:,} that pad gives."
+                made[f"{feature.name}/lengths"] = lengths = values.row_lengths()
+                padded = values.to_tensor(filler, shape=[None, width])
+                made[feature.name] = asserting(lengths <= width, problem, padded)
+        if self._model is None:
+            return made
+        return self._model({key: made[key] for key in self._model_keys or made})
 
     def _add(self, stage: Stage, had: Mapping[str, Feature], needed: Needed) -> Needed:
         """Gives the columns that are needed before the stage."""
@@ -182,8 +200,8 @@ class _Graph:
                     (earlier if name in had else wanted).setdefault(name, output)
         trees = [syntax.parse_sql(expression.text) for _, expression, _ in kept]
 
-        def derived(columns: Columns, rows: Any) -> Columns:
-            made = Columns()
+        def derived(columns: Values, rows: Any) -> Values:
+            made = Values()
             for (feature, expression, output), tree in zip(kept, trees, strict=True):
                 try:
                     made[feature.name] = _evaluated(feature, expression, tree, made | columns, rows)
@@ -284,6 +302,8 @@ class _Graph:
         if given.dtype.is_floating and not dtype.is_floating:
             is_whole = ~present | (given == tf.floor(given))
             given = asserting(is_whole, f"{feature.name!r} must be whole.", given)
+            problem = f"{feature.name!r} is too large for a float. Name it in to_tensorflow(int64=[...])."
+            given = asserting(tf.abs(given) < 2.0**53, problem, given)
         if feature.type == "float32":
             rounded = _as_float32(feature, given := tf.cast(given, dtype))
             given = rounded if is_narrow(feature) else given
@@ -296,7 +316,7 @@ def _as_float32(feature: Feature, doubles: Any) -> Any:
     return asserting(fits, f"{feature.name!r} is too large for float32.", rounded)
 
 
-def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Columns, rows: Any) -> Value:
+def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Values, rows: Any) -> Value:
     if expression.operands:
         raise NoOpError("the value that a text spells (declare the column's type)")
     operands = {}

@@ -12,6 +12,7 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_schema
 from shardwright.errors import DataError, UsageError, excerpt, suggest
+from shardwright.reading.arguments import Columns, Sizes
 from shardwright.reading.serving.requests import NotPlainError, ReadRequests, divided, root_of
 from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.json_features import nesting_of
@@ -87,15 +88,19 @@ class Preprocessor:
                     "A preprocessor looks nothing up, so give them, as None where nothing matches."
                 )
 
-    def to_tensorflow(self, columns: Sequence[str] | None = None) -> Any:
+    def to_tensorflow(
+        self, columns: Columns = None, *, model: Any = None, pad: Sizes = False, int64: Columns = None
+    ) -> Any:
         """The same as a `tf.Module` of plain TensorFlow ops, which takes and gives dicts of batched tensors.
 
-        It saves into a SavedModel that loads with no Shardwright. `columns` names those to give.
+        It saves into a SavedModel that loads with no Shardwright. `columns` names those to give, and `pad` is
+        as for batches. With a `model` that takes such a dict, the module gives that model's results. Its
+        serving signature takes single integers as float64, so that NaN is a gap, unless `int64` names them.
         """
         import_tensorflow()
         from shardwright.reading.serving.graph import module_of
 
-        return module_of(self._whole.stages, columns)
+        return module_of(self._whole.stages, columns, model, pad, int64)
 
     def _known(self, names: Sequence[str]) -> list[str]:
         known = [name for name in names if root_of(name) in self._roots]
