@@ -108,7 +108,7 @@ class Conversion(Run[Output]):
         self.target = dataclasses.replace(self.target, input_splits=self.spec.splits)
 
     def reasons_to_replace(self, state: FolderState, manifest: Manifest) -> list[str]:
-        found = self.differences(state) or differences_from_pin(self.job.steps, manifest)
+        found = self.differences(state) or differences_from_pin(self.job.steps, self.folder)
         return found or changed_reads(state, self.spec.known_reads)
 
     def may_keep(self, manifest: Manifest, is_new: bool) -> bool:

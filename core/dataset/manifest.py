@@ -54,6 +54,7 @@ class StepRecord(msgspec.Struct, frozen=True):
     rows_out: int
     counts: dict[str, int] = {}  # What else the step counted.
     remarks: list[str] = []  # The same, for people.
+    needs: list[str] | msgspec.UnsetType = msgspec.UNSET  # The columns that a user's step says it reads.
 
 
 class Basis(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -7,7 +7,8 @@ from typing import cast
 from shardwright.errors import UsageError
 from shardwright.plan.deciding import DecidingColumns, deciding_columns
 from shardwright.plan.encoded import EncodedColumns
-from shardwright.plan.fit_bases import check_fit_bases, refuse_unused_fits
+from shardwright.plan.fit_bases import check_fit_bases
+from shardwright.plan.needed import refuse_unused_fits
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.checks import check_schema
@@ -38,7 +39,7 @@ def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:
         reading = replace(reading, also=binder.deciding.names)
     scan = replace(scan, nodes=(*head, *map(binder.stages, plan.body)), reading=reading)
     check_fit_bases(scan)
-    refuse_unused_fits(scan)
+    refuse_unused_fits(scan.stages)
     return scan
 
 

@@ -1,18 +1,14 @@
 """What each fit takes for granted: how its columns were made, and how many of their values were unknown."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from shardwright.dataset.manifest import Basis
 from shardwright.errors import excerpt
-from shardwright.plan.encoded import is_read
 from shardwright.plan.scan import Scan
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.fitted.fittable import FitStep, WithFit
-from shardwright.steps.fitted.vocabulary import Vocabulary, unknown_shares
-from shardwright.steps.nodes import sources_of
+from shardwright.steps.fitted.vocabulary import unknown_shares
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.stage import Stage
 
@@ -32,30 +28,6 @@ def check_fit_bases(scan: Scan) -> None:
                         f"{_only_in(then or [], now)}, and now come from {_only_in(now, then or [])}. Undo "
                         f"that, or {step.how_to_refit}. If they mean the same, give --keep-fit."
                     )
-
-
-def refuse_unused_fits(scan: Scan) -> None:
-    """The dataset stores each fit, and so would hold values of a column that the job leaves out."""
-    needed = {feature.name for feature in scan.schema.features}
-    for before, stage in reversed(list(itertools.pairwise(scan.stages))):
-        if (step := stage.step) is None:
-            continue
-        effects, fitter = step.effects, step.step if isinstance(step, WithFit) else step
-        if isinstance(fitter, Columnwise):
-            unused = [name for name in fitter.keys(before.schema) if name not in needed]
-            is_shared = isinstance(fitter, Vocabulary) and fitter.shared
-            if fitter.needs_fitting and unused and not (is_shared and needed & {*fitter.keys(before.schema)}):
-                raise step.refusal(
-                    f"the job leaves out {unused[0]!r}, but the stored fit would hold its values. Leave it "
-                    f"out of `columns`, or drop it before {step.name}."
-                )
-            continue
-        read = ["*"] if effects.is_own else effects.inputs
-        if effects.derives:
-            read = sources_of(list(needed), [effects])[len(needed) :]
-            needed -= effects.changes.keys()
-        names = (feature.name for feature in before.schema.features)
-        needed = {name for name in names if name in needed or is_read(name, read)}
 
 
 def fit_bases(scan: Scan, counts: Mapping[int, Mapping[str, int]]) -> dict[str, dict[str, Basis]]:

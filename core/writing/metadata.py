@@ -5,8 +5,10 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 import shardwright
 from shardwright.base.notices import Notices
@@ -26,6 +28,7 @@ from shardwright.dataset.manifest import (
 from shardwright.dataset.tfds import describe_features
 from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
+from shardwright.plan.needed import without_left_out
 from shardwright.plan.scan import Scan
 from shardwright.schema.files.schema_file import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
@@ -33,8 +36,9 @@ from shardwright.sources.listing.versions import describe_inputs, fingerprint
 from shardwright.sources.options import spelled
 from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits
+from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import forget_loaded
-from shardwright.steps.registry import is_own
+from shardwright.steps.nodes import JobStep
 from shardwright.steps.splitting.assign import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
@@ -72,16 +76,7 @@ def stage_metadata(
             ):
                 raise UsageError(f"The step {stage.name} cannot add {path!r} to the dataset.")
     lineage = dataclasses.replace(scan.lineage, columns=_encodings(scan))
-    if _tells_all_uses(scan, target):
-        lineage = lineage.without_unused_tokens()
     encodings, earlier_jobs, inherited = lineage.stored_beside(contents)
-    side_files = [target.stage_bytes(path, content) for path, content in contents.items()]
-    side_files += [target.stage_bytes(path, content.read()) for path, content in inherited.items()]
-    if tally.reject_files:
-        side_files.append(join_rejects(target, tally))
-    if known := [origin.reads for origin in (scan.origin, *scan.others) if origin and origin.reads]:
-        reads = functools.reduce(Reads.merge, [*known, tally.reads], Reads())
-        side_files.append(target.stage_lines(layout.READS, reads.in_order(target.keep_lines)))
 
     typed = next(stage.schema for stage in scan.stages if type(stage.operator) is Conform)
     map_input = scan.origin and scan.origin.map_input
@@ -107,7 +102,6 @@ def stage_metadata(
         split_hash=hash_name(options),
         options=dict(target.recipe),
         inputs_fingerprint=fingerprint(input_list) if scan.origin else None,
-        side_files=[staged.file for staged in side_files],
         notices=everything.lines(),
         steps=list(_step_records(target, scan, tally)),
         map_input_schema=schema_to_dict(map_input) if map_input else UNSET,
@@ -122,8 +116,16 @@ def stage_metadata(
         chosen_by=list(lineage.chosen_by) or UNSET,
     )
     check_unknown(options, described)
+    own = {path: Content.of(content) for path, content in contents.items()}
+    described, stored = without_left_out(described, own | inherited)
+    side_files = [target.stage_bytes(path, content.read()) for path, content in stored.items()]
+    if tally.reject_files:
+        side_files.append(join_rejects(target, tally))
+    if known := [origin.reads for origin in (scan.origin, *scan.others) if origin and origin.reads]:
+        reads = functools.reduce(Reads.merge, [*known, tally.reads], Reads())
+        side_files.append(target.stage_lines(layout.READS, reads.in_order(target.keep_lines)))
     pin_fits(scan.stages, bases)
-    manifest = described.to_json()
+    manifest = replace(described, side_files=[staged.file for staged in side_files]).to_json()
     files = [*(file for shard in shards for file in (shard.file, shard.index)), *side_files]
     return StagedDataset([*files, target.stage_bytes(layout.MANIFEST, manifest)], digest_of(manifest))
 
@@ -139,17 +141,6 @@ def _encodings(scan: Scan) -> dict[str, Encodings]:
         return EncodedBy(each.step, fit.digest_of(each.column), fit.columns.get(each.column, {}), each.column)
 
     return {f.name: tuple(map(fitted, f.encodings)) for f in scan.schema.features if f.encodings}
-
-
-def _tells_all_uses(scan: Scan, target: Output) -> bool:
-    """Whether each column's encodings name all the ids that it was made of. Users' code may read any."""
-    recipes = [target.recipe, *(job.options for job in scan.lineage.jobs)]
-    steps = (item for recipe in recipes for step in recipe.get("steps", ()) for item in step.items())
-    return (
-        scan.lineage.tells_computed
-        and not any(recipe.keys() & {"map", "map_batches"} for recipe in recipes)
-        and not any(is_own(*step) for step in steps)
-    )
 
 
 def _fit_digests(encodings: Mapping[str, Encodings]) -> dict[str, str]:
@@ -175,12 +166,15 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
 
 
 def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepRecord]:
-    operators = {stage.number: stage.operator for stage in scan.stages}
+    stages = {stage.number: stage for stage in scan.stages}
     for number, step in enumerate(target.recipe.get("steps", ())):
         ((name, settings),) = step.items()
         counts = {what: int(count) for what, count in sorted(tally.steps[number].items())}
-        remarks = list(operators[number].remarks(Counter(counts)))
-        yield StepRecord(name, settings, counts.pop("rows_in", 0), counts.pop("rows_out", 0), counts, remarks)
+        remarks = list(stages[number].operator.remarks(Counter(counts)))
+        rows_in, rows_out = counts.pop("rows_in", 0), counts.pop("rows_out", 0)
+        effects = cast(JobStep, stages[number].step).effects
+        needs = list(effects.reads) if effects.is_own else UNSET
+        yield StepRecord(name, settings, rows_in, rows_out, counts, remarks, needs)
 
 
 def _empty_shards(target: Output, plan: ShardPlan, written: Sequence[StagedShard]) -> Iterator[StagedShard]:

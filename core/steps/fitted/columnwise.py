@@ -94,10 +94,6 @@ class Columnwise(Declared, Fittable):
         if lacking := [name for name in keys if name not in fit.columns]:
             fix = f"Leave it out of `columns`, or {earlier.how_to_refit}."
             raise self.error(f"the fit in {earlier.origin} has no column {lacking[0]!r}. {fix}")
-        if earlier.job:  # It gets stored again, so it must not bring the values of that job's other columns.
-            columns = {name: fit.columns[name] for name in fit.columns if name in keys}
-            files = {figures.get("file") for figures in columns.values()}
-            fit = StoredFit(fit.settings, columns, {p: c for p, c in fit.contents.items() if p in files})
         return self.bind_fit(fit, context)
 
     def bind_fit(self, fit: StoredFit, context: Context) -> "Encoding":
@@ -128,6 +124,9 @@ class Encoding(FitStep):
     keys: Mapping[str, str]
     changes: Mapping[str, Change]
     floats: tuple[Feature, ...] = ()  # Those of its features that may hold NaN or infinity.
+
+    def files(self) -> Mapping[str, bytes]:
+        return self.fit.only(self.keys).files(self.path)  # An earlier fit may have more columns.
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         for feature in self.floats:

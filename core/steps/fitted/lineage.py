@@ -15,7 +15,7 @@ from shardwright.dataset.manifest import JobRecord, Manifest, is_inside
 from shardwright.errors import DataError, DatasetError
 from shardwright.schema.model import EncodedBy, Encodings
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.fitted.encodings import VOCABULARY, agreed, content_of
+from shardwright.steps.fitted.encodings import agreed, content_of
 from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum
 from shardwright.steps.patterns import picks
 
@@ -91,20 +91,6 @@ class Lineage:
         if self.split_rule is None or {*there} <= {*read}:
             return self
         return dataclasses.replace(self, chosen_by=[*self.chosen_by, self.split_rule])
-
-    def without_unused_tokens(self) -> "Lineage":
-        """Empties the vocabularies behind none of its columns, which hold values that the job left out."""
-        used, files = {each.column for chain in self.columns.values() for each in chain}, dict(self.files)
-        for path, content in self.files.items():
-            prefix, _, name = path.rpartition(f"{layout.FITTED}/")
-            if name.startswith(f"{VOCABULARY}-") and name.endswith(".json"):
-                fit = whole = StoredFit.parse(content.read(), path, str)
-                needed = {figures["file"] for column, figures in fit.columns.items() if column in used}
-                for tokens in fit.contents.keys() - needed:
-                    files[prefix + tokens] = empty = Content.of(b"")
-                    fit = fit.with_file(tokens, empty, 0, 0)
-                files[path] = content if fit is whole else Content.of(fit.to_json())
-        return dataclasses.replace(self, files=files)
 
     def stored_beside(
         self, own: Collection[str]

@@ -9,7 +9,7 @@ import msgspec
 
 from shardwright import storage
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import Basis, JobRecord, Manifest, parse_manifest
+from shardwright.dataset.manifest import Basis, JobRecord, StepRecord, parse_manifest
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
@@ -17,7 +17,7 @@ from shardwright.steps.fitted.stored_fit import Content, StoredFit, checked
 from shardwright.steps.fitted.tokens import from_lines
 from shardwright.steps.fitted.vocabulary import Vocabulary, grown
 from shardwright.steps.nodes import JobStep, numbered
-from shardwright.steps.registry import STEPS, step_class
+from shardwright.steps.registry import is_own, step_class
 from shardwright.steps.stage import Stage
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import lock_beside
@@ -168,16 +168,23 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
         raise raced
 
 
-def differences_from_pin(steps: Sequence[JobStep], manifest: Manifest) -> list[str]:
+def differences_from_pin(steps: Sequence[JobStep], folder: str) -> list[str]:
     """Why a day's dataset is stale although its job and its input are the same."""
-    stored = {file.path: file.checksum for file in manifest.side_files}
-    stale = (
-        step.pin
-        for step, nth in numbered(steps)
-        if isinstance(step, WithFit) and step.pin and step.fit and (step.day or not step.grows)
-        if stored.get(step.step.fit_path(nth)) != (step.used or step.fit).checksum
-    )
-    return [f"its fit is not the one pinned in {folder}" for folder in set(stale)]
+    for step, nth in numbered(steps):
+        if isinstance(step, WithFit) and step.pin and step.fit and (step.day or not step.grows):
+            url = storage.join(folder, step.step.fit_path(nth))
+            if not _is_part_of(_read(url), step.used or step.fit):
+                return [f"its fit is not the one pinned in {step.pin}"]
+    return []
+
+
+def _is_part_of(data: bytes | None, pinned: StoredFit) -> bool:
+    try:
+        stored = StoredFit.parse(data or b"", "", str)
+    except DatasetError:
+        return False
+    is_alike = all(stored.digest_of(name) == pinned.digest_of(name) for name in stored.columns)
+    return is_alike and stored.summary == pinned.summary
 
 
 def _is_prefix(first: StoredFit, second: StoredFit) -> bool:
@@ -223,15 +230,20 @@ def _fitters(steps: Sequence[JobStep], harm: str) -> Iterator[tuple[int, Fittabl
             yield number, step, step.fit_path(nth)
 
 
+def recorded_step(record: StepRecord) -> JobStep:
+    """One of ours with its settings alone, and none of the files that it stored."""
+    settings = record.settings
+    if isinstance(settings, dict) and record.name != "derive":
+        settings = {name: value for name, value in settings.items() if name not in ("fitted", "sha256")}
+    return step_class(record.name).from_settings(settings)
+
+
 def _only_columnwise(job: JobRecord) -> list[JobStep]:
     """A dataset's steps, where its fit is all there is to them."""
-    kinds = [step_class(record.name) for record in job.steps if record.name in STEPS]
-    if job.map_input_schema or sum(issubclass(kind, Columnwise) for kind in kinds) < len(job.steps):
+    if job.map_input_schema or any(is_own(record.name, record.settings) for record in job.steps):
         return []
-    return [
-        kind.from_settings({name: value for name, value in record.settings.items() if name != "fitted"})
-        for kind, record in zip(kinds, job.steps, strict=True)
-    ]
+    steps = [recorded_step(record) for record in job.steps]
+    return steps if all(isinstance(step, Columnwise) for step in steps) else []
 
 
 def _loaded(step: WithFit, data: bytes, folder: str, path: str) -> WithFit:
@@ -242,6 +254,7 @@ def _loaded(step: WithFit, data: bytes, folder: str, path: str) -> WithFit:
             f"the fit in {folder} was made with the settings {excerpt(fit.settings)}, and this job has "
             f"{excerpt(settings)}. Make them the same, or {step.how_to_refit}."
         )
+    fit = fit.only([name for name, figures in fit.columns.items() if "withheld" not in figures])
     return replace(step, fit=fit, origin=folder)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # Loading a dataset reads its fits, and imports no NumPy.
 Figures = dict[str, Any]  # Of one column.
 
 _MOST_INLINE_BYTES = 64 << 10
+# The figures of a column that had no values.
+_BLANK = {"mean": 0.0, "deviation": 0.0, "boundaries": [], "size": 0, "added": 0}
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -115,8 +117,29 @@ class StoredFit:
         columns = {name: f | figures if f["file"] == path else f for name, f in self.columns.items()}
         return StoredFit(self.settings, columns, {**self.contents, path: content})
 
+    def only(self, names: Collection[str]) -> StoredFit:
+        columns = {name: figures for name, figures in self.columns.items() if name in names}
+        files = {figures.get("file") for figures in columns.values()}
+        contents = {path: content for path, content in self.contents.items() if path in files}
+        return StoredFit(self.settings, columns, contents, self.summary)
+
+    def withholding(self, names: Collection[str], kept_files: Collection[str]) -> StoredFit:
+        """With blanks for what it learnt of these columns, unless they share a vocabulary with others."""
+        columns, contents, empty = dict(self.columns), dict(self.contents), Content.of(b"")
+        shared = {*self.only(columns.keys() - names).contents, *kept_files}
+        for name in names:
+            if "withheld" in (figures := columns[name]) or figures.get("file") in shared:
+                continue
+            columns[name] = {key: _BLANK.get(key, value) for key, value in figures.items()}
+            columns[name]["withheld"] = self.digest_of(name)
+            if "file" in figures:
+                columns[name]["checksum"], contents[figures["file"]] = empty.checksum, empty
+        return StoredFit(self.settings, columns, contents)
+
     def digest_of(self, column: str) -> str:
         """Equal where two fits do the same to the column."""
         figures = self.columns.get(column) or {"fit": self.checksum}
+        if "withheld" in figures:
+            return str(figures["withheld"])
         figures = {name: value for name, value in figures.items() if name not in ("file", "added")}
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(figures, order="sorted"))

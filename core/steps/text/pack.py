@@ -293,7 +293,7 @@ class _Packing(_Bound, Regrouper):
             lines.append(f"{self.layout.mask} marked {counted(padding, 'token')} as padding")
         if empty := counts["rows_in"] - counts["documents"] - counts.get("left_out", 0):
             lines.append(f"{counted(empty, 'row')} had no tokens")
-        if others := [each.name for each in self.layout.left_out]:
+        if others := list(dict.fromkeys(each.name.partition("/")[0] for each in self.layout.left_out)):
             more = f" and {len(others) - 8:,} more" if len(others) > 8 else ""
             lines.append(f"columns left out: {', '.join(others[:8])}{more}")
         return lines

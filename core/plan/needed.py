@@ -1,0 +1,175 @@
+"""Which columns a dataset's own were made of, and keeping what tells of the others out of its folder.
+
+A fit holds values, and the keys of JSON objects may be data. A dataset stores them only where serving its
+columns needs them. In their place it stores blanks, so that every step still finds columns of the right type.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
+from shardwright.plan.encoded import is_read
+from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.model import Feature, Schema
+from shardwright.steps.fitted.columnwise import Columnwise
+from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.reuse import recorded_step
+from shardwright.steps.fitted.stored_fit import Content, StoredFit
+from shardwright.steps.fitted.vocabulary import Vocabulary
+from shardwright.steps.nodes import Effects, JobStep, numbered, sources_of
+from shardwright.steps.patterns import is_picked, picked_names
+from shardwright.steps.registry import is_own
+from shardwright.steps.rowwise import Drop, Select
+from shardwright.steps.stage import Stage
+from shardwright.table.nested.names import paths_to
+
+_ANY_KEY = "<key>"
+_QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
+
+
+def refuse_unused_fits(stages: Sequence[Stage]) -> None:
+    """Fitting a column that makes no difference is a mistake, and a pin would keep its values."""
+    served = deciding = {feature.name for feature in stages[-1].schema.features}
+    for before, stage in reversed(list(itertools.pairwise(stages))):
+        if (step := stage.step) is None:
+            continue
+        fitter = step.step if isinstance(step, WithFit) else step
+        if isinstance(fitter, Columnwise) and fitter.needs_fitting:
+            # A fit that only filters rows is not stored, so it would leave the next run nothing to grow.
+            needed, names = served if fitter.grow else deciding, fitter.keys(before.schema)
+            unused = [name for name in names if name not in needed]
+            if unused and not (isinstance(fitter, Vocabulary) and fitter.shared and needed & names.keys()):
+                raise step.refusal(
+                    f"the job leaves out {unused[0]!r}, but the stored fit would hold its values. Leave it "
+                    f"out of `columns`, or drop it before {step.name}."
+                )
+        served = _needed_before(step, served, before.schema)
+        deciding = _needed_before(step, deciding, before.schema, step.effects.reads)
+
+
+def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[Manifest, dict[str, Content]]:
+    """The manifest and the files of its steps, with blanks for all that its columns cannot depend on."""
+    jobs, files = manifest.jobs, dict(files)
+    chains = [[_step_of(record) for record in job.steps] for job in jobs]
+    steps = list(itertools.chain(*chains))
+    names = [name for job in jobs for name in job.schema_before_steps["features"]]
+    names += (name for step in steps for name in (*step.effects.changes, *step.effects.adds))
+    names += manifest.schema["features"]
+    everything = Schema(tuple(Feature(name, "string") for name in dict.fromkeys(names)))
+    # A column from another table may have the very vocabulary of one that is left out.
+    in_use = {each.figures.get("file") for chain in (manifest.encodings or {}).values() for each in chain}
+
+    needed, unneeded, fitted = set(manifest.schema["features"]), set(names), set[str]()
+    for job, chain in reversed(list(zip(jobs, chains, strict=True))):
+        for step, nth in reversed(list(numbered(chain))):
+            unneeded -= needed
+            if isinstance(step, Columnwise) and (path := job.prefix + step.fit_path(nth)) in files:
+                fit = StoredFit.parse(files[path].read(), path, str)
+                fitted.update(fit.columns)
+                if step.needs_fitting and (gone := fit.columns.keys() - needed):
+                    kept = [name for name in fit.contents if job.prefix + name in in_use]
+                    less = fit.withholding(gone, kept)
+                    files[path] = Content.of(less.to_json())
+                    files |= {job.prefix + n: c for n, c in less.contents.items() if c != fit.contents[n]}
+            needed = _needed_before(step, needed, everything)
+        unneeded -= needed
+        needed = needed if job is jobs[0] else _read_by(job, needed, everything)
+    return _without_names(manifest, steps, unneeded - fitted) if unneeded else manifest, files
+
+
+def _needed_before(step: JobStep, needed: set[str], schema: Schema, also: Sequence[str] = ()) -> set[str]:
+    """Those of the schema's columns of which the step makes the `needed` ones, or that `also` names."""
+    effects = step.effects
+    if isinstance(step, Select):
+        return {name for name in needed if name in step.columns or is_picked(name, step.columns)}
+    if isinstance(step, Drop):
+        return needed - {name for pattern in step.columns for name in picked_names(pattern, schema)}
+    if effects.is_encoding and not effects.is_own:
+        return needed
+    read = [*also, *(effects.reads if effects.is_own else sources_of(list(needed), [effects])[len(needed) :])]
+    unchanged = needed - effects.changes.keys() if effects.derives else needed
+    return unchanged | {feature.name for feature in schema.features if is_read(feature.name, read)}
+
+
+def _read_by(job: JobRecord, needed: set[str], earlier: Schema) -> set[str]:
+    """The earlier job's columns of which it makes the `needed` ones. A map may use all that it gets."""
+    features = load_schema(job.map_input_schema or job.schema_before_steps).features
+    used = (feature for feature in features if job.map_input_schema or feature.name in needed)
+    read = {path for feature in used for name in feature.sources for path in paths_to(name.casefold())}
+    return {feature.name for feature in earlier.features if feature.name.casefold() in read}
+
+
+@dataclass(frozen=True)
+class _UsersCode(JobStep):
+    needs: Sequence[str]
+
+    @property
+    def effects(self) -> Effects:
+        return Effects(reads=self.needs, is_own=True)
+
+
+def _step_of(record: StepRecord) -> JobStep:
+    if record.needs is not UNSET:
+        return _UsersCode(record.needs)
+    return _UsersCode(["*"]) if is_own(record.name, record.settings) else recorded_step(record)
+
+
+def _without_names(manifest: Manifest, steps: Sequence[JobStep], unneeded: set[str]) -> Manifest:
+    """With stand-ins for the unneeded keys of objects, and without the categories of unneeded columns."""
+    settings = [[job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs]
+    read = {name.casefold() for step in steps for name in step.effects.inputs}
+    patterns = {*map(str.casefold, _texts(settings)), *read}
+    keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
+    stand_ins = {name: _stand_in(name, sorted(patterns)) for name in keys}
+
+    def blanked(job: JobRecord) -> JobRecord:
+        features: dict[str, Any] = {}
+        for name, entry in job.schema_before_steps["features"].items():
+            if isinstance(entry, dict) and entry.get("parallel_to") in stand_ins:
+                entry = {setting: value for setting, value in entry.items() if setting != "parallel_to"}
+            features.setdefault(stand_ins.get(name, name), entry)
+        if rules := job.input_rules:
+            meanings = {name: each for name, each in rules.meanings.items() if name in features}
+            for name in unneeded & meanings.keys():
+                if meanings[name].order and name.casefold() not in read:
+                    del meanings[name]
+            rules = replace(rules, meanings=meanings)
+        schema = job.schema_before_steps | {"features": features}
+        return replace(job, schema_before_steps=schema, input_rules=rules)
+
+    quoted = {repr(name): repr(stand_in) for name, stand_in in stand_ins.items()}
+    notices = (_QUOTED.sub(lambda found: quoted.get(found[0], found[0]), line) for line in manifest.notices)
+    manifest = replace(manifest, notices=list(dict.fromkeys(notices)))
+    if manifest.earlier_jobs:
+        manifest = replace(manifest, earlier_jobs=list(map(blanked, manifest.earlier_jobs)))
+    if not manifest.schema_before_steps:
+        return manifest
+    own = blanked(manifest.jobs[-1])
+    return replace(manifest, schema_before_steps=own.schema_before_steps, input_rules=own.input_rules)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.items() if isinstance(value, Mapping) else value:
+            yield from _texts(each)
+
+
+def _stand_in(name: str, patterns: Sequence[str]) -> str:
+    """A name that tells no more than the patterns do, and that just the same of them pick."""
+
+    def picking(name: str) -> list[str]:
+        return [pattern for pattern in patterns if is_picked(name, [pattern])]
+
+    own = picking(name)
+    spelled = [pattern.replace("*", _ANY_KEY).replace("?", "_") for pattern in own]
+    objects = [name.partition("/")[0], *spelled]
+    candidates = (*(f"{each}/{_ANY_KEY}" for each in objects), *(each for each in spelled if "/" in each))
+    return next((each for each in candidates if picking(each) == own), name)

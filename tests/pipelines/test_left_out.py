@@ -1,0 +1,159 @@
+"""No byte of an output folder tells the values or the keys of a column that the job left out."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+import shardwright
+from shardwright import UsageError
+from shardwright.pipelines import backfill
+from shardwright.steps import Feature, Step, with_features
+from tests.support.jobs import files_in, write_csv
+
+ROWS = [{"city": city, "secret": f"hidden-{city}", "pay": 987654.0, "age": 424242.0} for city in "ab"]
+FITS = [
+    {"vocabulary": ["city", "secret"]},
+    {"standardize": "pay"},
+    {"bucketize": {"columns": "age", "buckets": 2}},
+]
+DROP = {"drop": ["secret", "pay", "age"]}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    made([*ROWS, ROWS[0] | {"age": 1.0}], folder := tmp_path_factory.mktemp("left-out") / "A", steps=FITS)
+    assert told(folder) == {b"hidden-", b"987654", b"424242"}
+    return folder
+
+
+def made(source, output="out", **options):
+    shardwright.convert(source, output, shuffle=False, workers=1, **options)
+    return shardwright.load(output)
+
+
+def told(folder):
+    signs = (b"hidden-", b"987654", b"424242")
+    return {sign for data in files_in(folder).values() for sign in signs if sign in data}
+
+
+def assert_serves(dataset, rows=ROWS, **code):
+    assert list(map(dataset.preprocessor(**code), rows)) == list(dataset.rows("all"))[: len(rows)]
+
+
+class Doubling(Step):
+    def __init__(self, column):
+        self.column = column
+
+    def needs(self):
+        return [self.column]
+
+    def settings(self):
+        return {"column": self.column}
+
+    def schema(self, schema):
+        return with_features(schema, Feature("twice", "int64"))
+
+    def apply(self, rows):
+        yield rows.with_columns({"twice": pa.array([2 * n for n in rows.columns[self.column].to_pylist()])})
+
+
+def with_name(row):
+    return {"city": row["city"], "name": f"user {row.get('secret')}"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": [{"where": "secret > 1"}, {"derive": {"t": "secret + pay"}}, {"select": "city"}]},
+        {"schema": DROP},
+    ],
+)
+def test_the_fits_of_an_inputs_columns_stay_behind_with_them(first, options):
+    assert_serves(made(first, **options))
+    assert not told("out")
+    assert_serves(made("out", "again"))
+    same = made(ROWS, "same", steps=[{"vocabulary": "city"}], fitted="out")
+    assert list(same.vocabulary("city")) == ["a", "b"]
+    with pytest.raises(UsageError, match="has no column 'pay'"):
+        made(ROWS, "blank", steps=[{"standardize": "pay"}], fitted="out")
+
+
+@pytest.mark.parametrize(("column", "signs"), [("city", set()), ("secret", {b"hidden-"})])
+def test_a_step_of_ones_own_keeps_only_the_fits_of_what_it_needs(first, column, signs):
+    made(first, "between", steps=[Doubling(column)])
+    assert_serves(made("between", steps=[DROP]), steps=[Doubling(column)])
+    assert told("out") == signs
+
+
+@pytest.mark.parametrize(("drop", "signs"), [(["pay", "age"], {b"hidden-"}), (DROP["drop"], set())])
+def test_a_map_keeps_only_the_fits_of_what_it_gets(first, drop, signs):
+    made(first, "between", steps=[{"drop": drop}])
+    assert_serves(made("between", map=with_name), map=with_name)
+    assert told("out") == signs
+
+
+def test_a_map_before_the_fits_keeps_none_of_them():
+    made(ROWS, "between", map=dict, steps=FITS)
+    assert_serves(made("between", steps=[DROP]), map=dict)
+    assert not told("out")
+
+
+def test_a_fit_that_a_step_of_ones_own_does_not_need_is_refused():
+    with pytest.raises(UsageError, match="leaves out 'secret'"):
+        made(ROWS, steps=[FITS[0], Doubling("city"), DROP])
+
+
+def test_a_day_stores_of_its_pin_what_it_uses_and_stays_up_to_date(tmp_path):
+    def run(span, *steps):
+        return backfill("in/{SPAN}.csv", "days/{SPAN}", span=f"{span}..{span}", steps=steps, shuffle=False)[0]
+
+    for span in 1, 2, 3, 4:
+        write_csv(tmp_path / f"in/{span}.csv", ROWS)
+    run(1, FITS[0])
+    for span, steps in (
+        (2, [{"vocabulary": "city"}, DROP]),
+        (3, [FITS[0], {"where": "secret > 1"}, DROP]),
+        (4, [{"vocabulary": "city"}]),
+    ):
+        run(span, *steps)
+        assert bool(told(f"days/{span}")) == (span == 4)
+        assert_serves(shardwright.load(f"days/{span}"))
+        assert run(span, *steps).status == "up to date"
+
+
+PEOPLE = [
+    {"city": "a", "mail": {"hidden-1@x": "Ann", "work": 1}, "user": {"id": 1, "to": {"hidden-2": [1]}}},
+    {"city": "b", "mail": {"hidden-3@x": None, "work": 2}, "user": {"id": 2, "to": {"hidden-4": [{"x": 1}]}}},
+]
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_later"),
+    [
+        ([{"drop": ["mail", "user/to"]}], False),
+        ([{"drop": ["mail/*@*", "*/to/*"]}], True),
+        ([{"select": ["city", "user", "mail"]}, {"dedup": {}}, {"select": ["city", "user/id"]}], False),
+        ([{"derive": {"work": '"mail/work" + 1'}}, {"drop": ["MAIL", "user"]}], True),
+    ],
+)
+def test_the_keys_of_objects_that_a_step_drops_are_nowhere(tmp_path, steps, is_later):
+    (source := tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PEOPLE))
+    encoding = [{"vocabulary": "city"}]
+    if is_later:
+        made(source, source := "between", steps=encoding)
+    dataset = made(source, steps=steps if is_later else [*encoding, *steps])
+    assert not told("out")
+    assert_serves(dataset, PEOPLE)
+
+
+def test_the_categories_of_a_column_that_a_step_drops_are_nowhere():
+    ranks = pa.DictionaryArray.from_arrays([0, 1], ["hidden-low", "hidden-high"], ordered=True)
+    dataset = made(pa.table({"id": [1, 2], "rank": ranks}), steps=[{"drop": "rank"}])
+    assert not told("out")
+    assert_serves(dataset, [{"id": 1, "rank": "hidden-low"}])
