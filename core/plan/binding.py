@@ -2,12 +2,10 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
 
 from shardwright.errors import UsageError
-from shardwright.plan.deciding import DecidingColumns, deciding_columns
-from shardwright.plan.encoded import EncodedColumns
 from shardwright.plan.fit_bases import check_fit_bases
+from shardwright.plan.keeping import DecidingColumns, EncodedColumns, deciding_columns
 from shardwright.plan.needed import refuse_unused_fits
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
@@ -18,10 +16,10 @@ from shardwright.sources.model import Reading
 from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
 from shardwright.steps.fitted.encodings import schema_after
-from shardwright.steps.nodes import AssignSplits, Context, JobStep, Node, Operator, Task, numbered
+from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.rowwise import Select
-from shardwright.steps.splitting.assign import feature_for
+from shardwright.steps.splitting.assign import Splitter, feature_for
 from shardwright.steps.stage import Stage
 
 
@@ -47,10 +45,10 @@ class _Binder:
     def __init__(self, plan: Plan, scan: Scan, seed: int | None) -> None:
         self._plan, self._seed, self._schema = plan, seed, scan.schema
         self._nths = [nth for _, nth in numbered(plan.steps)]
-        self._to_come = [*plan.order.before, *plan.order.after]
+        self._order = [*plan.order.before, *plan.order.after]
         self._schemas: dict[int, tuple[Schema, Schema]] = {}  # Before and after each step.
         schema = scan.schema
-        for number in self._to_come:
+        for number in self._order:
             after = schema_after(plan.steps[number], number, self._nths[number], schema)
             self._schemas[number] = schema, (schema := after)
             check_schema(schema)
@@ -75,52 +73,47 @@ class _Binder:
         names = (name for pattern in key for name in picked_names(pattern, schema) or [pattern])
         return replace(options, split_key=tuple(dict.fromkeys(names)))
 
+    def _splitter(self) -> Splitter | None:
+        """For the rows so far, unless they have their splits, or lack a column that decides those."""
+        with suppress(UsageError):
+            return None if self._is_assigned else self.deciding.splitter(self._schema)
+        return None
+
     def _assigning(self, node: AssignSplits) -> tuple[Stage, ...]:
-        if self._is_assigned:
+        if self._is_assigned or (node.is_tentative and not self._splitter()):
             return ()
-        if node.is_tentative:
-            with suppress(UsageError):
-                splitter = self.deciding.splitter(self._schema)
-                self._is_assigned, self._doubted = True, ()
-                return (Stage(splitter, self._schema),)
-            return ()
+        self._is_assigned, self._doubted = True, () if node.is_tentative else self._doubted
         for number in self._doubted:
             before, after = self._schemas[number]
             for name in deciding_columns(self._options):
                 if feature_for(name, after) and not feature_for(name, before):
                     raise UsageError(self._too_late(number, f"makes {name!r}, which decides the splits"))
-        self._is_assigned = True
         # The encoder knows only the salt that the job names.
         has_its_salt = self._options.split_salt == self._plan.options.split_salt
-        is_last = has_its_salt and isinstance(self._plan.body[-1], AssignSplits)
-        splitter = replace(self.deciding.splitter(self._schema), is_last=is_last)
-        return (Stage(splitter, self._schema),)
+        splitter, is_last = self.deciding.splitter(self._schema), node is self._plan.body[-1]
+        return (Stage(replace(splitter, is_last=is_last and has_its_salt), self._schema),)
 
     def _stages_of(self, task: Task) -> list[Stage]:
-        assert task.bind is not None
-        before, number = self._schema, task.number
-        splitter = None if self._is_assigned else lambda: self.deciding.splitter(before)
-        context = Context(before, seed=self._seed, splitter=splitter, rules=self._options.split_where)
+        before, number, steps = self._schema, task.number, self._plan.steps
+        context = Context(before, seed=self._seed, splitter=self._splitter(), rules=self._options.split_where)
         if number is None:
+            assert task.bind is not None
             context = replace(context, follows=self._operators.get(task.counts_for))
             return [Stage(task.bind(context), before, counts_for=task.counts_for)]
-        step, after = cast(JobStep, task.step), self._schemas[number][1]
-        self._to_come.remove(number)
-        later = [self._plan.steps[each] for each in self._to_come]
+        step, after, place = steps[number], self._schemas[number][1], self._order.index(number)
+        later = [steps[each] for each in self._order[place + 1 :]]
         context = replace(
             context,
             nth=self._nths[number],
-            earlier=[self._plan.steps[each].effects for each in self._operators if each is not None],
+            earlier=[steps[each].effects for each in self._order[:place]],
             later=[each.effects for each in later],
             originals=self._encoded.originals_for(step, before),
             keeps_columns=self._encoded.to_leave_alone(step, before, later),
         )
-        if number in self._doubted:
-            context = self._doubting(context, number)
-        operator = self._operators[number] = task.bind(context)
+        operator = step.bind(self._doubting(context, number) if number in self._doubted else context)
         keeping = [] if self._is_assigned else self.deciding.before_step(before, after)
         keeping += self._encoded.follow(step, before, after, later)
-        self._schema = after
+        self._schema, self._operators[number] = after, operator
         return [*keeping, Stage(operator, after, step, number)]
 
     def _doubting(self, context: Context, number: int) -> Context:

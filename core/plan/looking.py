@@ -11,7 +11,7 @@ from typing import Self
 import pyarrow as pa
 
 from shardwright.base.vectors import harmed_by_float32
-from shardwright.plan.deciding import effects_of_rules, keep_as_read
+from shardwright.plan.keeping import effects_of_rules, keep_as_read
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.times import names_zone
@@ -109,7 +109,7 @@ class FloatLook:
     @classmethod
     def of(cls, plan: Plan) -> Self | None:
         derived = list[str]()
-        for effects in (task.effects for node in plan.nodes for task in node.tasks if task.step):
+        for effects in (task.effects for node in plan.nodes for task in node.tasks):
             if effects.is_encoding:
                 derived = [name for name in derived if not is_picked(name, effects.changes)]
             elif not effects.is_own:

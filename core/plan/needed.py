@@ -14,7 +14,6 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
-from shardwright.plan.encoded import is_read
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.fitted.columnwise import Columnwise
@@ -23,7 +22,7 @@ from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
 from shardwright.steps.nodes import Effects, JobStep, numbered, sources_of
-from shardwright.steps.patterns import is_picked, picked_names
+from shardwright.steps.patterns import is_picked, is_read, picked_names
 from shardwright.steps.registry import is_own
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Stage

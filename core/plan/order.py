@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwright.errors import UsageError
-from shardwright.plan.deciding import deciding_columns
+from shardwright.plan.keeping import deciding_columns
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.nodes import Effects, JobStep
 from shardwright.steps.patterns import is_glob, is_picked, overlap

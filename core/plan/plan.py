@@ -1,7 +1,7 @@
 """The plan of a job: a pure function of its steps and split options, made before any row is read."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardwright.plan.order import Order, order_of
@@ -22,8 +22,6 @@ class Plan:
     steps: tuple[JobStep, ...]
     options: SplitOptions
     order: Order
-    is_split: bool = False  # Whether the input names its rows' splits.
-    holds_input: bool = False  # Whether its rows are held for the first fit, rather than read again after it.
     times: tuple[str, ...] = ()  # Of another job's table: the columns that its step compares by value.
 
     @property
@@ -73,21 +71,28 @@ def plan_of(
     is_split: bool = False,
     holds_input: bool = False,
 ) -> Plan:
-    """Raises UsageError where no order of nodes gives the chain its meaning. `is_split` is of the input."""
+    """Raises UsageError where no order of nodes gives the chain its meaning.
+
+    `is_split` says whether the input names its rows' splits. With `holds_input`, its rows are held for the
+    first fit, rather than read again after it.
+    """
     order, nodes = order_of(steps, options), list[Node]()
 
-    def ending_with(number: int) -> list[int]:
-        return [each for each, last in order.ends.items() if last == number]
+    def following_up(number: int, nodes_of: Callable[[JobStep], Sequence[Node]]) -> Iterator[Node]:
+        """The nodes of the steps whose work ends with this one."""
+        for each in (each for each, last in order.ends.items() if last == number):
+            for node in nodes_of(steps[each]):
+                (task,) = node.tasks
+                task = replace(task, title=f"{task.title} (step {each + 1})", counts_for=each)
+                yield replace(node, tasks=(task,))
 
     def running(number: int) -> Iterator[Node]:
         step = steps[number]
-        yield from step.nodes(Task(f"{step.name} (step {number + 1})", step.bind, step.effects, step, number))
-        for each in ending_with(number):
-            yield from _counting_for(each, steps[each].nodes_after_windows())
+        yield from step.nodes(Task(f"{step.name} (step {number + 1})", None, step.effects, number))
+        yield from following_up(number, lambda each: each.nodes_after_windows())
 
-    def following_up(number: int) -> Iterator[Node]:
-        for each in ending_with(number):
-            yield from _counting_for(each, steps[each].nodes_after_splits(options, is_split))
+    def after_splits(number: int) -> Iterator[Node]:
+        return following_up(number, lambda each: each.nodes_after_splits(options, is_split))
 
     for number in order.before:
         nodes += [AssignSplits(is_tentative=True)] * (number in order.tentative)
@@ -100,19 +105,11 @@ def plan_of(
     nodes.append(AssignSplits())
     for at, number in enumerate(order.before):
         if all(steps[later].effects.rows != "merged" for later in order.before[at:]):
-            nodes += following_up(number)
+            nodes += after_splits(number)
     for number in order.after:
-        nodes += [*running(number), *following_up(number)]
+        nodes += [*running(number), *after_splits(number)]
     body = tuple(_with_holds([*head, *_merged(nodes)], holds_input))[len(head) :]
-    return Plan(tuple(head), body, tuple(steps), options, order, is_split, holds_input)
-
-
-def _counting_for(number: int, nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        tasks = (
-            replace(task, title=f"{task.title} (step {number + 1})", counts_for=number) for task in node.tasks
-        )
-        yield replace(node, tasks=tuple(tasks))
+    return Plan(tuple(head), body, tuple(steps), options, order)
 
 
 def _merged(nodes: Sequence[Node]) -> list[Node]:

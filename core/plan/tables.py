@@ -25,7 +25,7 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import Input, locate
 from shardwright.sources.table_options import TableOptions
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.joined.comparing import NUMBERS
+from shardwright.steps.joined.matcher import NUMBERS
 from shardwright.steps.joined.settings import OtherTable
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.keys import key_text
@@ -68,8 +68,7 @@ class TableSpec:
 
     def comparing(self, names: Sequence[str]) -> TableSpec:
         """With more columns whose text the job compares by what it spells."""
-        plan = replace(self.plan, times=(*self.plan.times, *names))
-        return replace(self, plan=plan)
+        return replace(self, plan=replace(self.plan, times=(*self.plan.times, *names)))
 
 
 @dataclass(frozen=True)
@@ -124,8 +123,6 @@ class Tables:
 
 def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Scan, Plan]:
     """Once the tables are surveyed: the steps know their schemas, and the scan their files and notices."""
-    if not theirs:
-        return scan, plan
     steps, notices, origins = list(plan.steps), Notices(), list[Origin]()
     notices.merge(scan.notices)
     for number, other in theirs.items():
@@ -135,8 +132,7 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
                 notices.add(f"In the table of step {number + 1}: {line}")
         read = (each for each in (other.origin, *other.others) if each)
         origins += (replace(each, pin=None, rules=None) if step.is_own else each for each in read)
-    scan = replace(scan, notices=notices, others=tuple(origins))
-    return scan, plan_of(steps, plan.options, plan.head, plan.is_split, plan.holds_input)
+    return replace(scan, notices=notices, others=tuple(origins)), replace(plan, steps=tuple(steps))
 
 
 def with_keys_checked(scan: Scan, steps: Sequence[JobStep], keys: Sequence[str]) -> Scan:

@@ -25,9 +25,15 @@ def with_features(schema: Schema, *features: Feature) -> Schema:
     return replace(schema, features=tuple(by_name.values()), drop=drop)
 
 
+def parts_of(feature: Feature) -> list[Feature]:
+    """One for each of its columns: itself, but an image, boxes or weighted values have one for each key."""
+    if not has_parts(feature):
+        return [feature]
+    return [Feature(f.key, "label" if f.names else f.dtype, f.shape, names=f.names) for f in feature.fields()]
+
+
 def columns_of(feature: Feature) -> list[str]:
-    """One of its own name, but an image, boxes or weighted values have a column for each key."""
-    return [field.key for field in feature.fields()] if has_parts(feature) else [feature.name]
+    return [part.name for part in parts_of(feature)]
 
 
 def has_parts(feature: Feature) -> bool:
@@ -37,6 +43,11 @@ def has_parts(feature: Feature) -> bool:
 def is_single(feature: Feature) -> bool:
     """Whether it has one value in a row, so that it can be a key or give an order."""
     return not (feature.shape or has_parts(feature))
+
+
+def parallel_within(feature: Feature, names: Collection[str]) -> Feature:
+    """Without its tie to a feature that is not among these. The schema has checked that already."""
+    return feature if feature.parallel_to in names else replace(feature, parallel_to=None)
 
 
 def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:

@@ -14,11 +14,10 @@ from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.errors import counted
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.declared import REQUIRED, Declared
-from shardwright.steps.features import columns_of, has_parts, ids_of, is_single
-from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, ordering, sorted_by
+from shardwright.steps.features import columns_of, has_parts, ids_of, is_single, parallel_within
+from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, ordering, runs, sorted_by
 from shardwright.steps.nodes import UNENCODED, Context, Effects, Shuffle
 from shardwright.steps.protocols import Regrouper
-from shardwright.steps.splitting.assign import Splitter
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists, Mask, decoded, present, values_of, without
 from shardwright.table.batches import row_bytes
@@ -39,10 +38,27 @@ _TOO_LARGE = Fault(
 )
 
 
-def _groups(rows: Rows, context: Context, keys: Sequence[Feature], alone: Mask) -> Keys:
-    """The rows that stay alone are scattered, so that a million of them make no giant group."""
-    hashes = key_hashes(context.unencoded(rows), keys)
-    return np.where(alone, splitmix(ids_of(rows, context.schema)), hashes) if alone.any() else hashes
+class _ByKey(Regrouper):
+    """What the operators of both steps share. Keys and orders see the values that no fit has encoded."""
+
+    def __init__(self, step: "Dedup | Group", context: Context) -> None:
+        self.context, schema = context, context.unencoded_schema
+        self.keys = step.features(step.by, schema) or list(schema.features)
+        self.order = step.features(step.order_by, schema)
+        for name in (feature.name for feature in self.order if not is_single(feature)):
+            raise step.error(f"{name!r} holds more than one value in a row, so it gives no order.")
+        check_ordered(self.order, step.title())
+
+    def groups(self, rows: Rows) -> Keys:
+        """The rows that stay alone are scattered, so that a million of them make no giant group."""
+        hashes, alone = key_hashes(self.context.unencoded(rows), self.keys), self._stay_alone(rows)
+        return np.where(alone, splitmix(ids_of(rows, self.context.schema)), hashes) if alone.any() else hashes
+
+    def _stay_alone(self, rows: Rows) -> Mask:
+        raise NotImplementedError
+
+    def _ordering(self, rows: Rows) -> tuple[list[pa.Array], Faults]:
+        return ordering(self.context.unencoded(rows), self.order)
 
 
 @dataclass(frozen=True)
@@ -68,43 +84,28 @@ class Dedup(Declared):
         )
 
     def bind(self, context: Context) -> Regrouper:
-        schema = context.unencoded_schema
-        order = self.features(self.order_by, schema)
-        for feature in order:
-            if not is_single(feature):
-                raise self.error(
-                    f"{feature.name!r} holds more than one value in a row, so it gives no order."
-                )
-        check_ordered(order, self.title())
-        keys = self.features(self.by, schema) or list(schema.features)
-        return _Deduplicating(self, context, keys, order, context.splitter_if_known())
+        return _Deduplicating(self, context)
 
 
-@dataclass(frozen=True)
-class _Deduplicating(Regrouper):
-    dedup: Dedup
-    context: Context
-    keys: list[Feature]
-    order: list[Feature]
-    splitter: Splitter | None  # To tell which duplicates lie across splits, before those are assigned.
+class _Deduplicating(_ByKey):
+    def __init__(self, dedup: Dedup, context: Context) -> None:
+        super().__init__(dedup, context)
+        self.dedup = dedup
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         across = counts["across_splits"]
         return [f"{counted(across, 'set')} of duplicates lay across splits"] if across else []
 
-    def groups(self, rows: Rows) -> Keys:
-        return _groups(rows, self.context, self.keys, self._keyless(rows))
-
     def thin(self, rows: Rows) -> Rows:
         """It leaves one row in each split, so that those across splits are still seen."""
         values, splits = self._values(rows), self._splits(rows)
-        keys, strays = ordering(self.context.unencoded(rows), self.order)
+        keys, strays = self._ordering(rows)
         kept = self._best(keys, values * (splits.max() + 1) + splits)
         kept[list(strays)] = True
         return rows.where(kept)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        rows = rows.reject(ordering(self.context.unencoded(rows), self.order)[1])
+        rows = rows.reject(self._ordering(rows)[1])
         assert rows.groups is not None
         rows.counts["across_splits"] += 0
         in_order = rows.groups[order_of(rows.groups)]
@@ -113,12 +114,12 @@ class _Deduplicating(Regrouper):
         if len(shared):  # Equal hashes only name the rows that must be compared.
             alike = rows.take(shared)
             values, splits = self._values(alike), self._splits(alike)
-            kept[shared] = self._best(ordering(self.context.unencoded(alike), self.order)[0], values)
+            kept[shared] = self._best(self._ordering(alike)[0], values)
             firsts = splits[np.unique(values, return_index=True)[1]]
             rows.counts["across_splits"] += len(np.unique(values[splits != firsts[values]]))
         yield rows.where(kept)
 
-    def _keyless(self, rows: Rows) -> Mask:
+    def _stay_alone(self, rows: Rows) -> Mask:
         """A row that lacks all of `by` is nobody's duplicate."""
         columns, keyless = self.context.unencoded(rows).columns, np.full(len(rows), bool(self.dedup.by))
         for feature in self.keys if self.dedup.by else ():
@@ -127,7 +128,7 @@ class _Deduplicating(Regrouper):
 
     def _values(self, rows: Rows) -> Integers:
         """Equal for duplicates, and counted from 0 with none left out."""
-        values, keyless = key_numbers(self.context.unencoded(rows), self.keys), self._keyless(rows)
+        values, keyless = key_numbers(self.context.unencoded(rows), self.keys), self._stay_alone(rows)
         if keyless.any():
             return np.unique(np.where(keyless, -1 - np.arange(len(rows)), values), return_inverse=True)[1]
         return values
@@ -143,9 +144,10 @@ class _Deduplicating(Regrouper):
         return best
 
     def _splits(self, rows: Rows) -> Integers:
-        if rows.splits is not None:
-            return np.asarray(pc.dictionary_encode(decoded(rows.splits), "encode").indices, np.int64)
-        return self.splitter.preview(rows) if self.splitter else np.zeros(len(rows), np.int64)
+        """A number for each row's split, as far as that is known, to tell the duplicates across splits."""
+        if (splits := self.context.splits_so_far(rows)) is None:
+            return np.zeros(len(rows), np.int64)
+        return np.asarray(pc.dictionary_encode(decoded(splits), "encode").indices, np.int64)
 
 
 class _Histories(NamedTuple):
@@ -191,8 +193,8 @@ class Group(Declared):
             if not is_single(feature):
                 raise self.error(f"`by` and `order_by` take single values, and {feature.name!r} has several.")
         single = {feature.name for feature in self.features([*self.by, *self.first], schema)}
-        features = (_alone(f, single) if f.name in single else self._as_list(f) for f in schema.features)
-        return replace(schema, features=tuple(features))
+        made = (parallel_within(f, single) if f.name in single else self._as_list(f) for f in schema.features)
+        return replace(schema, features=tuple(made))
 
     def _as_list(self, feature: Feature) -> Feature:
         if has_parts(feature) or (feature.type == "file" and feature.shape):
@@ -204,36 +206,26 @@ class Group(Declared):
         return replace(listed, names=feature.names, pad_value=feature.pad_value, meaning=meaning)
 
     def bind(self, context: Context) -> Regrouper:
-        schema = context.unencoded_schema
-        single = {feature.name for feature in self.features([*self.by, *self.first], schema)}
-        listed = [feature.name for feature in schema.features if feature.name not in single]
-        keys, order = self.features(self.by, schema), self.features(self.order_by, schema)
-        check_ordered(order, self.title())
-        return _Grouping(self, context, keys, order, listed)
+        return _Grouping(self, context)
 
 
-@dataclass(frozen=True)
-class _Grouping(Regrouper):
-    group: Group
-    context: Context
-    keys: list[Feature]
-    ordering: list[Feature]
-    listed: list[str]
-
-    def groups(self, rows: Rows) -> Keys:
-        return _groups(rows, self.context, self.keys, self._is_bad(rows))
+class _Grouping(_ByKey):
+    def __init__(self, group: Group, context: Context) -> None:
+        super().__init__(group, context)
+        single = {feature.name for feature in group.features([*group.by, *group.first], context.schema)}
+        self.group, self.listed = group, [f.name for f in context.schema.features if f.name not in single]
 
     def thin(self, rows: Rows) -> Rows:
-        wanted = self._is_bad(rows)
+        wanted = self._stay_alone(rows)
         good = np.flatnonzero(~wanted)
         if not len(good):
             return rows
         found = self._histories(rows.take(good) if wanted.any() else rows)
         wanted[good[found.order[found.starts]]] = True
-        if spare := rows.columns.keys() - {*(f.name for f in self.keys + self.ordering), *self.listed}:
+        if spare := rows.columns.keys() - {*(f.name for f in self.keys + self.order), *self.listed}:
             emptied = {name: without(rows.columns[name], ~wanted) for name in spare}
             rows = replace(rows, columns=rows.columns | emptied)
-        wanted[good[found.order[_ranges(found.kept_from, found.ends)]]] = True
+        wanted[good[found.order[runs(found.kept_from, found.ends - found.kept_from)]]] = True
         return rows.where(wanted)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
@@ -250,13 +242,15 @@ class _Grouping(Regrouper):
         rows.counts["short_keys"] += int(short.sum())
         rows.counts["cut_keys"] += int((found.kept_from > found.starts)[chosen].sum())
 
-        events = pa.array(found.order[_ranges(found.kept_from[chosen], found.ends[chosen])])
+        events = pa.array(found.order[runs(found.kept_from[chosen], lengths[chosen])])
         lists, made = Lists.of_lengths(lengths[chosen]), rows.take(firsts[chosen])
         made.columns |= {name: lists.holding(rows.columns[name].take(events)) for name in self.listed}
         originals = (Hidden(UNENCODED, f.name) for f in self.context.originals if f.name in self.listed)
         made.hidden |= {name: lists.holding(rows.hidden[name].take(events)) for name in originals}
         large = rows.take(np.sort(firsts[found.too_large]))
-        made.rejected = large.reject({at: self._too_large(large, at) for at in range(len(large))}).rejected
+        keys = (key_at(self.context.unencoded(large), self.keys, at) for at in range(len(large)))
+        faults = {at: replace(_TOO_LARGE, found=f"the key {key}") for at, key in enumerate(keys)}
+        made.rejected = large.reject(faults).rejected
         made.dropped += len(rows) - len(made) - len(large)
         yield replace(made, groups=None)
 
@@ -268,33 +262,28 @@ class _Grouping(Regrouper):
             lines.append(f"min_length left out {counted(counts['short_keys'], 'key')}")
         return lines
 
-    def _is_bad(self, rows: Rows) -> Mask:
+    def _stay_alone(self, rows: Rows) -> Mask:
         return np.isin(np.arange(len(rows)), list(self._faults(rows)))
 
     def _faults(self, rows: Rows) -> Faults:
         """Text may give a row no place either, as NA or a stray word among dates does."""
         faults = Faults()
-        for feature in (feature for feature in self.ordering if feature.type == "string"):
+        for feature in (feature for feature in self.order if feature.type == "string"):
             keys, strays = ordering(self.context.unencoded(rows), [feature])
             gaps = np.flatnonzero(~np.any(list(map(present, keys)), axis=0)).tolist()
             faults |= dict.fromkeys(gaps, replace(_NO_PLACE, column=feature.name)) | strays
-        required = [(f.name, _NO_KEY) for f in self.keys] + [(f.name, _NO_PLACE) for f in self.ordering]
+        required = [(f.name, _NO_KEY) for f in self.keys] + [(f.name, _NO_PLACE) for f in self.order]
         for name, fault in reversed([*required, *((name, _GAP) for name in self.listed)]):
             if rows.columns[name].null_count:
                 gaps = np.flatnonzero(~present(rows.columns[name])).tolist()
                 faults |= dict.fromkeys(gaps, replace(fault, column=name))
         return faults
 
-    def _too_large(self, rows: Rows, at: int) -> Fault:
-        key = key_at(self.context.unencoded(rows), self.keys, at)
-        return replace(_TOO_LARGE, found=f"the key {key}")
-
     def _histories(self, rows: Rows) -> _Histories:
-        unencoded = self.context.unencoded(rows)
-        numbers = key_numbers(unencoded, self.keys)
+        numbers = key_numbers(self.context.unencoded(rows), self.keys)
         if rows.splits is not None:
             numbers = numbers * len(rows.splits.dictionary) + values_of(rows.splits.indices)
-        order = sorted_by([pa.array(numbers), *ordering(unencoded, self.ordering)[0]])
+        order = sorted_by([pa.array(numbers), *self._ordering(rows)[0]])
         sizes = np.bincount(numbers)
         ends = np.cumsum(sizes[sizes > 0])
         starts = ends - sizes[sizes > 0]
@@ -308,13 +297,3 @@ class _Grouping(Regrouper):
             too_large |= overflowing >= kept_from
             kept_from = np.maximum(kept_from, overflowing)
         return _Histories(order, ends, starts, kept_from, too_large)
-
-
-def _alone(feature: Feature, single: set[str]) -> Feature:
-    return feature if feature.parallel_to in single else replace(feature, parallel_to=None)
-
-
-def _ranges(starts: Integers, ends: Integers) -> Integers:
-    """The numbers from each start up to its end, in one run."""
-    offsets = Lists.of_lengths(ends - starts).offsets
-    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], ends - starts)

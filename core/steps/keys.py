@@ -21,7 +21,7 @@ from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import is_single
-from shardwright.table.arrays import decoded, with_scalars
+from shardwright.table.arrays import Lists, decoded, with_scalars
 from shardwright.table.rows import Faults, Rows
 
 
@@ -72,6 +72,12 @@ def sorted_by(keys: Sequence[pa.Array], direction: str = "ascending") -> Integer
     """The indices that sort rows by each key in turn. Ties keep their order, and gaps come last."""
     table = pa.table({str(place): key for place, key in enumerate(keys)})
     return np.asarray(pc.sort_indices(table, [(name, direction) for name in table.column_names]), np.int64)
+
+
+def runs(starts: Integers, lengths: Integers) -> Integers:
+    """So many numbers from each start on, in one array."""
+    offsets = Lists.of_lengths(lengths).offsets
+    return np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], lengths)
 
 
 def check_ordered(features: Iterable[Feature], owner: str) -> None:

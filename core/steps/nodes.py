@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self
 
@@ -21,6 +20,8 @@ from shardwright.steps.protocols import AnyStep, Regrouper, Step, Summary, name_
 from shardwright.table.rows import Hidden, Rows
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from shardwright.splits.options import SplitOptions
     from shardwright.steps.fitted.tokens import TokenCounts
     from shardwright.steps.splitting.assign import Splitter
@@ -84,8 +85,8 @@ class Context:
     nth: int = 0  # How many steps of its name come before it.
     seed: int | None = 0  # None where the records keep the input's order.
     originals: Sequence[Feature] = ()  # The encoded columns that it compares, as they were before.
-    # Gives what would assign splits to its rows, or raises UsageError. It is None once they have them.
-    splitter: Callable[[], Splitter] | None = None
+    # What would assign splits to its rows. It is None once they have them, or if a column for that lacks.
+    splitter: Splitter | None = None
     rules: Sequence[tuple[str, str]] = ()  # Those of --split-where.
     earlier: Sequence[Effects] = ()  # Of the steps that run before it,
     later: Sequence[Effects] = ()  # and of those that run after it.
@@ -105,14 +106,9 @@ class Context:
         originals = {name: rows.hidden[Hidden(UNENCODED, name)] for name in names}
         return replace(rows, columns=rows.columns | originals) if originals else rows
 
-    def splitter_if_known(self) -> Splitter | None:
-        """It is None also where only a later step makes the columns that decide the splits."""
-        with suppress(UsageError):
-            return self.splitter() if self.splitter else None
-        return None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"splitter": None}  # It serves only while binding.
+    def splits_so_far(self, rows: Rows) -> pa.DictionaryArray | None:
+        """Those that the rows have, or that their columns will give them."""
+        return self.splitter.preview(rows) if self.splitter and rows.splits is None else rows.splits
 
 
 class PerBatch(Step):
@@ -156,11 +152,9 @@ Operator = Step | Summarizer[Any] | Regrouper
 @dataclass(frozen=True)
 class Task:
     title: str
-    bind: Callable[[Context], Operator] | None = None  # None where the input has bound it already.
+    bind: Callable[[Context], Operator] | None = None  # None where the input or a step binds it.
     effects: Effects = Effects()
-    # For the task that makes a step's rows: that step, and its place among the job's steps.
-    step: JobStep | None = None
-    number: int | None = None
+    number: int | None = None  # For the task that makes a step's rows, that step's place in the job.
     counts_for: int | None = None  # For a task that follows a step up, that step's place.
 
 
@@ -232,7 +226,7 @@ class JobStep:
         raise NotImplementedError
 
     def nodes(self, task: Task) -> Sequence[Node]:
-        """Those that do its work. `task` binds to `bind`, and belongs in the last of them."""
+        """Those that do its work. `task` runs what `bind` gives, and belongs in the last of them."""
         return [self.node((task,))]
 
     def nodes_after_windows(self) -> Sequence[Node]:

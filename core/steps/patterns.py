@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardwright.schema.model import Schema
 
@@ -33,6 +33,11 @@ def spelled_as(name: str, known: Mapping[str, object]) -> str | None:
 def is_picked(name: str, patterns: Iterable[str]) -> bool:
     """In any letter case, as SQL and the split options name columns."""
     return any(picks(pattern.casefold(), name.casefold()) for pattern in patterns)
+
+
+def is_read(name: str, patterns: Sequence[str]) -> bool:
+    """SQL names each key of a weighted feature by itself."""
+    return is_picked(name, patterns) or any(is_picked(pattern, [name]) for pattern in patterns)
 
 
 def is_glob(pattern: str) -> bool:

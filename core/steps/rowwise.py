@@ -7,13 +7,21 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from shardwright.base.options import NAMES, SHARE, TEXT, Kind, integer, option
 from shardwright.base.vectors import splitmix
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.steps.declared import REQUIRED, Declared
-from shardwright.steps.features import columns_of, has_parts, held_to, identities_of, with_features
+from shardwright.steps.features import (
+    columns_of,
+    has_parts,
+    held_to,
+    identities_of,
+    parallel_within,
+    with_features,
+)
 from shardwright.steps.keys import portable_hashes
 from shardwright.steps.nodes import Context, Effects, PerBatch
 from shardwright.steps.patterns import is_glob, is_picked, overlap, picks
@@ -171,7 +179,9 @@ class _Choice(Declared):
         if not (chosen := self._chosen(schema)):
             raise self.error("it leaves no column.")
         names = {feature.name for feature in chosen}
-        return replace(schema, features=tuple(_on_its_own(feature, names) for feature in chosen))
+        # Boxes are normalized already, so they no longer need their image.
+        features = (replace(f, pixels=None) if f.pixels == "normalize" else f for f in chosen)
+        return replace(schema, features=tuple(parallel_within(feature, names) for feature in features))
 
     def bind(self, context: Context) -> Step:
         return PerBatch(_with_only, [name for f in self._chosen(context.schema) for name in columns_of(f)])
@@ -218,13 +228,6 @@ class Drop(_Choice):
         return overlap([pattern], self.columns) is not None
 
 
-def _on_its_own(feature: Feature, names: set[str]) -> Feature:
-    """Without its ties to features that are gone. The schema has checked and used those already."""
-    if feature.parallel_to and feature.parallel_to not in names:
-        feature = replace(feature, parallel_to=None)
-    return replace(feature, pixels=None) if feature.pixels == "normalize" else feature
-
-
 @dataclass(frozen=True)
 class Sample(Declared):
     """Keeps a share of the rows, chosen by a hash that tells nothing about their splits."""
@@ -265,9 +268,7 @@ class Sample(Declared):
             rows, holds = condition.run(rows)
             picked = to_mask(holds)
         if self.splits:
-            assert rows.splits is not None
-            is_chosen = np.isin(rows.splits.dictionary.to_pylist(), self.splits)
-            picked = picked & is_chosen[rows.splits.indices.to_numpy()]
+            picked = picked & to_mask(pc.is_in(rows.splits, pa.array(self.splits)))
         if keys:
             hashes = splitmix(portable_hashes(context.unencoded(rows), keys))
         else:

@@ -81,7 +81,7 @@ class BlockEncoder:
         """With `joins`, a tiny batch may wait for others, so its buffers must not change."""
         self._joins = joins
         self._options, self._schema, self._carrier, self._tally = options, schema, carrier, tally
-        self._assigner = Assigner(options, schema, tally.notices)
+        self._assigner = Assigner(options)
         self._joiner, self._sorter = Joiner(), sorter
 
     def add(self, rows: Rows) -> Iterator[SplitBlock]:

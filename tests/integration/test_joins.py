@@ -300,6 +300,23 @@ def test_a_rule_on_a_later_column_holds_where_nothing_can_leak(rule, kept):
     assert run_steps(DAILY, SOON, later, split_where=f"test: {rule}").column("ts") == list(kept)
 
 
+@pytest.mark.parametrize(
+    ("options", "dropped"),
+    [
+        ({"split_where": "test: day BETWEEN 10 AND 11"}, [7, 8, 9]),
+        ({"split_where": "test: day // 20 IN (1, 3)"}, [17, 18, 19, 57, 58, 59]),
+        ({"split_column": "part"}, [27, 28, 29]),
+        ({"split_where": "test: day % 3 = 1"}, []),
+    ],
+)
+def test_a_window_leaks_into_a_split_amid_another_whatever_column_decides_it(options, dropped):
+    days = range(100)
+    parts = ["test" if 30 <= day < 35 else "train" for day in days]
+    rows = {"user": [1] * 100, "ts": [day + 0.5 for day in days], "day": days, "part": parts}
+    made = run_steps(rows, SOON, chunk_rows=40, **options)
+    assert made.column("day") == [day for day in range(97) if day not in dropped]
+
+
 def test_a_rule_that_spells_dates_as_their_column_does_hides_no_leak():
     rows, soon = (
         {"user": [1] * 9, "ts": [f"{day}/03/2026" for day in range(20, 29)]},

@@ -21,8 +21,7 @@ from shardwright.plan.input_spec import FileList
 from shardwright.plan.scan import Scan, held
 from shardwright.runtime.spill import AnySpill
 from shardwright.shuffle import groups, lookup
-from shardwright.steps.joined.comparing import strays
-from shardwright.steps.joined.matcher import KEY, MATCHED, TIME, Matcher, Side, matchable
+from shardwright.steps.joined.matcher import KEY, MATCHED, TIME, Matcher, Side, matchable, strays
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece

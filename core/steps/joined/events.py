@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from shardwright.base import lazy
 from shardwright.base.vectors import Integers, order_of
 from shardwright.steps.fitted.tokens import ABSENT, TokenTable
+from shardwright.steps.keys import runs
 from shardwright.table.arrays import Lists, present
 
 EARLIEST, LATEST = -(2**63), 2**63 - 1
@@ -43,9 +44,7 @@ class Events:
         self._bounds = Lists.of_lengths(np.bincount(codes)).offsets
         self.most_of_a_key = int(np.diff(self._bounds).max(initial=0))
         # One number that sorts as key and time do: the key's code, and then the event's rank in time.
-        ranks = np.empty(len(keys), np.int64)
-        ranks[by_time] = np.arange(len(keys))
-        self._places = self.codes << 32 | ranks[self.order]
+        self._places = self.codes << 32 | _ranks(by_time)[self.order]
         self._filled: dict[str, Integers] = {}
         self._least: dict[object, Least] = {}
 
@@ -76,9 +75,7 @@ class Events:
         """Each event's rank by its value, above its own index. Gaps come last."""
         if (column, is_rising) not in self._least:
             order = pc.array_sort_indices(self.columns[column], "ascending" if is_rising else "descending")
-            ranks = np.empty(len(self), np.int64)
-            ranks[order.to_numpy()] = np.arange(len(self))
-            self._least[column, is_rising] = Least(ranks << 32 | np.arange(len(self)))
+            self._least[column, is_rising] = Least(_ranks(order.to_numpy()) << 32 | np.arange(len(self)))
         return self._least[column, is_rising]
 
     def known_with(self, column: str | None, is_reversed: bool) -> "Least":
@@ -124,6 +121,7 @@ class Found:
 
     def __init__(self, events: Events, codes: Integers, low: Integers, high: Integers, now: Integers) -> None:
         self.events, self._codes, self._low, self._high, self._now = events, codes, low, high, now
+        self._ends: dict[object, tuple[Lists, Integers]] = {}  # All the columns of a join ask for the same.
 
     def has_any(self) -> Integers:
         """Above zero for the rows that see an event."""
@@ -158,15 +156,18 @@ class Found:
 
     def ends(self, most: int, is_last: bool, column: str | None) -> tuple[Lists, Integers]:
         """The first or the last events of each row, oldest first. With a column, those that have a value."""
-        if self.events.known is not None:
-            return self._known_ends(most, is_last, column)
-        low, high = self._low, self._high
-        has_gaps = column is not None and self.events.columns[column].null_count
-        if column is not None and has_gaps:
-            low, high = (_search(self.events.filled(column), each, "left") for each in (low, high))
-        lists = Lists.of_lengths(lengths := np.minimum(high - low, most))
-        picked = runs(high - lengths if is_last else low, lists)
-        return lists, self.events.filled(column)[picked] if column is not None and has_gaps else picked
+        if (key := (most, is_last, column)) not in self._ends:
+            self._ends[key] = self._all_ends(*key) if self.events.known is None else self._known_ends(*key)
+        return self._ends[key]
+
+    def _all_ends(self, most: int, is_last: bool, column: str | None) -> tuple[Lists, Integers]:
+        low, high, filled = self._low, self._high, None
+        if column is not None and self.events.columns[column].null_count:
+            filled = self.events.filled(column)
+            low, high = _search(filled, low, "left"), _search(filled, high, "left")
+        lengths = np.minimum(high - low, most)
+        picked = runs(high - lengths if is_last else low, lengths)
+        return Lists.of_lengths(lengths), picked if filled is None else filled[picked]
 
     def _known_ends(self, most: int, is_last: bool, column: str | None) -> tuple[Lists, Integers]:
         known, size = self.events.known_with(column, is_last), len(self.events)
@@ -190,20 +191,19 @@ class Found:
         """Among the rows in order of key and time: each row's place, and the range that sees each event."""
         events, by_time = self.events, _order(self._now)
         assert events.known is not None
-        ranks, places = np.empty((2, len(by_time)), np.int64)
-        ranks[by_time] = np.arange(len(by_time))
-        order = _order(keys := self._codes << 32 | ranks)
-        places[order] = np.arange(len(order))
+        order = _order(keys := self._codes << 32 | _ranks(by_time))
         known_from = events.codes << 32 | _search(self._now[by_time], events.known, "left")
         reached = np.searchsorted(self._high[order], np.arange(len(events)), "right")
         passed = np.searchsorted(self._low[order], np.arange(len(events)), "right")
         first = np.maximum(reached, _search(keys[order], known_from, "left"))
-        return places, np.minimum(first, passed), passed
+        return _ranks(order), np.minimum(first, passed), passed
 
 
-def runs(starts: Integers, lists: Lists) -> Integers:
-    """For each list, as many numbers as it has items, from its start on."""
-    return np.arange(lists.offsets[-1]) + np.repeat(starts - lists.offsets[:-1], lists.lengths)
+def _ranks(order: Integers) -> Integers:
+    """Each index's place in the order."""
+    ranks = np.empty(len(order), np.int64)
+    ranks[order] = np.arange(len(order))
+    return ranks
 
 
 def _by_level(lengths: Integers) -> Iterator[tuple[int, Integers]]:

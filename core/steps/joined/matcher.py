@@ -1,35 +1,54 @@
-"""The operator of a `Lookup` node. A row gets the same values whether its table is broadcast or not."""
+"""The operator of a `Lookup` node. A row gets the same values whether its table is broadcast or not.
 
+The keys and the times of both tables are first brought into forms that compare by value.
+"""
+
+from __future__ import annotations
+
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.vectors import Integers, Keys, splitmix
 from shardwright.errors import DataError
+from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import without_nan
-from shardwright.schema.model import Feature
+from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.steps.features import in_groups
+from shardwright.steps.features import in_groups, parts_of
+from shardwright.steps.fitted.encodings import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import crcs_of_tokens
 from shardwright.steps.joined.aggregates import Aggregate, Ends, Partial
-from shardwright.steps.joined.comparing import Clock, keys_of, ordinals, shifted, strays
 from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Windows
-from shardwright.steps.keys import key_at
+from shardwright.steps.joined.settings import microseconds_in
+from shardwright.steps.keys import check_ordered, key_at, key_text, named
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
-from shardwright.table.arrays import Mask, present, to_mask, values_of
+from shardwright.table.arrays import ARROW_TYPES, Mask, decoded, present, typed_as, values_of, without
 from shardwright.table.batches import as_usual
 from shardwright.table.files import InputFile
-from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Hidden, Rows, with_hidden
+from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Faults, Hidden, Rows, with_hidden
 
+if TYPE_CHECKING:
+    from shardwright.steps.joined.step import Joining
+
+NUMBERS = ("int64", "float32", "float64")
 # The purposes of a row's key and times: to look others up, and to be looked up, if that is by others.
 _LOOKUP, _AS_EVENT = "lookup", "event"
 KEY, TIME, KNOWN, MATCHED = (Hidden(_LOOKUP, name) for name in ("key", "time", "known", "matched"))
+
+_TEXTS = ("string", "bytes", "label", "json")
+_WIDER = {"float32": "float64", "file": "bytes"}  # The types in which a table's columns are kept.
+_UNKNOWN = 1  # A vocabulary's id for all the tokens that it lacks, which is therefore no key.
+_NOTHING = pa.scalar(b"", pa.large_binary())
+_MATCHES = Aggregate(Feature("matches", "int64"))
 
 
 class Side(NamedTuple):
@@ -43,39 +62,81 @@ class Side(NamedTuple):
         return key_at(rows, self.keys, at)
 
 
-class Reach(NamedTuple):
-    """Where a row's window lies."""
-
-    is_forward: bool = False
-    has_ties: bool = True  # Whether it holds the events of the row's own time.
-    length: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Matcher(Step):
-    """The plan calls `with_keys` and `with_values`, and then `apply` gets the rows that those give."""
+    """The plan calls `with_keys` and `with_values`, and then `apply` gets the rows that those give.
 
-    name: str  # Of the step.
-    table: str  # As the job names it.
-    is_own: bool  # Whether the table is the very rows that are looked up.
-    context: Context
-    ours: Side
-    theirs: Side
-    forms: Sequence[str]  # Of the keys.
-    clock: Clock
-    reach: Reach
-    aggregates: Sequence[Aggregate]
-    sources: Mapping[str, pa.DataType]  # The table's columns that those read.
-    stored: Mapping[str, bytes]
-    needs_a_match: bool = False
+    This class is the operator of `history`, and those of `join` and `future` say how they differ.
+    """
+
+    is_forward = False  # Whether a row's window lies after its time.
+    has_ties = False  # Whether it holds the events of the row's own time.
+    needs_a_match = False
     end: float | None = None  # Of the table, in time.
 
-    def files(self) -> Mapping[str, bytes]:
-        return self.stored
+    def __init__(self, step: Joining, context: Context) -> None:
+        self.step, self.name, self.context, table = step, step.name, context, step.table
+        self.is_own = table is None  # Whether the table is the very rows that are looked up.
+        written = table.written if table else ""
+        self.table = str(written["inputs"] if isinstance(written, dict) else written)
+        own = context.unencoded_schema
+        self.ours = step.side(step.by, step.time or (), own, is_theirs=False)
+        self.theirs = step.side(step.by.values(), step.their_times, table.schema if table else own, True)
+        for ours, theirs in zip(self.ours.keys, self.theirs.keys, strict=True) if table else ():
+            both = [("the job's rows", ours.encodings), (f"the table of {self.name}", theirs.encodings)]
+            agreed(ours.name, both, "match on raw values")
+        times = [time for time in (self.ours.time, self.theirs.time, self.theirs.known) if time]
+        check_ordered(times, step.title())
+        self.aggregates = step.aggregates(table.schema if table else context.schema)
+        read = (part for each in self.aggregates if each.source.name for part in parts_of(each.source))
+        self._sources = {f.name: typed_as(_WIDER.get(f.type, f.type), len(f.shape)) for f in read}
+        self._forms = list(map(self._key_form, self.ours.keys, self.theirs.keys))
+        self.clock = self._clock(times)
+        self.length = None if step.within is None else self._length(step.within)
 
-    def ending_at(self, latest: float | None) -> "Matcher":
+    def _key_form(self, ours: Feature, theirs: Feature) -> str:
+        """The type in which two key columns meet."""
+        types = {ours.type, theirs.type}
+        if types <= {"int64", "bool"} or types in ({"time"}, {"duration"}):
+            return "int64"
+        if types <= {*NUMBERS, "bool", *_TEXTS}:
+            return "string"
+        if {_type_of(ours), _type_of(theirs)} <= {"timestamp", "date"}:
+            return "timestamp"
+        raise self.step.error(
+            f"{ours.name!r} is {ours.type}, and the table's {theirs.name!r} is {theirs.type}."
+        )
+
+    def _clock(self, times: Sequence[Feature]) -> str:
+        """The type in which the times of both tables meet."""
+        types = set(map(_type_of, times))
+        if types <= set(NUMBERS):
+            return "int64" if types <= {"int64"} else "float64"
+        if types <= {"timestamp", "date"}:
+            return "timestamp"
+        if types in ({"time"}, {"duration"}):
+            return "duration"
+        found = " and ".join(dict.fromkeys(f"{f.name!r} is {_type_of(f)}" for f in times))
+        raise self.step.error(
+            f"times are all dates or all numbers, but {found}. To read seconds since 1970 as dates, declare "
+            "them as {type: timestamp, format: '%s'}."
+        )
+
+    def _length(self, within: str | float) -> float | None:
+        if (self.clock in NUMBERS) == isinstance(within, str):
+            wanted = "a number in the same unit" if self.clock in NUMBERS else "a duration, such as 7d"
+            raise self.step.error(f"the time is {self.clock}, so `within` must be {wanted}.")
+        if isinstance(within, str):
+            return microseconds_in(within)
+        return min(int(within), LATEST) if self.clock == "int64" else within
+
+    def files(self) -> Mapping[str, bytes]:
+        return self.step.for_serving([each.feature for each in self.aggregates], self.context.nth)
+
+    def ending_at(self, latest: float | None) -> Matcher:
         """Once the table's latest time is known."""
-        return self
+        ended = copy.copy(self)
+        ended.end = latest if self.end is None else self.end
+        return ended
 
     @property
     def may_broadcast(self) -> bool:
@@ -113,31 +174,32 @@ class Matcher(Step):
     def _events(self, rows: Rows, ids: Integers, compared: dict[Hidden, pa.Array]) -> Rows:
         shown = () if self.theirs.time else (feature.name for feature in self.theirs.keys)
         columns = {name: as_usual(rows.columns[name]) for name in shown}
-        columns |= {name: as_usual(rows.columns[name]).cast(type) for name, type in self.sources.items()}
+        columns |= {name: as_usual(rows.columns[name]).cast(type) for name, type in self._sources.items()}
         lines = None if self.theirs.time else rows.lines
         events = Rows(columns, ids, lines=lines, parts=rows.parts, hidden=compared)
         return replace(events, groups=_hashes(events))
 
     def no_events(self) -> Rows:
         """A batch with the columns that `events_in` gives, and no row."""
-        time = pa.float64() if self.clock.type == "float64" else pa.int64()
+        time = pa.float64() if self.clock == "float64" else pa.int64()
         hidden = {KEY: pa.array([], pa.large_binary()), TIME: pa.array([], time), KNOWN: pa.array([], time)}
-        columns = {name: pa.array([], type) for name, type in self.sources.items()}
+        columns = {name: pa.array([], type) for name, type in self._sources.items()}
         return Rows(columns, np.arange(0), hidden=hidden)
 
     def _compared(self, rows: Rows, side: Side) -> dict[Hidden, pa.Array]:
         """A row that lacks a time gets no key, so that it matches nothing."""
-        keys, times = keys_of(rows, side.keys, self.forms), {TIME: pa.array(np.zeros(len(rows), np.int64))}
+        keys, times = _keys(rows, side.keys, self._forms), {TIME: pa.array(np.zeros(len(rows), np.int64))}
         for name, feature in ((TIME, side.time), (KNOWN, side.known)):
             if feature:
-                times[name] = self.clock.times(rows, feature, is_strict=name == KNOWN)
+                type = "int64" if self.clock == "duration" else self.clock
+                times[name] = _as_numbers(rows, feature, type, is_strict=name == KNOWN)
                 keys = pc.if_else(times[name].is_valid(), keys, None) if times[name].null_count else keys
         return {KEY: keys, **times}
 
     def index(self, rows: Rows, files: Callable[[], Sequence[InputFile]]) -> Events:
         """`rows` come from `events_in`, in the order of the table, whose files these are."""
         known = ordinals(rows.hidden[KNOWN]) if self.theirs.known else None
-        columns = {name: without_nan(rows.columns[name]) for name in self.sources}
+        columns = {name: without_nan(rows.columns[name]) for name in self._sources}
         events = Events(rows.hidden[KEY].cast(pa.large_binary()), ordinals(rows.hidden[TIME]), known, columns)
         if self.theirs.time is None and events.most_of_a_key > 1:
             first = int(np.argmax(events.codes[1:] == events.codes[:-1]))
@@ -151,9 +213,9 @@ class Matcher(Step):
         return events
 
     def windows(self, keyed: Rows) -> Windows:
-        times, (is_forward, has_ties, length) = values_of(keyed.hidden[TIME]), self.reach
+        times, is_forward, length = values_of(keyed.hidden[TIME]), self.is_forward, self.length
         now = ordinals(times)
-        near = now if has_ties else shifted(now, 1 if is_forward else -1)
+        near = now if self.has_ties else shifted(now, 1 if is_forward else -1)
         if length is not None:
             far = ordinals(shifted(times, length if is_forward else -length))
         elif is_forward and self.end is not None:
@@ -169,7 +231,7 @@ class Matcher(Step):
 
     def merged(self, partials: Iterable[list[Partial]]) -> list[Partial]:
         """From those of the blocks of events, in order."""
-        aggregates = (Aggregate(), *self.aggregates)
+        aggregates = (_MATCHES, *self.aggregates)
 
         def merge(earlier: list[Partial], later: list[Partial]) -> list[Partial]:
             return [each.merge(*both) for each, *both in zip(aggregates, earlier, later, strict=True)]
@@ -177,16 +239,16 @@ class Matcher(Step):
         return functools.reduce(merge, partials)
 
     def with_values(self, keyed: Rows, partials: list[Partial]) -> Rows:
-        (counts,), columns = partials[0].values(), dict[str, Any]()
+        columns = dict(keyed.columns)
         for aggregate, partial in zip(self.aggregates, partials[1:], strict=True):
             columns |= aggregate.columns(partial)
         hidden = {n: values for n, values in keyed.hidden.items() if n != KEY and n.purpose != _AS_EVENT}
-        hidden[MATCHED] = pa.array(counts > 0)
-        return replace(keyed, columns=keyed.columns | columns, hidden=hidden, groups=None)
+        hidden[MATCHED] = pa.array(partials[0][MATCHED] > 0)
+        return replace(keyed, columns=columns, hidden=hidden, groups=None)
 
     def added_bytes(self, events: Events, most_of_a_key: int) -> int:
         """About what a row grows by."""
-        return sum(8 + each.more_bytes(events, most_of_a_key) for each in self.aggregates)
+        return sum(each.row_bytes(events, most_of_a_key) for each in self.aggregates)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         rows = rows.reject(strays(self.context.unencoded(rows), self.ours.time, rows.hidden[TIME]))
@@ -201,7 +263,7 @@ class Matcher(Step):
         return Hidden(AFTER_SPLITS, f"{self.name} {self.context.nth} {what}")
 
     def with_matches_counted(self, rows: Rows) -> Rows:
-        count_matches(rows, to_mask(rows.hidden[self.for_later("matched")]))
+        count_matches(rows, rows.splits, rows.hidden[self.for_later("matched")])
         return without_hidden(rows, self.for_later("matched"))
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
@@ -218,21 +280,21 @@ class Matcher(Step):
         return [line if sizes in ({}, {DEFAULT_SPLIT: total}) else f"{line} ({shares})"]
 
 
+def count_matches(rows: Rows, splits: pa.DictionaryArray | None, matched: pa.Array) -> None:
+    for name, is_in in in_splits(splits):
+        if size := np.count_nonzero(is_in):
+            rows.counts.update({f"rows/{name}": size, f"matched/{name}": matched.filter(is_in).true_count})
+
+
+def in_splits(splits: pa.DictionaryArray | None) -> Iterator[tuple[str, Mask]]:
+    """Each split, with the rows that it has so far."""
+    if splits is not None:
+        numbers = values_of(splits.indices.fill_null(-1))
+        yield from ((name, numbers == at) for at, name in enumerate(splits.dictionary.to_pylist()))
+
+
 def without_hidden(rows: Rows, *names: Hidden) -> Rows:
     return replace(rows, hidden={n: values for n, values in rows.hidden.items() if n not in names})
-
-
-def in_splits(rows: Rows) -> Iterator[tuple[str, Mask]]:
-    """Each split, with the rows that it has so far."""
-    if rows.splits is not None:
-        numbers = values_of(rows.splits.indices.fill_null(-1))
-        yield from ((name, numbers == at) for at, name in enumerate(rows.splits.dictionary.to_pylist()))
-
-
-def count_matches(rows: Rows, matched: Mask) -> None:
-    for name, is_in in in_splits(rows):
-        if size := np.count_nonzero(is_in):
-            rows.counts.update({f"rows/{name}": size, f"matched/{name}": np.count_nonzero(is_in & matched)})
 
 
 def matchable(events: Rows) -> Rows:
@@ -248,3 +310,80 @@ def _place(rows: Rows, at: int, files: Sequence[InputFile]) -> str:
     index, number = divmod(int(rows.numbers[at]), 1 << ROW_BITS)
     line = 0 if rows.lines is None else int(rows.lines[at])
     return f"{files[index - files[0].index].url}, {f'line {line}' if line else f'row {number + 1}'}"
+
+
+def _keys(rows: Rows, features: Sequence[Feature], forms: Sequence[str]) -> pa.Array:
+    """Bytes that are equal just where the keys are, or a gap where any part is missing."""
+    parts = []
+    for feature, form in zip(features, forms, strict=True):
+        column = decoded(rows.columns[feature.name])
+        if [each.step for each in feature.encodings[-1:]] == [VOCABULARY]:
+            column = without(column, values_of(column) == _UNKNOWN)
+        if form != "string":
+            parts.append(_as_bytes(_as_numbers(rows, feature, form)))
+            continue
+        if feature.type in _TEXTS:
+            text = named(column, feature).cast(pa.large_binary())
+        else:
+            text = key_text(without_nan(column.cast(pa.float64())) if "float" in feature.type else column)
+        # The length keeps (1, 23) apart from (12, 3).
+        parts += [_as_bytes(pc.binary_length(text)), text] if len(features) > 1 else [text]
+    return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, _NOTHING)
+
+
+def _as_bytes(whole: pa.Array) -> pa.Array:
+    return whole.cast(pa.int64()).view(pa.binary(8)).cast(pa.large_binary())
+
+
+def _type_of(feature: Feature) -> str:
+    """Text counts as what it spells. Where a step made it, that must be dates."""
+    if feature.type != "string":
+        return feature.type
+    return feature.meaning.type if feature.meaning and feature.meaning.type != "string" else "timestamp"
+
+
+def _by_value(rows: Rows, feature: Feature) -> tuple[pa.Array, Faults]:
+    column = decoded(rows.columns[feature.name])
+    if feature.type != "string":
+        return column, {}
+    meaning = replace(feature.meaning or Meaning("timestamp"), type=_type_of(feature))
+    if meaning.has_nanoseconds:
+        raise DataError(
+            f"Column {feature.name!r} has nanoseconds, but times are matched by the microsecond. "
+            "To drop those digits, declare it as a timestamp in the schema."
+        )
+    column, faults = by_value(column, meaning)
+    return column, {at: replace(fault, column=feature.name) for at, fault in faults.items()}
+
+
+def _as_numbers(rows: Rows, feature: Feature, type: str, is_strict: bool = True) -> pa.Array:
+    column, faults = _by_value(rows, feature)
+    if faults and is_strict:
+        raise DataError(str(rows.reject({min(faults): faults[min(faults)]}).rejected[-1]))
+    values = column.cast(ARROW_TYPES[type], safe=False)
+    return without_nan(values) if type == "float64" else values.cast(pa.int64())
+
+
+def strays(rows: Rows, feature: Feature | None, times: pa.Array) -> Faults:
+    """The rows whose text gave no time, though it is not missing."""
+    if not (feature and feature.type == "string" and times.null_count):
+        return {}
+    suspects = np.flatnonzero(~present(times))
+    return {int(suspects[at]): fault for at, fault in _by_value(rows.take(suspects), feature)[1].items()}
+
+
+def shifted(times: npt.NDArray[Any], by: float) -> npt.NDArray[Any]:
+    """Integers stop at the ends of their range."""
+    if times.dtype.kind == "f":
+        return np.asarray(times + by)
+    moved: npt.NDArray[Any] = np.clip(times, max(EARLIEST, EARLIEST - by), min(LATEST, LATEST - by)) + by
+    return moved
+
+
+def ordinals(times: npt.NDArray[Any] | pa.Array) -> Integers:
+    """Integers that order as the times do, so that the time just before or after one is its neighbour."""
+    values = values_of(times) if isinstance(times, pa.Array) else times
+    if values.dtype.kind != "f":
+        return values
+    bits = values.view(np.int64)
+    return np.where(bits < 0, -(bits & LATEST), bits)

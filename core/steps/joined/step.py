@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import msgspec
 import numpy as np
@@ -18,22 +18,20 @@ from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Sche
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, is_single, with_features
-from shardwright.steps.fitted.encodings import agreed
-from shardwright.steps.joined.aggregates import Aggregate, Count, Ends, Extreme, Sum
-from shardwright.steps.joined.comparing import NUMBERS, Clock, key_form
-from shardwright.steps.joined.matcher import Matcher, Reach, Side, count_matches
+from shardwright.steps.joined.aggregates import Aggregate, Ends, Extreme, Sum
+from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, count_matches
 from shardwright.steps.joined.settings import COLUMN, COLUMNS, TABLE, VALUES, WITHIN, OtherTable, Value
-from shardwright.steps.keys import check_ordered
 from shardwright.steps.nodes import Context, Effects, JobStep, Lookup, Map, Node, PerBatch
 from shardwright.steps.patterns import is_picked, spelled_as
-from shardwright.steps.splitting.assign import Splitter
+from shardwright.steps.protocols import name_of
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import to_mask, typed_as
+from shardwright.table.arrays import to_mask
 from shardwright.table.rows import Fault, Rows
 
 _BY = "The columns of the key: names that both tables have, or a mapping of ours to the table's."
 _KNOWN_AT = "The table's column that says when a row became known. A row sees none that came later."
 _PREFIX = "Goes before the added names."
+_PATH = "joined/{}-{}.json"
 
 
 class _Stored(msgspec.Struct, omit_defaults=True):
@@ -42,19 +40,6 @@ class _Stored(msgspec.Struct, omit_defaults=True):
     schema: dict[str, Any]
     meanings: dict[str, Meaning]
     fitted: dict[str, str] = {}  # For each whose source was encoded already, the step that did so.
-
-    @classmethod
-    def of(cls, added: Schema) -> bytes:
-        meanings = {f.name: replace(f.meaning, stray=None) for f in added.features if f.meaning}
-        fitted = {f.name: each.step for f in added.features for each in f.encodings if each.column}
-        stored = cls(schema_to_dict(added), meanings, fitted)
-        return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
-
-
-class Added(NamedTuple):
-    features: Sequence[Feature]
-    aggregates: Sequence[Aggregate]  # They compute those,
-    sources: Iterable[Feature]  # from these of the table.
 
 
 @dataclass(frozen=True)
@@ -101,26 +86,23 @@ class Joining(Declared):
         value = own.get("values", {}).get(column.removeprefix(own.get("prefix", "")), "")
         return f"{self.name} {value} {[own.get(name) for name in ('by', 'time', 'within', 'known_at')]}"
 
+    def for_serving(self, added: Sequence[Feature], nth: int) -> dict[str, bytes]:
+        meanings = {f.name: replace(f.meaning, stray=None) for f in added if f.meaning}
+        fitted = {f.name: each.step for f in added for each in f.encodings if each.column}
+        stored = msgspec.json.encode(_Stored(schema_to_dict(Schema(tuple(added))), meanings, fitted))
+        return {_PATH.format(self.name, nth): msgspec.json.format(stored) + b"\n"}
+
     @classmethod
     def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        step = cls.from_settings(settings)
-        stored = msgspec.json.decode(read(step._path(nth)), type=_Stored)
+        stored = msgspec.json.decode(read(_PATH.format(name_of(cls), nth)), type=_Stored)
         added = with_meanings(load_schema(stored.schema), stored.meanings)
-        return FromRequest(step.name, added.features, stored.fitted)
-
-    def _path(self, nth: int) -> str:
-        return f"joined/{self.name}-{nth}.json"
+        return FromRequest(name_of(cls), added.features, stored.fitted)
 
     def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
         counting = Map.of("the share that matched", lambda at: PerBatch(at.follows.with_matches_counted))
         return [counting] if is_split or options.named_splits or options.split_column else []
 
-    @property
-    def reach(self) -> Reach:
-        """Where a row's window lies. Its length comes from `within`."""
-        return Reach()
-
-    def added(self, theirs: Schema) -> Added:
+    def aggregates(self, theirs: Schema) -> list[Aggregate]:
         raise NotImplementedError
 
     def sources_of(self, names: Sequence[str]) -> list[str]:
@@ -128,7 +110,7 @@ class Joining(Declared):
         raise NotImplementedError
 
     def schema(self, schema: Schema) -> Schema:
-        added = self.added(self.table.schema if self.table else schema).features
+        added = [each.feature for each in self.aggregates(self.table.schema if self.table else schema)]
         taken = {name.casefold() for f in schema.features for name in (f.name, *columns_of(f))}
         for name in (name for f in added for name in (f.name, *columns_of(f)) if name.casefold() in taken):
             raise self.error(f"it would add {name!r}, which the rows have already. Give it a `prefix`.")
@@ -142,45 +124,15 @@ class Joining(Declared):
             raise NoColumnError(f"{self.title()}: {where} no column {name!r}. {hint}")
         return features[spelled]
 
-    def bind(self, context: Context) -> Matcher:
-        own = context.unencoded_schema
-        other = self.table.schema if self.table else own
-        ours = Side(self._single(self.by, own, False), *self._single(self.time or (), own, False))
-        times = self._single(self.their_times, other, True)
-        theirs = Side(self._single(self.by.values(), other, True), *times)
-        for one, other_one in zip(ours.keys, theirs.keys, strict=True) if self.table else ():
-            both = [("the job's rows", one.encodings), (f"the table of {self.name}", other_one.encodings)]
-            agreed(one.name, both, "match on raw values")
-        check_ordered(filter(None, [ours.time, *times]), self.title())
-        added = self.added(self.table.schema if self.table else context.schema)
-        written = self.table.written if self.table else ""
-        try:
-            forms = list(map(key_form, ours.keys, theirs.keys))
-            clock = Clock.of([ours.time, *times]) if ours.time else Clock("int64")
-            reach = self.reach._replace(length=clock.length(self.within))
-        except ValueError as error:
-            raise self.error(f"{error}.") from None
-        return Matcher(
-            name=self.name,
-            table=str(written["inputs"] if isinstance(written, dict) else written),
-            is_own=self.table is None,
-            context=context,
-            ours=ours,
-            theirs=theirs,
-            forms=forms,
-            clock=clock,
-            reach=reach,
-            aggregates=added.aggregates,
-            sources={name: type for source in added.sources for name, type in _types_of(source).items()},
-            stored={self._path(context.nth): _Stored.of(Schema(tuple(added.features)))},
-        )
-
-    def _single(self, names: Iterable[str], schema: Schema, is_theirs: bool) -> list[Feature]:
-        features = [self.column(name, schema, is_theirs) for name in names]
-        for feature in features:
+    def side(self, keys: Iterable[str], times: Iterable[str], schema: Schema, is_theirs: bool) -> Side:
+        found = [[self.column(name, schema, is_theirs) for name in names] for names in (keys, times)]
+        for feature in (*found[0], *found[1]):
             if not is_single(feature):
                 raise self.error(f"keys and times are single values, and {feature.name!r} has several.")
-        return features
+        return Side(found[0], *found[1])
+
+    def bind(self, context: Context) -> Matcher:
+        return Matcher(self, context)
 
 
 def _as_added(feature: Feature, name: str, **changes: Any) -> Feature:
@@ -188,14 +140,6 @@ def _as_added(feature: Feature, name: str, **changes: Any) -> Feature:
     changes |= dict.fromkeys(("column", "default", "parallel_to", "source_id"))
     pixels = None if feature.pixels == "normalize" else feature.pixels
     return replace(feature, name=name, pixels=pixels, columns=(), required=False, **changes)
-
-
-def _types_of(feature: Feature) -> dict[str, pa.DataType]:
-    """The Arrow type of each of its columns, with every digit of a float."""
-    parts = [(feature.name, feature.type, feature.shape)]
-    if has_parts(feature) or feature.type == "file":
-        parts = [(field.key, field.dtype, field.shape) for field in feature.fields()]
-    return {name: typed_as(type.replace("float32", "float64"), len(shape)) for name, type, shape in parts}
 
 
 @dataclass(frozen=True)
@@ -234,42 +178,34 @@ class Join(Joining):
     def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
         return super().nodes_after_splits(options, is_split) if self.unmatched == "keep" else ()
 
-    def added(self, theirs: Schema) -> Added:
+    def aggregates(self, theirs: Schema) -> list[Aggregate]:
         used = [self.column(name, theirs) for name in (*self.by.values(), *self.their_times)]
         try:
             taken = self.features(self.columns, theirs) or [f for f in theirs.features if f not in used]
         except NoColumnError as error:
             raise NoColumnError(str(error).replace("there is no", "its table has no", 1)) from None
-        prefix = self.prefix or ""
         if not taken and self.unmatched == "keep":
             raise self.error(
                 "its table has no column to add. To keep the rows that match, give `unmatched: drop`."
             )
-        newest = Ends({prefix + name: name for f in taken for name in _types_of(f)}, is_last=True)
-        return Added([_as_added(feature, prefix + feature.name) for feature in taken], [newest], taken)
+        return [Ends(_as_added(f, (self.prefix or "") + f.name), f, "last") for f in taken]
 
     def sources_of(self, names: Sequence[str]) -> list[str]:
         return [name.casefold().removeprefix((self.prefix or "").casefold()) for name in names]
 
     def bind(self, context: Context) -> Matcher:
-        matcher = replace(super().bind(context), needs_a_match=True)
-        if self.unmatched == "keep":
-            return matcher
-        splitter = context.splitter_if_known()
-        return _Dropping(**vars(matcher), rejects=self.unmatched == "reject", splitter=splitter)
+        return _Joiner(self, context)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Dropping(Matcher):
-    """Leaves out the rows that match none."""
-
-    rejects: bool
-    splitter: Splitter | None  # To tell the splits of the rows that it leaves out, before those are assigned.
+class _Joiner(Matcher):
+    step: Join
+    has_ties = needs_a_match = True
 
     def finished(self, rows: Rows, matched: pa.Array, times: pa.Array) -> Rows:
-        assigned = self.splitter.tried_on(rows) if self.splitter else rows
-        count_matches(assigned, to_mask(matched)[assigned.numbers if self.splitter else slice(None)])
-        if not self.rejects:
+        if self.step.unmatched == "keep":
+            return super().finished(rows, matched, times)
+        count_matches(rows, self.context.splits_so_far(rows), matched)
+        if self.step.unmatched == "drop":
             return rows.where(matched)
         keys, fix = self.context.unencoded(rows), "To let such rows by, give `unmatched: keep` or `drop`."
         reason, unmatched = f"no row of {self.table} matches", np.flatnonzero(~to_mask(matched)).tolist()
@@ -320,21 +256,19 @@ class Window(Joining):
     def sources_of(self, names: Sequence[str]) -> list[str]:
         return [v.column for name, v in self._values.items() if v.column and is_picked(name, names)]
 
-    def added(self, theirs: Schema) -> Added:
-        sources = {name: self.column(v.column, theirs) for name, v in self._values.items() if v.column}
-        made = [self._made(name, value, sources.get(name)) for name, value in self._values.items()]
-        return Added([feature for feature, _ in made], [aggregate for _, aggregate in made], sources.values())
+    def aggregates(self, theirs: Schema) -> list[Aggregate]:
+        return [self._aggregate(name, value, theirs) for name, value in self._values.items()]
 
-    def _made(self, name: str, value: Value, source: Feature | None) -> tuple[Feature, Aggregate]:
-        if source is None:
-            return Feature(name, "int64"), Count(name)
+    def _aggregate(self, name: str, value: Value, theirs: Schema) -> Aggregate:
+        if value.column is None:
+            return Aggregate(Feature(name, "int64"))
+        source = self.column(value.column, theirs)
         function, is_extreme = value.function, value.function in ("min", "max")
         if has_parts(source) or source.type == "file":
             raise self.error(f"{function} cannot take {source.name!r}, which is no plain value or list.")
         if function in ("first", "last"):
             as_list = {"shape": (VARIABLE, *source.shape), "separator": None} if value.items else {}
-            ends = Ends({name: source.name}, function == "last", value.items)
-            return _as_added(source, name, **as_list), ends
+            return Ends(_as_added(source, name, **as_list), source, function, value.items)
         if source.shape or source.type not in (*NUMBERS, "bool", *(TEMPORAL if is_extreme else ["duration"])):
             found = f"a list of {source.type}" if source.shape else source.type
             raise self.error(
@@ -342,11 +276,11 @@ class Window(Joining):
                 "If it holds those, declare its type in the schema."
             )
         if is_extreme:
-            return _as_added(source, name), Extreme(name, source.name, function == "min")
+            return Extreme(_as_added(source, name), source, function)
         of_whole = "float32" if function == "mean" else "int64"
         type = of_whole if source.type in ("int64", "bool") else source.type
         behind = (*source.encodings, EncodedBy(self.name)) if source.encodings else ()
-        return Feature(name, type, encodings=behind), Sum(name, source.name, type, function == "mean")
+        return Sum(Feature(name, type, encodings=behind), source, function)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -354,10 +288,6 @@ class History(Window):
     """Adds values over the rows with the row's key that come strictly before its time."""
 
     known_at: str | None = option(TEXT, None, _KNOWN_AT)
-
-    @property
-    def reach(self) -> Reach:
-        return Reach(has_ties=False)
 
 
 @dataclass(frozen=True)

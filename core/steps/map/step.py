@@ -21,7 +21,7 @@ from shardwright.steps.map.calls import ROW_COLUMN, SAMPLE_ROWS, BatchCalls, Map
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, other_fingerprints
 from shardwright.steps.map.text import check_text_kept
 from shardwright.steps.protocols import Step
-from shardwright.steps.splitting.families import PARENT, with_families
+from shardwright.steps.splitting.assign import PARENT, with_families
 from shardwright.table.arrays import decoded, present, value_types
 from shardwright.table.batches import are_equal, as_usual
 from shardwright.table.rows import Rows, with_hidden

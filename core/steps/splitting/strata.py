@@ -8,8 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +17,11 @@ import xxhash
 
 from shardwright.base.vectors import Integers, Keys
 from shardwright.errors import DataError
-from shardwright.splits.options import SplitOptions
 from shardwright.steps.features import identities_of
 from shardwright.steps.keys import key_text
 from shardwright.steps.nodes import Context, Keeper, PerBatch, Summarizer
 from shardwright.steps.protocols import Regrouper, Step
-from shardwright.steps.splitting.assign import STRATIFIED, Assigner, Splitter, salted, values_for
-from shardwright.steps.splitting.families import FAMILY
+from shardwright.steps.splitting.assign import FAMILY, STRATIFIED, Splitter, salted, shares_before, values_for
 from shardwright.table.arrays import present, values_of
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
@@ -41,32 +38,29 @@ class _Strata:
 
     @classmethod
     def of(cls, context: Context) -> Self:
-        assert context.splitter is not None
-        return cls(context.splitter())
-
-    @property
-    def options(self) -> SplitOptions:
-        return self.splitter.options
+        """Where it lacks the splitter, the node that assigns the splits says why."""
+        return cls(cast(Splitter, context.splitter))
 
     def classes(self, rows: Rows) -> pa.Array:
         """As text. Missing values are one class."""
         if _STRATUM in rows.hidden:
             return rows.hidden[_STRATUM].cast(pa.large_binary())
-        text = key_text(values_for(rows, str(self.options.stratify), self.splitter.source))
+        text = key_text(values_for(rows, str(self.splitter.options.stratify), self.splitter.source))
         suffix = (pa.scalar(part, pa.large_binary()) for part in (b"=", b""))  # So that no text is "missing".
         return pc.binary_join_element_wise(text, *suffix).fill_null(b"missing")
 
     def keys(self, rows: Rows) -> Keys:
         """Equal for the rows that must stay together."""
-        if self.options.split_key:
-            return Assigner(self.options, self.splitter.source, rows.notices).key_crcs(rows)
+        if self.splitter.options.split_key:
+            return self.splitter.key_crcs(rows)
         identities = identities_of(rows, self.splitter.source)
         if (families := rows.hidden.get(FAMILY)) is None:
             return identities
         return np.where(present(families), values_of(families).astype(np.uint64), identities)
 
     def hashes(self, rows: Rows) -> Integers:
-        return (salted(self.keys(rows), f"strata {self.options.split_salt}") >> np.uint64(2)).view(np.int64)
+        salt = f"strata {self.splitter.options.split_salt}"
+        return (salted(self.keys(rows), salt) >> np.uint64(2)).view(np.int64)
 
     def unassigned(self, rows: Rows) -> tuple[pa.Array, Integers]:
         """The classes and hashes of the rows that no rule takes."""
@@ -93,8 +87,8 @@ class KeyStrata(_Strata, Regrouper):
         if is_mixed.any():
             rows.notices.add(
                 "Some rows that share a split key, or that were made of one row, are of several classes of "
-                f"{self.options.stratify!r}. They stay together, so the classes' shares are close to the "
-                "weights, and not exact."
+                f"{self.splitter.options.stratify!r}. They stay together, so the classes' shares are close "
+                "to the weights, and not exact."
             )
         strata = pc.if_else(is_mixed, pa.scalar(b"mixed", classes.type), classes)
         yield with_hidden(rows, {_STRATUM: strata})
@@ -108,8 +102,7 @@ class CountStrata(_Strata, Summarizer[pa.Table]):
         return _counted(classes, hashes >> _BIN_SHIFT)
 
     def finish(self, summary: pa.Table, keep: Keeper | None) -> "_FindCuts":
-        ends = list(accumulate(Fraction(str(weight)) for weight in (self.options.split or {}).values()))
-        shares, names, bins, ranks = [end / ends[-1] for end in ends[:-1]], [], [], []
+        shares, names, bins, ranks = shares_before(*(self.splitter.options.split or {}).values()), [], [], []
         for name, found, counts in _each_class(summary):
             # Each class rounds in its own way, so that many small ones do not all favour one split.
             lean, totals = Fraction(xxhash.xxh3_64_intdigest(name), 2**64), np.cumsum(counts)

@@ -14,7 +14,7 @@ from shardwright.errors import DataError, NoColumnError, UsageError, excerpt, su
 from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import shown, without_nan
 from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.steps.features import has_parts
+from shardwright.steps.features import parts_of
 from shardwright.steps.keys import named
 from shardwright.steps.nodes import Effects
 from shardwright.steps.patterns import spelled_as
@@ -54,7 +54,7 @@ class SqlExpression:
         self.text, self._owner, self._is_literal = text, owner, schema.is_literal
         self.operands: Sequence[Operand] = ()
         self._meaning: Meaning | None = None
-        known = {feature.name: feature for feature in _columns_in(schema)}
+        known = {part.name: part for feature in schema.features for part in parts_of(feature)}
         names = effects_of(text, owner).reads
         with _blaming(owner, text):
             found = {name: _column_named(name, known) for name in names}
@@ -144,7 +144,8 @@ class SqlExpression:
 
     def run(self, rows: Rows) -> tuple[Rows, pa.Array]:
         """The rows on which it does not fail, and its value for each."""
-        table, strays = self._table(self._columns(rows), len(rows), self.operands)
+        columns = {name: named(rows.columns[name], feature) for name, feature in self.inputs.items()}
+        table, strays = self._table(columns, len(rows), self.operands)
         with suppress(SqlError):
             return rows, self._values(table)
         try:
@@ -159,9 +160,6 @@ class SqlExpression:
     def _values(self, table: pa.Table) -> pa.Array:
         values = evaluate(self._sql, table)
         return values if self._is_literal else without_nan(values)
-
-    def _columns(self, rows: Rows) -> dict[str, pa.Array]:
-        return {name: named(rows.columns[name], feature) for name, feature in self.inputs.items()}
 
     def _table(
         self, columns: Mapping[str, pa.Array], size: int, operands: Sequence[Operand]
@@ -188,16 +186,6 @@ class SqlExpression:
         found = ", ".join(shown(table[alias].chunk(0), row) for alias in self._aliases.values())
         column = next(iter(self.inputs)) if len(self.inputs) == 1 else None
         return Fault(f"the expression {excerpt(self.text)} fails", column, found or None, fix)
-
-
-def _columns_in(schema: Schema) -> Iterator[Feature]:
-    """SQL names each part of a feature by itself."""
-    for feature in schema.features:
-        if not has_parts(feature):
-            yield feature
-            continue
-        for part in feature.fields():
-            yield Feature(part.key, "label" if part.names else part.dtype, part.shape, names=part.names)
 
 
 def _column_named(name: str, known: Mapping[str, Feature]) -> str:

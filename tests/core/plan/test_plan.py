@@ -18,8 +18,9 @@ TOKENIZE = "tokenize: {column: text, tokenizer: t.json}"
 def outline(*chain, **options):
     """Each node as its kind and the numbers of its steps, and then how often the input is read."""
     made = plan_of(parse_steps(chain), SplitOptions.of(options))
-    numbers = (("".join(str(t.number + 1) for t in node.tasks if t.step), node) for node in made.body)
-    return " ".join(type(node).__name__ + found for found, node in numbers), made.input_reads
+    tasks = ((node, [task.number for task in node.tasks if task.number is not None]) for node in made.body)
+    nodes = (type(node).__name__ + "".join(str(number + 1) for number in found) for node, found in tasks)
+    return " ".join(nodes), made.input_reads
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 from shardwright import UsageError
 from shardwright.base.notices import Notices
 from shardwright.example.encode import encode_rows
-from shardwright.plan.deciding import check_split_inputs, keep_as_read
+from shardwright.plan.keeping import check_split_inputs, keep_as_read
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.steps.splitting.assign import Assigner
+from shardwright.steps.splitting.assign import Assigner, Splitter
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 
@@ -25,7 +25,8 @@ def assign(columns, features=None, notices=None, **options):
     options = WriteOptions.of({"split": HUNDRED, "split_key": list(columns)} | options)
     schema = load_schema({"features": features or {"other": "int64"}})
     rows = keep_as_read(Rows(columns, np.arange(len(next(iter(columns.values()))))), options.split_inputs)
-    return Assigner(options, schema, notices or Notices()).by_columns(rows)[1].tolist()
+    rows.notices = notices or Notices()
+    return next(Splitter(options, schema).apply(rows)).splits.indices.to_pylist()
 
 
 def by_the_definition(*texts):
@@ -59,9 +60,7 @@ def test_golden_vectors_never_change():
 
 
 def test_the_whole_row_is_hashed_by_the_same_rule():
-    assigner = Assigner(
-        WriteOptions.of({"split": HUNDRED}), load_schema({"features": {"0": "string"}}), Notices()
-    )
+    assigner = Assigner(WriteOptions.of({"split": HUNDRED}))
     records = next(encode_rows({"0": pa.array(list(GOLDEN), pa.string())}, len(GOLDEN)))
     assert assigner.by_content(records).tolist() == list(GOLDEN.values())
 
