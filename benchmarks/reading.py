@@ -18,7 +18,6 @@ from msgspec.structs import replace
 import shardwright
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Split, parse_manifest
-from shardwright.reading.dataset import folders_of
 
 BATCH_SIZE = 4096
 MOST_RECORDS = 500_000
@@ -102,7 +101,7 @@ def _batches(dataset: shardwright.Dataset) -> dict[str, float]:
     name = max(dataset.splits, key=lambda name: dataset.splits[name].num_examples)
     records = min(dataset.splits[name].num_examples, MOST_RECORDS)
     split, spec = f"{name}[:{records}]", dataset.feature_spec()
-    compression = (folders_of(dataset)[0].compression or "").upper()
+    compression = (dataset._folders[0].compression or "").upper()
     serialized = tf.data.TFRecordDataset(dataset.splits[split].filepaths, compression).take(records)
     readers = {
         "tensorflow": lambda: serialized.batch(BATCH_SIZE).map(

@@ -68,10 +68,9 @@ def main(folder):
 
     # A server needs only the SavedModel. A request is a raw row, with NaN for a missing number.
     tf.saved_model.save(dataset.preprocessor().to_tensorflow(model=model), folder / "served")
-    served = tf.saved_model.load(folder / "served")
+    serve = tf.saved_model.load(folder / "served").signatures["serving_default"]
     request = {"site": ["news"], "ad": ["ad2"], "price": np.array([4.99]), "age": np.array([np.nan])}
-    answer = served.signatures["serving_default"](**{name: tf.constant(request[name]) for name in INPUTS})
-    chance = answer["output_0"].numpy()
+    chance = serve(**{name: tf.constant(request[name]) for name in INPUTS})["output_0"].numpy()
     print(f"Chance of a click: {chance.item():.2f}")
 
 

@@ -59,9 +59,10 @@ class Folder:
     splits: list[SplitInfo]
     witness: Witness
     manifest: Manifest | None  # None where TFDS wrote the folder.
-    fields: list[Field] | str  # Or why they are not known.
+    fields: list[Field]
     missing: dict[str, int | None]  # For each key that may have gaps, the records that lack it, if known.
     features: tuple[Feature, ...] = ()  # Where TFDS wrote the folder. Otherwise the manifest has them.
+    why_untyped: str = ""  # Why TFDS's description gives no fields, if it gives none.
 
     @property
     def records(self) -> int:
@@ -140,8 +141,8 @@ def _from_tfds(url: str, witness: Witness, data: bytes) -> Folder:
     for split in info.splits:
         urls = [join(url, path) for path in shard_paths(info, split, witness.url)]
         splits.append(SplitInfo(split.name, split.shard_lengths, urls, split.num_bytes))
-    fields, gaps, features = read_features(url, info)
-    return Folder(url, info.name, splits, witness, None, fields, dict.fromkeys(gaps), features)
+    fields, gaps, features, problem = read_features(url, info)
+    return Folder(url, info.name, splits, witness, None, fields, dict.fromkeys(gaps), features, problem)
 
 
 def _disagreement(manifest: Manifest, info_url: str) -> str | None:

@@ -5,11 +5,11 @@ import resource
 import weakref
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import chain
 from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
@@ -113,7 +113,7 @@ class Shards:
 
     @lazy
     def _identities(self) -> "_Identities":
-        return _Identities(self._by_url)
+        return _Identities(self.folders)
 
     @lazy
     def _by_url(self) -> dict[str, tuple[Folder, Shard | None]]:
@@ -132,42 +132,33 @@ class _Identities:
     Where that cannot tell it from another shard of its size, the checksum of the whole file does.
     """
 
-    def __init__(self, shards: Mapping[str, tuple[Folder, Shard | None]]) -> None:
-        self._shards = shards
-        self._found_tails: dict[str, str | None] = {}
+    def __init__(self, folders: Sequence[Folder]) -> None:
         self._checksums_by_size: dict[int, dict[str | None, set[str]]] = {}
+        self._by_size: dict[int, dict[str, Shard]] = defaultdict(dict)
+        for url, shard in chain.from_iterable(folder.shards().items() for folder in folders):
+            if shard:
+                self._by_size[shard.file.bytes][url] = shard
 
     def is_the_one(self, file: ReadableFile, stored: Shard) -> bool:
-        tail = stored.tail
+        tail, size = stored.tail, stored.file.bytes
         if tail and _tail_of(file) != tail:
             return False
-        if not tail and stored.file.bytes <= _SMALL_BYTES:
+        if not tail and size <= _SMALL_BYTES:
             return _has_checksum(file, stored)
-        if len(self._by_size[stored.file.bytes]) == 1:
+        if len(self._by_size[size]) == 1:
             return True
-        if not tail:
-            tail = self._found_tails[file.stat.url] = _tail_of(file)
-        alike = self._checksums_by_tail(stored.file.bytes).get(tail, set())
+        alike = self._checksums_by_tail(size).get(tail or _tail_of(file), set())
         return alike <= {stored.file.checksum} or _has_checksum(file, stored)
 
-    @lazy
-    def _by_size(self) -> dict[int, dict[str, Shard]]:
-        found: dict[int, dict[str, Shard]] = defaultdict(dict)
-        for url, (_, shard) in self._shards.items():
-            if shard:
-                found[shard.file.bytes][url] = shard
-        return found
-
     def _checksums_by_tail(self, size: int) -> dict[str | None, set[str]]:
-        """Shards with no digests are compared: one that was copied over another leaves two that end alike."""
+        """Tails that the manifest lacks are read: a shard copied over another leaves two that end alike."""
         if size not in self._checksums_by_size:
-            shards = self._by_size[size]
-            unknown = [url for url, shard in shards.items() if not (shard.tail or url in self._found_tails)]
+            shards, checksums = self._by_size[size], defaultdict(set)
+            unknown = [url for url, shard in shards.items() if not shard.tail]
             with ThreadPoolExecutor(_TAILS_AT_ONCE, "shardwright-tails") as threads:
-                self._found_tails.update(zip(unknown, threads.map(_tail_at, unknown), strict=True))
-            checksums = defaultdict(set)
+                found = dict(zip(unknown, threads.map(_tail_at, unknown), strict=True))
             for url, shard in shards.items():
-                checksums[shard.tail or self._found_tails[url]].add(shard.file.checksum)
+                checksums[shard.tail or found[url]].add(shard.file.checksum)
             self._checksums_by_size[size] = checksums
         return self._checksums_by_size[size]
 
@@ -212,9 +203,8 @@ class RandomAccess:
         shards.check_random_access(info.file_instructions)
         self._shards = shards
         self._decode = decode
-        self._parts = info.file_instructions
-        self._starts = list(accumulate((part.take for part in self._parts), initial=0))
-        self._description = f"Source({info.name}, {shards.fingerprint(self._parts)})"
+        self._parts, self._starts = info._parts, info._starts
+        self._description = f"Source({info.name}, {shards.fingerprint(info.file_instructions)})"
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -128,20 +128,20 @@ class _FoundField(NamedTuple):
     problem: str | None = None  # Why its stored form is not known.
 
 
-def read_features(url: str, info: TfdsInfo) -> tuple[list[Field] | str, list[str], tuple[Feature, ...]]:
-    """The folder's fields or why they are not known, the keys that may have gaps, and the features."""
+def read_features(url: str, info: TfdsInfo) -> tuple[list[Field], list[str], tuple[Feature, ...], str]:
+    """The folder's fields, the keys that may have gaps, the features, and why there are no fields, if so."""
     not_understood = f"its {layout.FEATURES} is not understood ({{}})"
     try:
         tree = info.features or msgspec.json.decode(store_for(url).read_bytes(join(url, layout.FEATURES)))
         found = sorted(_fields(url, tree, "", ()), key=lambda item: item.field.key)
     except FileNotFoundError:
-        return f"it has no {layout.FEATURES}", [], ()
+        return [], [], (), f"it has no {layout.FEATURES}"
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        return not_understood.format(error), [], ()
+        return [], [], (), not_understood.format(error)
     features = tuple(each.feature for each in found if each.feature)
     if problem := next((each.problem for each in found if each.problem), None):
-        return not_understood.format(problem), [], tuple(each for each in features if each.logical_type)
-    return [each.field for each in found], [each.field.key for each in found if each.is_optional], features
+        return [], [], tuple(each for each in features if each.logical_type), not_understood.format(problem)
+    return [each.field for each in found], [f.field.key for f in found if f.is_optional], features, ""
 
 
 def _fields(url: str, node: Node, key: str, outer: tuple[int, ...]) -> Iterator[_FoundField]:

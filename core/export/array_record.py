@@ -17,8 +17,7 @@ from shardwright.dataset import layout
 from shardwright.dataset.tfds import describe_features
 from shardwright.errors import StorageError, missing_extra
 from shardwright.export.parquet import Exported
-from shardwright.reading.agreement import lineage_of
-from shardwright.reading.dataset import Dataset, folders_of
+from shardwright.reading.dataset import Dataset
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
@@ -35,8 +34,8 @@ def export_array_record(dataset: Dataset, expression: str, folder: str) -> Expor
     except ImportError as error:
         raise missing_extra("ArrayRecord", "array-record", error) from None
     described, total = [], 0
-    name, splits, contents = folders_of(dataset)[0].name, _splits(dataset, expression), _features(dataset)
-    if (lineage := lineage_of(folders_of(dataset))).is_encoded:
+    name, splits, contents = dataset._folders[0].name, _splits(dataset, expression), _features(dataset)
+    if (lineage := dataset._lineage).is_encoded:
         encodings, _, stored = lineage.stored_beside(contents)
         contents |= {path: content.read() for path, content in stored.items()}
         contents["encodings.json"] = msgspec.json.encode({name: e for name, e in encodings.items() if e})
@@ -66,7 +65,7 @@ def _splits(dataset: Dataset, expression: str) -> Mapping[str, BaseSplitInfo]:
 
 def _features(dataset: Dataset) -> dict[str, bytes]:
     """TFDS's own description says more than a schema can, such as a tensor's dimensions."""
-    first = folders_of(dataset)[0]
+    first = dataset._folders[0]
     store = storage.store_for(first.url)
     names = [] if first.manifest else store.list_names(first.url)
     if layout.FEATURES in names:

@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwright.commit.publish import publishing_new
-from shardwright.reading.agreement import lineage_of
 from shardwright.reading.arguments import Columns
-from shardwright.reading.dataset import Dataset, folders_of, table_batches
+from shardwright.reading.dataset import Dataset
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
 
 ROW_GROUP_BYTES = 64 << 20
@@ -35,7 +34,7 @@ def export_parquet(dataset: Dataset, split: str, url: str, columns: Columns = No
 
 def exported_lineage(dataset: Dataset, split: str) -> Lineage | None:
     """What converting the export needs in order to keep its ids' meaning, and to split it again."""
-    lineage, read = lineage_of(folders_of(dataset)), {run.name for run in dataset.splits.runs(split)}
+    lineage, read = dataset._lineage, {run.name for run in dataset.splits.runs(split)}
     lineage = lineage.of_splits(read, [name for name, info in dataset.splits.items() if info.num_examples])
     if lineage.is_encoded:
         return lineage
@@ -44,7 +43,7 @@ def exported_lineage(dataset: Dataset, split: str) -> Lineage | None:
 
 def _with_splits(dataset: Dataset, split: str, columns: Columns) -> pa.RecordBatchReader:
     """Where the rows come from several splits, a last column says from which."""
-    runs, plain = dataset.splits.runs(split), table_batches(dataset, split, columns)
+    runs, plain = dataset.splits.runs(split), dataset._table(split, columns)
     if len({run.name for run in runs if run.num_examples}) < 2:
         return plain
     name, taken = "split", {name.casefold() for name in plain.schema.names}
@@ -53,7 +52,7 @@ def _with_splits(dataset: Dataset, split: str, columns: Columns) -> pa.RecordBat
     batches = (
         batch.append_column(name, pa.repeat(run.name, len(batch)))
         for run in runs
-        for batch in table_batches(dataset, run, columns)
+        for batch in dataset._table(run, columns)
     )
     return pa.RecordBatchReader.from_batches(plain.schema.append(pa.field(name, pa.string())), batches)
 

@@ -40,7 +40,7 @@ def common_fields(groups: Sequence[Sequence[Folder]], keys: Collection[str] | No
     seen: dict[str, tuple[Folder, Field]] = {}
     declared: dict[str, tuple[Folder, str]] = {}
     for folder in chain(*groups):
-        for field in (field for field in _fields_of(folder) if keys is None or field.key in keys):
+        for field in (field for field in folder.fields if keys is None or field.key in keys):
             other, known = seen.setdefault(field.key, (folder, field))
             if field.names != known.names and field.names and known.names:
                 refuse(field.key, other, "a label with some classes", folder, "one with others")
@@ -50,22 +50,18 @@ def common_fields(groups: Sequence[Sequence[Folder]], keys: Collection[str] | No
             other, known_kind = declared.setdefault(name, (folder, kind))
             if kind != known_kind and (keys is None or name in names):
                 refuse(name, other, known_kind, folder, kind)
-    described = (group for group in groups if not isinstance(group[0].fields, str))
-    keys_of = [(group[0], {f.key for folder in group for f in _fields_of(folder)}) for group in described]
+    described = (group for group in groups if not group[0].why_untyped)
+    keys_of = [(group[0], {f.key for folder in group for f in folder.fields}) for group in described]
     for key, (other, field) in seen.items():
         if lacking := next((folder for folder, its_keys in keys_of if key not in its_keys), None):
             refuse(key, other, describe_field(field), lacking, "absent")
     return [field for _, field in seen.values()]
 
 
-def _fields_of(folder: Folder) -> list[Field]:
-    return [] if isinstance(folder.fields, str) else folder.fields
-
-
 def common_missing(folders: Sequence[Folder], fields: Sequence[Field]) -> dict[str, int | None]:
     missing: dict[str, int | None] = {}
-    for folder in (folder for folder in folders if not isinstance(folder.fields, str)):
-        absent = {field.key for field in fields} - {field.key for field in _fields_of(folder)}
+    for folder in (folder for folder in folders if not folder.why_untyped):
+        absent = {field.key for field in fields} - {field.key for field in folder.fields}
         for key, count in (dict.fromkeys(absent, folder.records) | folder.missing).items():
             before = missing.get(key, 0)
             missing[key] = None if count is None or before is None else before + count
@@ -74,11 +70,11 @@ def common_missing(folders: Sequence[Folder], fields: Sequence[Field]) -> dict[s
 
 def lineage_of(folders: Sequence[Folder], keys: Collection[str] | None = None) -> Lineage:
     """Raises where they disagree. With `keys`, only the columns that those are stored from must agree."""
-    lineages = [Lineage.of(folder.url, folder.manifest) for folder in folders if folder.manifest]
+    lineages = [Lineage.of(each.url, each.manifest) for each in folders if each.manifest] or [Lineage()]
     if keys is not None:
-        return joined(lineages or [Lineage()], _APART, {*keys, *(key.rpartition("/")[0] for key in keys)})
+        return joined(lineages, _APART, {*keys, *(key.rpartition("/")[0] for key in keys)})
     check_split_rules(lineages, _APART)
-    return joined(lineages or [Lineage()], _APART)
+    return joined(lineages, _APART)
 
 
 def tokens_of(lineage: Lineage, name: str) -> list[Any]:

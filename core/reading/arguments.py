@@ -3,7 +3,7 @@
 import importlib
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, TypedDict
 
 from shardwright.errors import UsageError, suggest
 
@@ -14,7 +14,7 @@ Columns = Sequence[str] | None
 Sizes = int | Mapping[str, int]
 
 
-class Shaping(NamedTuple):
+class Shaping(TypedDict, total=False):
     """How values become tensors. `Dataset` describes each option."""
 
     hash_buckets: Sizes | None
@@ -22,10 +22,6 @@ class Shaping(NamedTuple):
     truncate: Side | None
     pad_side: Side
     pad_value: Fillers
-
-    @property
-    def is_given(self) -> bool:
-        return self._replace(pad=self.pad or False) != (None, False, None, "right", None)
 
 
 def require(least: int, **values: Any) -> None:

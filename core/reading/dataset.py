@@ -7,15 +7,15 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
 from shardwright.dataset.folder import Folder, common_schema, pad_values
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
-from shardwright.reading.arguments import Columns, Fillers, Shaping, Side, Sizes, choose_keys, require
-from shardwright.reading.window import SplitOrigin, Window, load_folders
+from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
+from shardwright.reading.window import Window, load_folders
 from shardwright.schema.model import Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
@@ -65,12 +65,13 @@ class Dataset:
     """One or more datasets, as `load` found them. It can be pickled, and never mixes in a later version.
 
     Each reader takes a `split`: an expression such as `train[:90%]+test`, a part from `even_splits`, or a
-    split info. `columns` chooses keys. In tensors, `hash_buckets` turns strings into int64 buckets, and `pad`
-    turns lists into rows; each is one number, or a number for each key, and `pad=True` fits each batch.
-    `pad_side` is the end that gets the filler, and `truncate` the end from which a longer list loses values.
-    `pad_value` is the filler, for each key or for all that store none of their own. The readers that feed a
-    trainer need `split` where there are several.
+    split info. The readers that feed a trainer need it where there are several. `columns` chooses keys.
     Without `batch_size`, an Arrow or NumPy batch holds 8,192 records, or about 32 MB if that is less.
+
+    `shaping` has the options of tensors. `hash_buckets` turns strings into int64 buckets, and `pad` turns
+    lists into rows; each is one number, or a number for each key, and `pad=True` fits each batch. `pad_side`,
+    by default "right", is the end that gets the filler, and `truncate` the end from which a longer list loses
+    values. `pad_value` is the filler, for each key or for all that store none of their own.
 
     Attributes
     ----------
@@ -93,11 +94,9 @@ class Dataset:
         named: dict[str, list[BaseSplitInfo]] = {}
         for split in chain.from_iterable(folder.splits for folder in folders):
             named.setdefault(split.name, []).append(split)
-        joined = (
-            each[0] if len(folders) == 1 else MultiSplitInfo(name, each) for name, each in named.items()
-        )
-        self.splits = SplitDict(joined)
-        self.splits._origin = SplitOrigin(folders, window, check_crcs)
+        joined = (MultiSplitInfo(name, each) for name, each in named.items())
+        self.splits = SplitDict(joined if len(folders) > 1 else folders[0].splits)
+        self.splits._origin = folders, window, check_crcs  # Not `self`, whose files a cycle would keep open.
         for info in self.splits.values():
             info._origin = self.splits._origin
 
@@ -115,8 +114,8 @@ class Dataset:
     def fields(self) -> list[Field]:
         """The Example's keys, each with its `key`, `dtype` and `shape`."""
         for folder in self._folders:
-            if isinstance(folder.fields, str):
-                raise DatasetError(f"{folder.url} can be read only as serialized records: {folder.fields}.")
+            if why := folder.why_untyped:
+                raise DatasetError(f"{folder.url} can be read only as serialized records: {why}.")
         return list(self._fields)
 
     @property
@@ -126,13 +125,13 @@ class Dataset:
 
     def to_arrow(self, split: Split = ALL, *, columns: Columns = None) -> pa.Table:
         """A table with the schema's types: booleans, dates, times, labels as dictionaries, lists of lists."""
-        return table_batches(self, split, columns).read_all()
+        return self._table(split, columns).read_all()
 
     def to_pandas(self, split: Split = ALL, *, columns: Columns = None) -> Any:
         """As `to_arrow`, with labels as categories. Integers and booleans with gaps get nullable types."""
         from shardwright.reading.decoding import as_frame
 
-        return as_frame(table_batches(self, split, columns))
+        return as_frame(self._table(split, columns))
 
     def to_huggingface(self, split: Split | None = None, *, columns: Columns = None) -> Any:
         """A `datasets.Dataset` of single examples, with class labels and images, for `Trainer` and TRL.
@@ -145,7 +144,7 @@ class Dataset:
         # Only a manifest has the checksums that tell one content from another.
         versions = [folder.witness.stat for folder in self._folders if folder.manifest is None]
         identity = [self._shards.fingerprint(info.file_instructions), self._check_crcs, self.schema]
-        return cached_dataset(self.schema, table_batches(self, info, columns), [*identity, *versions])
+        return cached_dataset(self.schema, self._table(info, columns), [*identity, *versions])
 
     def records(self, split: Split = ALL) -> Iterator[bytes]:
         """Serialized Examples."""
@@ -172,15 +171,10 @@ class Dataset:
         *,
         batch_size: int | None = None,
         columns: Columns = None,
-        hash_buckets: Sizes | None = None,
-        pad: Sizes = False,
-        truncate: Side | None = None,
-        pad_side: Side = "right",
-        pad_value: Fillers = None,
+        **shaping: Unpack[Shaping],
     ) -> Iterator[Batch]:
         """Dicts of arrays, in stored order. `KEY/present` masks gaps, and `KEY/lengths` divides lists."""
-        tensors = self._tensors(columns, Shaping(hash_buckets, pad, truncate, pad_side, pad_value))
-        return map(tensors.batch, self._batched(split, batch_size))
+        return map(self._tensors(columns, shaping).batch, self._batched(split, batch_size))
 
     def training_batches(
         self,
@@ -197,11 +191,7 @@ class Dataset:
         every_record: bool = False,
         buffer_bytes: int = 64_000_000,
         columns: Columns = None,
-        hash_buckets: Sizes | None = None,
-        pad: Sizes = False,
-        truncate: Side | None = None,
-        pad_side: Side = "right",
-        pad_value: Fillers = None,
+        **shaping: Unpack[Shaping],
     ) -> TrainingBatches:
         """NumPy batches, shuffled anew for each epoch, prefetched, and resumable through `state_dict()`.
 
@@ -222,7 +212,7 @@ class Dataset:
 
         remainder = (equal_batches, drop_remainder, every_record)
         plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes, *remainder)
-        tensors = self._tensors(columns, Shaping(hash_buckets, pad, truncate, pad_side, pad_value))
+        tensors = self._tensors(columns, shaping)
         source = TrainingSource(self._shards, self._info(split))
         order = ShareOrder(source, plan) if global_batch_size is None else ElasticOrder([source], None, plan)
         return TrainingBatches(order, tensors, epochs)
@@ -233,11 +223,7 @@ class Dataset:
         *,
         form: Literal["tensors", "rows", "records"] = "tensors",
         columns: Columns = None,
-        hash_buckets: Sizes | None = None,
-        pad: Sizes = False,
-        truncate: Side | None = None,
-        pad_side: Side = "right",
-        pad_value: Fillers = None,
+        **shaping: Unpack[Shaping],
     ) -> RandomAccess:
         """Random access with `len` and `[i]`, for Grain and PyTorch's DataLoader.
 
@@ -248,13 +234,12 @@ class Dataset:
 
         if form not in (forms := ("tensors", "rows", "records")):
             raise UsageError(f"Unknown form {form!r}. {suggest(str(form), forms, 'forms')}")
-        if pad is True:
+        if shaping.get("pad") is True:
             raise UsageError("Items are padded one by one, so pad needs a length, such as pad={'tags': 8}.")
-        shaping = Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
         decode: Callable[[bytes], Any] | None = None
         if form == "tensors":
             decode = self._tensors(columns, shaping).item
-        elif shaping.is_given or (columns is not None and form == "records"):
+        elif _is_given(shaping) or (columns is not None and form == "records"):
             raise UsageError(
                 "hash_buckets, truncate and the options of pad apply only to tensors, and columns not to "
                 f"records: form={form!r}."
@@ -275,21 +260,17 @@ class Dataset:
         *,
         batch_size: int | None = None,
         columns: Columns = None,
-        hash_buckets: Sizes | None = None,
-        pad: Sizes = False,
-        truncate: Side | None = None,
-        pad_side: Side = "right",
-        pad_value: Fillers = None,
+        **shaping: Unpack[Shaping],
     ) -> Any:
         """A `tf.data.Dataset` of serialized Examples; with `batch_size`, of batches as in `numpy_batches`."""
         from shardwright.reading.tensors import batch_dataset, serialized_dataset
 
-        info, shaping = self._named(split), Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
+        info = self._named(split)
         if batch_size is not None:
             require(1, batch_size=batch_size)
             tensors, count = self._tensors(columns, shaping), -(-info.num_examples // batch_size)
             return batch_dataset(lambda: map(tensors.batch, self._batched(info, batch_size)), tensors, count)
-        if columns is not None or shaping.is_given:
+        if columns is not None or _is_given(shaping):
             raise UsageError(
                 "Without batch_size the records stay serialized: columns, hash_buckets and pad need one."
             )
@@ -351,13 +332,19 @@ class Dataset:
         runs = self._shards.read(self._info(split).file_instructions)
         return runs if storage.is_local(self._folders[0].url) else in_background(runs, 2)
 
-    def _batched(self, split: Split, batch_size: int | None) -> Iterator[Payloads]:
-        from shardwright.records.payloads import in_batches
+    def _batched(self, split: Split, batch_size: int | None = None, most: int = 0) -> Iterator[Payloads]:
+        """Without `batch_size`, a batch is bounded in bytes, and by `most` in records."""
+        from shardwright.records.payloads import in_batches, in_bounded_batches
 
         if batch_size is None:
-            return batches_of(self, split)
+            return in_bounded_batches(self._runs(split), most or _DEFAULT_BATCH)
         require(1, batch_size=batch_size)
         return in_batches(self._runs(split), batch_size)
+
+    def _table(self, split: Split, columns: Columns) -> pa.RecordBatchReader:
+        from shardwright.reading.decoding import typed_batches
+
+        return typed_batches(self.schema, columns, self._batched(split))
 
     def _select(self, columns: Columns) -> list[Field]:
         fields = {field.key: field for field in self.fields}
@@ -366,7 +353,7 @@ class Dataset:
     def _tensors(self, columns: Columns, shaping: Shaping) -> Tensors:
         from shardwright.reading.tensors import Tensors
 
-        return Tensors(self._select(columns), self.missing, shaping, pad_values(self._folders))
+        return Tensors(self._select(columns), self.missing, pad_values(self._folders), shaping)
 
     @contextmanager
     def _unreplaced(self) -> Iterator[None]:
@@ -379,19 +366,6 @@ class Dataset:
             raise
 
 
-def folders_of(dataset: Dataset) -> Sequence[Folder]:
-    """For Shardwright's own commands, as are the functions below."""
-    return dataset._folders
-
-
-def batches_of(dataset: Dataset, split: Split, most_records: int | None = None) -> Iterator[Payloads]:
-    from shardwright.records.payloads import in_bounded_batches
-
-    return in_bounded_batches(dataset._runs(split), most_records or _DEFAULT_BATCH)
-
-
-def table_batches(dataset: Dataset, split: Split, columns: Columns) -> pa.RecordBatchReader:
-    """What `to_arrow` gives, as a stream."""
-    from shardwright.reading.decoding import typed_batches
-
-    return typed_batches(dataset.schema, columns, batches_of(dataset, split))
+def _is_given(shaping: Shaping) -> bool:
+    plain = {"pad": False, "pad_side": "right"}
+    return any(value not in (None, plain.get(name)) for name, value in shaping.items())

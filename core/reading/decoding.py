@@ -1,6 +1,7 @@
 """A dataset's columns as people know them: with their own types, and with what their ids stand for."""
 
 import json
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
@@ -15,10 +16,8 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
-from shardwright.reading.agreement import lineage_of
 from shardwright.reading.arguments import Columns, choose_keys, import_optional
-from shardwright.reading.dataset import Dataset, batches_of, folders_of
-from shardwright.reading.plain import plain_double, plain_float
+from shardwright.reading.dataset import Dataset
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
@@ -58,7 +57,7 @@ def as_frame(batches: pa.RecordBatchReader) -> Any:
 
 def columns_of(dataset: Dataset) -> dict[str, Feature]:
     """Those of `to_arrow`, each with its encodings."""
-    encodings = lineage_of(folders_of(dataset)).columns
+    encodings = dataset._lineage.columns
     return {
         part.name: replace(part, encodings=encodings.get(feature.name, ()) if at == 0 else ())
         for feature in dataset.schema.features
@@ -147,7 +146,7 @@ def found_rows(
     viewer = Viewer(chosen, columns)
     labels = {each.name: tokenizer for each in chosen if (tokenizer := _tokenizer_of_labels(each))}
     holds = None if where is None else _condition_of(dataset, where, decode)
-    for records in batches_of(dataset, split):
+    for records in dataset._batched(split):
         wanted = np.flatnonzero(holds(records)) if holds else np.arange(len(records))
         if len(wanted):
             stored = {name: array.take(wanted) for name, array in viewer.stored(records).items()}
@@ -196,16 +195,27 @@ def _condition_of(dataset: Dataset, where: str, decode: bool) -> Callable[[Paylo
 
 
 def plain_values(array: pa.Array) -> list[Any]:
-    """In the forms that JSON can hold. Dates, times and durations are written as in ISO 8601."""
+    """In the forms that JSON can hold: times as in ISO 8601, bytes as base64, and NaN as a string."""
     try:
-        values = array.to_pylist()
+        values: list[Any] = array.to_pylist()
     except (OverflowError, ValueError):  # A year that Python cannot hold.
         values = with_scalars(array, lambda scalars: scalars.cast(pa.string())).to_pylist()
-    convert = {pa.float32(): plain_float, pa.float64(): plain_double}.get(scalar_type(array.type))
+    if (type := scalar_type(array.type)) in (pa.int64(), pa.string()):
+        return values
+    convert = {pa.float32(): plain_float, pa.float64(): plain_double}.get(type, msgspec.to_builtins)
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(plain, value))
-        return None if value is None else (convert or msgspec.to_builtins)(value)
+        return None if value is None else convert(value)
 
     return list(map(plain, values))
+
+
+def plain_double(value: float) -> float | str:
+    return value if math.isfinite(value) else "NaN" if math.isnan(value) else f"{'-' * (value < 0)}Infinity"
+
+
+def plain_float(value: float) -> float | str:
+    """The shortest decimal that stands for the same float32: 0.1, not 0.10000000149011612."""
+    return plain_double(float(str(np.float32(value))))

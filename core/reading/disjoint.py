@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardwright.errors import StorageError, UsageError
 from shardwright.reading.arguments import choose_keys
-from shardwright.reading.dataset import Dataset, batches_of
+from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, plain_values, undoing, undone
 from shardwright.schema.model import Feature
 from shardwright.steps.fitted.encodings import VOCABULARY
@@ -72,7 +72,7 @@ def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
 def _keys(dataset: Dataset, columns: list[Feature], found: Overlap) -> Iterator[pa.Table]:
     viewer = Viewer(columns)
     for number, split in enumerate(dataset.splits.values()):
-        for records in batches_of(dataset, split):
+        for records in dataset._batched(split):
             arrays = viewer.arrays(records).values()
             flat = (pc.list_flatten(each, recursive=True) if columns[0].shape else each for each in arrays)
             table = pa.table({f"c{at}": array for at, array in enumerate(flat)}).drop_null()

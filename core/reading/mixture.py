@@ -2,20 +2,20 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import chain
+from typing import Unpack
 
 from shardwright.dataset.folder import pad_values
 from shardwright.errors import UsageError, excerpt
 from shardwright.reading.agreement import common_fields, lineage_of
-from shardwright.reading.arguments import Columns, Fillers, Shaping, Side, Sizes, choose_keys
-from shardwright.reading.dataset import Dataset, Split, folders_of
+from shardwright.reading.arguments import Columns, Shaping, choose_keys
+from shardwright.reading.dataset import Dataset, Split
 from shardwright.reading.tensors import Tensors
 from shardwright.reading.training.batches import TrainingBatches
 from shardwright.reading.training.elastic import ElasticOrder
 from shardwright.reading.training.plan import Batching, TrainingSource
-from shardwright.reading.window import SplitOrigin
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 
 _FINEST_SHARE = 10**9
@@ -88,11 +88,7 @@ class Mixture:
         worker: tuple[int, int] = (0, 1),
         buffer_bytes: int = 64_000_000,
         columns: Columns = None,
-        hash_buckets: Sizes | None = None,
-        pad: Sizes = False,
-        truncate: Side | None = None,
-        pad_side: Side = "right",
-        pad_value: Fillers = None,
+        **shaping: Unpack[Shaping],
     ) -> MixedBatches:
         """As `Dataset.training_batches`, always in the elastic order.
 
@@ -102,12 +98,11 @@ class Mixture:
         """
         plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes)
         keys = choose_keys(columns, [field.key for dataset in self._datasets for field in dataset.fields])
-        groups = list(map(folders_of, self._datasets))
+        groups = [dataset._folders for dataset in self._datasets]
         lineage_of(folders := list(chain(*groups)), keys)  # It refuses ids that mean different things.
         common_fields(groups, set(keys))
         gaps = {key for dataset in self._datasets for key in dataset.missing}
-        shaping = Shaping(hash_buckets, pad, truncate, pad_side, pad_value)
-        tensors = Tensors(self._datasets[0]._select(keys), gaps, shaping, pad_values(folders))
+        tensors = Tensors(self._datasets[0]._select(keys), gaps, pad_values(folders), shaping)
         return MixedBatches(ElasticOrder(self._records(split), self._shares, plan), tensors, epochs)
 
     def _records(self, split: Split | None) -> list[TrainingSource]:
@@ -131,17 +126,12 @@ class Mixture:
 
 def _dataset_of(info: BaseSplitInfo) -> Dataset:
     """That of a multi-split has the folders of all its parts."""
-    if not (origins := list(_origins(info))):
-        raise UsageError(f"{info} has no records to mix. Leave that source out.")
-    folders = {folder.url: folder for origin in origins for folder in origin.folders}
-    window = next(filter(None, (origin.window for origin in origins)), None)
-    return Dataset(list(folders.values()), window, any(origin.check_crcs for origin in origins))
-
-
-def _origins(info: BaseSplitInfo) -> Iterator[SplitOrigin]:
     if info._origin:
-        yield info._origin
-    elif isinstance(info, MultiSplitInfo):
-        yield from chain(*map(_origins, info.split_infos))
-    else:
+        return Dataset(*info._origin)
+    if not isinstance(info, MultiSplitInfo):
         raise UsageError(f"{info} is of no loaded dataset. Take it from shardwright.load(...).splits.")
+    if not (parts := [_dataset_of(each) for each in info.split_infos if each.num_shards]):
+        raise UsageError(f"{info} has no records to mix. Leave that source out.")
+    folders = {folder.url: folder for part in parts for folder in part._folders}
+    window = next((part.window for part in parts if part.window), None)
+    return Dataset(list(folders.values()), window, any(part._check_crcs for part in parts))

@@ -1,6 +1,6 @@
 """What the metadata says of a dataset, as plain data and as a notebook shows it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from html import escape
 from typing import Any
@@ -10,15 +10,14 @@ import msgspec
 from shardwright.dataset.folder import Folder
 from shardwright.errors import counted, format_bytes
 from shardwright.reading.agreement import describe_field
-from shardwright.reading.dataset import Dataset, folders_of
+from shardwright.reading.dataset import Dataset
 
 _MOST_ROWS = 20
 
 
 def summarize(dataset: Dataset) -> dict[str, Any]:
-    folders = folders_of(dataset)
-    declared = declared_types(dataset)
-    fields = [] if any(isinstance(folder.fields, str) for folder in folders) else dataset.fields
+    folders, declared = dataset._folders, declared_types(dataset)
+    fields = [] if any(folder.why_untyped for folder in folders) else dataset.fields
     return {
         "name": ", ".join(dict.fromkeys(folder.name for folder in folders)),
         "records": dataset.splits.total_num_examples,
@@ -42,7 +41,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
 
 
 def declared_types(dataset: Dataset) -> dict[str, str]:
-    return {name: kind for folder in folders_of(dataset) for name, kind in folder.declared_types().items()}
+    return {name: kind for folder in dataset._folders for name, kind in folder.declared_types().items()}
 
 
 def _origin(folder: Folder) -> dict[str, Any]:
@@ -69,10 +68,7 @@ def as_html(summary: Mapping[str, Any]) -> str:
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     more = [[f"and {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else []
-    body = "".join(_row("td", row) for row in [*rows[:_MOST_ROWS], *more])
+    lines = ["".join(f"<th>{name}</th>" for name in header)]
+    lines += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in [*rows[:_MOST_ROWS], *more]]
     # The classes keep Jupyter from taking dollar signs for mathematics.
-    return f'<table class="tex2jax_ignore mathjax_ignore">{_row("th", header)}{body}</table>'
-
-
-def _row(tag: str, cells: Iterable[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(lines)}</tr></table>'

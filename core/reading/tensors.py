@@ -56,18 +56,17 @@ class Tensor(NamedTuple):
 
 class Tensors:
     def __init__(
-        self, fields: Sequence[Field], gaps: Collection[str], shaping: Shaping, stored: Mapping[str, set[int]]
+        self, fields: Sequence[Field], gaps: Collection[str], stored: Mapping[str, set[int]], shaping: Shaping
     ) -> None:
         """`stored` has the fillers that the datasets store for each key."""
-        hash_buckets, pad, truncate, pad_side, pad_value = shaping
         keys = [field.key for field in fields]
         texts = [field.key for field in fields if field.dtype in _EMPTY]
         lists = [field.key for field in fields if field.shape == (VARIABLE,)]
-        buckets = sizes_by_key("hash_buckets", hash_buckets, texts, "string columns")
+        pad, truncate, pad_side, pad_value = _padding(shaping, keys)
+        buckets = sizes_by_key("hash_buckets", shaping.get("hash_buckets"), texts, "string columns")
         widths = (
             dict.fromkeys(lists, VARIABLE) if pad is True else sizes_by_key("pad", pad, lists, "list columns")
         )
-        _check_padding(shaping, keys)
         self.tensors = []
         for key, field in zip(keys, fields, strict=True):
             width = widths.get(key) if key in lists else next(iter(field.shape), None)
@@ -164,8 +163,12 @@ def _pad_value(tensor: Tensor, given: Fillers, stored: Collection[int]) -> Any:
     raise UsageError(f"pad_value {value!r} does not suit {key!r}, which is {kind}. Give each key its own.")
 
 
-def _check_padding(shaping: Shaping, keys: Sequence[str]) -> None:
-    _, pad, truncate, pad_side, pad_value = shaping
+def _padding(shaping: Shaping, keys: Sequence[str]) -> tuple[Sizes, Side | None, Side, Fillers]:
+    """Those options, checked and with their defaults."""
+    for name in shaping.keys() - (known := Shaping.__annotations__):
+        raise TypeError(f"Unexpected argument {name!r}. {suggest(name, known, 'options of tensors')}")
+    pad, truncate = shaping.get("pad", False), shaping.get("truncate")
+    pad_side, pad_value = shaping.get("pad_side", "right"), shaping.get("pad_value")
     for option, side in (("truncate", "left" if truncate is None else truncate), ("pad_side", pad_side)):
         if side not in ("left", "right"):
             raise UsageError(f"{option} is 'left' or 'right', not {side!r}.")
@@ -176,6 +179,7 @@ def _check_padding(shaping: Shaping, keys: Sequence[str]) -> None:
     for key in pad_value if isinstance(pad_value, Mapping) else ():
         if key not in keys:
             raise UsageError(f"pad_value names {key!r}, which is not read. {suggest(key, keys, 'columns')}")
+    return pad, truncate, pad_side, pad_value
 
 
 def _values(tensor: Tensor, column: DecodedColumn) -> Array:

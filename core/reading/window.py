@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 from shardwright import storage
 from shardwright.dataset.folder import Folder, find_folder, load_folder
@@ -108,11 +107,3 @@ def _choice(pattern: Pattern, date: str | None, span: str | None, last: int | No
 
 def _some(days: list[str]) -> str:
     return ", ".join(days[:10]) + (f" and {len(days) - 10:,} more" if len(days) > 10 else "")
-
-
-class SplitOrigin(NamedTuple):
-    """What a loaded split info keeps of its dataset, so that `mix` can read it."""
-
-    folders: Sequence[Folder]
-    window: Window | None
-    check_crcs: bool

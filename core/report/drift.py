@@ -18,7 +18,7 @@ from shardwright import storage
 from shardwright.base.vectors import bucket
 from shardwright.dataset.folder import common_schema, load_folder
 from shardwright.errors import DataError
-from shardwright.reading.dataset import Dataset, batches_of, folders_of
+from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
 from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
 from shardwright.records.payloads import Payloads, Stretch, record_error
@@ -140,7 +140,7 @@ def compare(both: Sequence[Dataset], split: str) -> Comparison:
 
     def sketches(dataset: Dataset, columns: Mapping[str, Feature]) -> dict[str, Sketch]:
         viewer = Viewer((columns[name] for name in unknown), differing)
-        return sketches_of(pa.record_batch(viewer.arrays(each)) for each in batches_of(dataset, split))
+        return sketches_of(pa.record_batch(viewer.arrays(each)) for each in dataset._batched(split))
 
     if unknown := [name for name in compared if changes[name].drift is None]:
         one, other = map(sketches, both, (first, second))
@@ -180,7 +180,7 @@ def _are_comparable(first: Feature, second: Feature, decode: bool) -> bool:
 
 def _shards_of(dataset: Dataset, split: str) -> list[tuple[str, int, int]] | None:
     """What the split holds, by the checksums that the manifest has."""
-    folder, *others = folders_of(dataset)
+    folder, *others = dataset._folders
     if others or not folder.manifest:
         return None
     sums = {url: shard.file.checksum for url, shard in folder.shards().items() if shard}

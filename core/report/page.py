@@ -17,8 +17,8 @@ from shardwright.dataset import layout
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import counted, format_bytes
-from shardwright.reading.dataset import Dataset, folders_of
-from shardwright.reading.plain import plain_float
+from shardwright.reading.dataset import Dataset
+from shardwright.reading.decoding import plain_float
 from shardwright.reading.summary import declared_types, summarize
 from shardwright.reading.window import Window
 from shardwright.report import markup
@@ -43,13 +43,12 @@ _THUMBNAIL_PIXELS = 128
 _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 _INPUTS_SHOWN = 5
 _INPUT_LIST_BYTES = 64 << 10
-_NO_GZIP = "# TFDS cannot read gzip shards. Convert without --compression to use it."
-_NOT_ADOPTED = "# TFDS cannot open adopted files. Convert this dataset to use it."
 _IN_ORDER = "# Adopted gzip files can be read only in order. Convert this dataset to shuffle it."
 
 
-def render_page(dataset: Dataset, splits: Mapping[str, BaseSplitInfo], statistics: Statistics) -> str:
-    summary, folders = summarize(dataset), folders_of(dataset)
+def render_page(dataset: Dataset, statistics: Statistics) -> str:
+    splits = {expression: dataset.splits[expression] for expression in statistics.records}
+    summary, folders = summarize(dataset), dataset._folders
     fields = {field.key: field for field in dataset.fields}
     anchors = {key: f"feature-{number}" for number, key in enumerate(fields)}
     cards = (
@@ -247,18 +246,15 @@ def _facts(folder: Folder, manifest: Manifest) -> dict[str, list[str]]:
     counts |= {"rejected": rows.rejected, "dropped": rows.dropped}
     options = {name: value for name, value in manifest.options.items() if value not in (None, [], {}, "")}
     options.pop("steps", None)  # They have a card of their own.
+    options |= {name: json.dumps(v, ensure_ascii=False) for name, v in options.items() if type(v) is not str}
     return {
         "Written by": [f"{manifest.written_by}, format version {manifest.format_version}"],
         "Rows": [", ".join(f"{n:,} {what}" for what, n in counts.items() if n)],
         "Inputs": _inputs(folder),
-        "Options": [f"{name.replace('_', '-')}: {_setting(value)}" for name, value in options.items()],
+        "Options": [f"{name.replace('_', '-')}: {value}" for name, value in options.items()],
         "Split hash": [manifest.split_hash] if manifest.split_hash else [],
         "Notices": manifest.notices,
     }
-
-
-def _setting(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _inputs(folder: Folder) -> list[str]:
@@ -274,14 +270,16 @@ def _inputs(folder: Folder) -> list[str]:
 
 
 def loading_code(dataset: Dataset, split: str) -> dict[str, str]:
-    folders, fields = folders_of(dataset), dataset.fields
-    if len(folders) == 1:
-        urls = repr(folders[0].url)
-        builder = f"builder_from_directory({urls})"
-    else:
-        urls = "".join(["\n", *(f"    {folder.url!r},\n" for folder in folders)])
-        builder = f"builder_from_directories([{urls}])"
-    loaded = _window_arguments(dataset.window) if dataset.window else urls
+    folders, fields = dataset._folders, dataset.fields
+    loaded = repr(folders[0].url)
+    builder = f"builder_from_directory({loaded})"
+    if len(folders) > 1:
+        loaded = "".join(["\n", *(f"    {folder.url!r},\n" for folder in folders)])
+        builder = f"builder_from_directories([{loaded}])"
+    if window := dataset.window:
+        days = list(window.folders)
+        choice = f"{'span' if days[0].isdigit() else 'date'}='{days[0]}..{days[-1]}'"
+        loaded = f"{window.pattern!r}, {choice}{', allow_missing=True' if window.missing else ''}"
     texts = {field.dtype for field in fields} & {"string", "bytes"}
     buckets = ", hash_buckets=2**20" if texts == {"string"} else ""
     # Grain would stack lists of unequal length in vain, and cut the trailing zeros from bytes.
@@ -298,15 +296,9 @@ def loading_code(dataset: Dataset, split: str) -> dict[str, str]:
         f"batches = grain.MapDataset.source(source).shuffle(seed=0).batch(256{stack})",
     }
     if any(folder.compression for folder in folders):
-        code["TFDS"] = _NO_GZIP
+        code["TFDS"] = "# TFDS cannot read gzip shards. Convert without --compression to use it."
     if any(folder.is_adopted for folder in folders):
-        code["TFDS"] = _NOT_ADOPTED
+        code["TFDS"] = "# TFDS cannot open adopted files. Convert this dataset to use it."
     if any(folder.is_sequential for folder in folders):
         code["PyTorch"] = code["Grain"] = _IN_ORDER
     return code
-
-
-def _window_arguments(window: Window) -> str:
-    days = list(window.folders)
-    choice = f"{'span' if days[0].isdigit() else 'date'}='{days[0]}..{days[-1]}'"
-    return f"{window.pattern!r}, {choice}{', allow_missing=True' if window.missing else ''}"

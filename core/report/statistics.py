@@ -12,13 +12,12 @@ from shardwright.dataset.arrow import arrow_array
 from shardwright.dataset.shards import in_background
 from shardwright.errors import format_bytes
 from shardwright.example.decode import Decoder
-from shardwright.reading.dataset import Dataset, batches_of
+from shardwright.reading.dataset import Dataset
 from shardwright.reading.summary import declared_types
 from shardwright.report import distributions
 from shardwright.report.distributions import FEW_VALUES, Difference, Distribution, Frequencies, Numbers, Tally
 from shardwright.report.wording import between, format_number, format_share, format_value
 from shardwright.schema.model import Field
-from shardwright.splits.info import BaseSplitInfo
 
 _BATCH_CELLS = 4_000_000  # Wide records that are mostly gaps are small only until they are decoded.
 _TOP_STRINGS = 8
@@ -90,18 +89,16 @@ class _FieldTally(Tally):
             self.counts = self.counts if self.counts.is_exact else None
 
 
-def chosen_splits(dataset: Dataset, expressions: Sequence[str]) -> dict[str, BaseSplitInfo]:
-    return {expression: dataset.splits[expression] for expression in expressions or dataset.splits}
-
-
-def gather_statistics(dataset: Dataset, splits: Mapping[str, BaseSplitInfo]) -> Statistics:
+def gather_statistics(dataset: Dataset, expressions: Sequence[str] = ()) -> Statistics:
+    """Of each split, unless `expressions` choose other records."""
+    splits = {expression: dataset.splits[expression] for expression in expressions or dataset.splits}
     fields, records = dataset.fields, {name: info.num_examples for name, info in splits.items()}
     if not (fields and splits):
         return Statistics(records, [])
     capacity, decoder = distributions.capacity_for(len(fields) * len(splits), 100), Decoder(fields)
     tallies = {field: {name: _FieldTally(field, capacity) for name in splits} for field in fields}
     for name, info in splits.items():
-        batches = batches_of(dataset, info, max(1, _BATCH_CELLS // len(fields)))
+        batches = dataset._batched(info, most=max(1, _BATCH_CELLS // len(fields)))
         for columns in in_background(map(decoder.columns_of, batches), 1):
             for (field, tally), column in zip(tallies.items(), columns, strict=True):
                 tally[name].add(arrow_array(field, column))

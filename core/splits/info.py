@@ -29,7 +29,7 @@ class FileInstruction(msgspec.Struct, frozen=True, gc=False):
 class BaseSplitInfo:
     """Records in order: a run of parts of files, of which some may be empty."""
 
-    _origin: Any = None  # What `load` found it in.
+    _origin: Any = None  # The arguments of the `Dataset` that it comes from, so that `mix` can read it.
 
     def __init__(self, name: str, parts: Iterable[FileInstruction], num_bytes: int) -> None:
         self.name = name

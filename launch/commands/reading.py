@@ -116,9 +116,9 @@ def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json:
         )
     summary, statistics = summarize(dataset), None
     if stats:
-        from shardwright.report.statistics import chosen_splits, gather_statistics
+        from shardwright.report.statistics import gather_statistics
 
-        statistics = gather_statistics(dataset, chosen_splits(dataset, expressions))
+        statistics = gather_statistics(dataset, expressions)
     if as_json:
         print_json(summary | ({"statistics": asdict(statistics)} if statistics else {}))
         return
@@ -202,20 +202,14 @@ def cat(
     """
     import msgspec
 
-    from shardwright.reading.plain import plain_rows
+    from shardwright.reading.decoding import found_rows
     from shardwright.splits.info import first_records
 
     keys = None if columns is None else columns.split(",")
     info = dataset.splits[split]
     if limit is not None and where is None:
         info = first_records(info, limit)
-    if decode or where is not None:
-        from shardwright.reading.decoding import found_rows  # It imports Arrow.
-
-        rows = found_rows(dataset, info, keys, where, decode)
-    else:
-        fields = [field for field in dataset.fields if not keys or field.key in keys]
-        rows = plain_rows(dataset.rows(info, columns=keys), fields)
+    rows = found_rows(dataset, info, keys, where, decode)
     output = sys.stdout.buffer
     try:
         for row in islice(rows, limit):
@@ -378,7 +372,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
       shardwright report out --output report.html --split 'train[:10%]' --split test
     """
     from shardwright.report.page import render_page
-    from shardwright.report.statistics import chosen_splits, gather_statistics
+    from shardwright.report.statistics import gather_statistics
 
     url = storage.normalize(output)
     store = storage.store_for(url)
@@ -386,8 +380,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
         raise UsageError(
             f"{url} exists and is not a page, so it is left alone. Give a name such as report.html."
         )
-    splits = chosen_splits(dataset, expressions)
-    page = render_page(dataset, splits, gather_statistics(dataset, splits)).encode(errors="backslashreplace")
+    page = render_page(dataset, gather_statistics(dataset, expressions)).encode(errors="backslashreplace")
     store.write_bytes(url, page)
     if as_json:
         print_json({"output": url, "bytes": len(page)})

@@ -16,7 +16,7 @@ from pyarrow import parquet
 import shardwright
 from shardwright.pipelines import convert
 from shardwright.report.page import loading_code, render_page
-from shardwright.report.statistics import chosen_splits, gather_statistics
+from shardwright.report.statistics import gather_statistics
 from shardwright.schema.model import Field
 from tests.support.datasets import write_dataset
 
@@ -90,10 +90,7 @@ def test_the_page(tmp_path, width):
         tmp_path / "data", splits, fields, name=MARKUP, rejects_by_reason={MARKUP: 7}, notices=[MARKUP * 9]
     )
     dataset = shardwright.load(folder)
-    chosen = chosen_splits(dataset, ())
-    (tmp_path / "report.html").write_text(
-        render_page(dataset, chosen, gather_statistics(dataset, chosen)), "utf-8"
-    )
+    (tmp_path / "report.html").write_text(render_page(dataset, gather_statistics(dataset)), "utf-8")
 
     page = in_browser(tmp_path, width)
     assert page["sections"] == ["Splits", "Schema", "Features", "Samples", "Rejects", "Origin", "Loading"]

@@ -9,7 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn
 
 from shardwright.dataset.folder import REMEDY, Folder
 from shardwright.dataset.manifest import InputRules, JobRecord, Manifest, StepRecord
@@ -54,28 +54,24 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     if folder.manifest is None or not folder.manifest.schema.get("features"):
         raise DatasetError(f"{folder.url} was not converted by Shardwright, so it has no preprocessor.")
     url, jobs = folder.url, folder.manifest.jobs
-    rules = jobs[0].input_rules or InputRules()
     mapper, *others = [job for job in jobs if job.options.keys() & {"map", "map_batches"}] or jobs[:1]
     if others:
         raise UsageError(f"Several jobs on the way to {url} had a map, and a preprocessor takes only one.")
-    mapping, own_steps = _map_stages(url, mapper, given), _own_steps(url, folder.manifest, given)
+    row_map, own_steps = _row_map(url, mapper, given), _own_steps(url, folder.manifest, given)
     chains = [list(_steps(url, job, files, own_steps)) for job in jobs]
     requested = waiting = _requested_in(steps := list(itertools.chain(*chains)))
-    stages = _around_map(mapping, requested) if mapper is jobs[0] else []
+    stages: list[Stage] = []
     for job, chain in zip(jobs, chains, strict=True):
         meanings = job.input_rules.meanings if job.input_rules else {}
         trained = _lenient(job.schema_before_steps, meanings, job)  # As it was, where no step was skipped.
         typed = with_features(trained, *waiting)
+        if row_map and job is mapper:
+            stages += _map_stages(row_map, waiting, stages)
         if job is jobs[0]:
             typed = replace(typed, whole=whole_columns(chain))
-            stages.append(Stage(Conform(typed) if stages else ReadRequests(typed, rules=rules), typed))
-            stages += [Stage(Fetch(typed, ()), typed)] * names_files(typed)
+            stages += [Stage(Conform(typed), typed), *[Stage(Fetch(typed, ()), typed)] * names_files(typed)]
         elif job is mapper:
-            had = {(feature.name, len(feature.shape)) for feature in stages[-1].schema.features}
-            if lacking := [f.name for f in mapping[0].schema.features if (f.name, len(f.shape)) not in had]:
-                raise UsageError(f"The map needs what a step makes that serving skips: {excerpt(lacking)}.")
-            typing = Stage(Conform(mapping[0].schema), mapping[0].schema)
-            stages += [*_around_map([typing, mapping[1]], waiting), Stage(Conform(typed), typed)]
+            stages.append(Stage(Conform(typed), typed))
         else:
             stages += _read_again(stages[-1].schema, typed)
             served = replace(with_meanings(stages[-1].schema, meanings), is_literal=typed.is_literal)
@@ -88,13 +84,12 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
                     stages.append(Stage.of(part, Context(stages[-1].schema)))
             trained = step.schema(trained)
         _check_derived(chain, trained, stages[-1].schema, given.leave_out)
+    source, made, rules = stages[0].schema, stages[-1].schema, jobs[0].input_rules or InputRules()
     if requested:
-        made, source = stages[-1].schema, stages[0].schema
         in_order = [f.name for f in trained.features if any(each.name == f.name for each in made.features)]
         stages.append(Stage.of(Select(in_order), Context(made)))
-        stages[0] = Stage(ReadRequests(source, rules=rules, needs_given=_needed(steps, made)), source)
-    reading = replace(cast(ReadRequests, stages[0].operator), by_value=used_only_by_value(stages))
-    stages[0] = replace(stages[0], operator=reading)
+    reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, made))
+    stages[0] = Stage(replace(reading, by_value=used_only_by_value(stages)), source)
     return widened(stages, load_schema(folder.manifest.schema))
 
 
@@ -135,12 +130,12 @@ def _lenient(stored: Mapping[str, Any], meanings: Mapping[str, Meaning], job: Jo
     return replace(schema, features=tuple(features), is_literal=job.input_rules is None)
 
 
-def _map_stages(url: str, job: JobRecord, given: Given) -> list[Stage]:
+def _row_map(url: str, job: JobRecord, given: Given) -> RowMap | None:
     batches, rules = "map_batches" in job.options, job.input_rules or InputRules()
     if (stored := job.options.get("map_batches" if batches else "map")) is None:
         if given.map is not None:
             raise UsageError(f"{url} was made without a map, so its preprocessor takes none.")
-        return []
+        return None
     name = stored.rpartition(" (")[0]
     if given.map is None:
         raise UsageError(
@@ -155,7 +150,7 @@ def _map_stages(url: str, job: JobRecord, given: Given) -> list[Stage]:
     row_map = replace(RowMap.load(given.map, batches), source=source)
     if given.check_code and not row_map.is_code_of(stored):
         _refuse_other_code(job, row_map.name, f"the map {name} as it made {url}")
-    return [Stage(ReadRequests(source, rules=rules), source), Stage(row_map, row_map.schema(source))]
+    return row_map
 
 
 def _own_steps(url: str, manifest: Manifest, given: Given) -> Iterator[JobStep]:
@@ -273,25 +268,26 @@ def _needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
     return tuple(name for _, name in found)
 
 
-def _around_map(stages: Sequence[Stage], requested: Sequence[Feature]) -> list[Stage]:
-    """The map never saw those columns, so they go past it."""
-    if not (stages and requested):
-        return list(stages)
-    typing, mapping = stages
-    source = with_features(typing.schema, *requested)
-    seen, unseen = ([n for f in each for n in columns_of(f)] for each in (typing.schema.features, requested))
-    reading = Stage(replace(cast(Conform, typing.operator), target=source), source)
-    return [reading, Stage(_MapOfSome(cast(RowMap, mapping.operator), seen, unseen), mapping.schema)]
+def _map_stages(row_map: RowMap, requested: Sequence[Feature], before: Sequence[Stage]) -> list[Stage]:
+    if before:
+        had = {(feature.name, len(feature.shape)) for feature in before[-1].schema.features}
+        if lacking := [f.name for f in row_map.source.features if (f.name, len(f.shape)) not in had]:
+            raise UsageError(f"The map needs what a step makes that serving skips: {excerpt(lacking)}.")
+    source = with_features(row_map.source, *requested)
+    mapping = _MapOfSome(row_map, requested) if requested else row_map
+    return [Stage(Conform(source), source), Stage(mapping, row_map.schema(source))]
 
 
 @dataclass(frozen=True)
 class _MapOfSome(Step):
+    """The job's map never saw the columns that a request brings for later steps, so they go past it."""
+
     row_map: RowMap
-    seen: Sequence[str]
-    unseen: Sequence[str]
+    unseen: Sequence[Feature]
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        keys = {name: Hidden("requested", name) for name in self.unseen}
+        keys = {name: Hidden("requested", name) for feature in self.unseen for name in columns_of(feature)}
         rows = with_hidden(rows, {key: rows.columns[name] for name, key in keys.items()})
-        for made in self.row_map.apply(replace(rows, columns={n: rows.columns[n] for n in self.seen})):
+        seen = {name: rows.columns[name] for f in self.row_map.source.features for name in columns_of(f)}
+        for made in self.row_map.apply(replace(rows, columns=seen)):
             yield made.with_columns({name: made.hidden[key] for name, key in keys.items()})

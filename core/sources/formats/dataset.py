@@ -84,7 +84,7 @@ class DatasetSource(Source):
                 f"{location} has the split {odd[0]!r}, but {SPLIT_NAME_RULE}. "
                 "Name its files instead, as SPLIT=GLOB."
             )
-        format = "tfrecord" if isinstance(folder.fields, str) else "dataset"
+        format = "tfrecord" if folder.why_untyped else "dataset"
         state = Snapshot(location, format, folder.witness.digest, b"")
         listed = {found.url: found for found in storage.store_for(location).list_files(location)}
         if folder.is_adopted and folder.manifest:
@@ -160,14 +160,14 @@ def _contents(column: Feature) -> Contents:
 
 
 def _check_types(folder: Folder, notices: Notices) -> None:
-    if folder.fields == f"it has no {FEATURES}":
-        notices.add(f"The types of {folder.url} are inferred from its records, since {folder.fields}.")
-    elif isinstance(folder.fields, str):
+    if folder.why_untyped == f"it has no {FEATURES}":
+        notices.add(f"The types of {folder.url} are inferred from its records, since {folder.why_untyped}.")
+    elif folder.why_untyped:
         for feature in folder.features:  # Its records alone would not show such a type.
             raise type_refusal(feature.name, str(feature.logical_type), "leave it out there")
         raise DataError(
-            f"The types of {folder.url} are not known, since {folder.fields}. To read its records as they "
-            "are stored, with inferred types and no class names, give each split's shards as SPLIT=GLOB."
+            f"The types of {folder.url} are not known, since {folder.why_untyped}. To read its records as "
+            "they are stored, with inferred types and no class names, give each split's shards as SPLIT=GLOB."
         )
     elif folder.manifest is None:
         for key in (field.key for field in folder.fields if field.is_image):

@@ -8,7 +8,7 @@ import pytest
 import shardwright
 from shardwright.report import distributions, statistics
 from shardwright.report.page import loading_code, render_page
-from shardwright.report.statistics import chosen_splits, gather_statistics
+from shardwright.report.statistics import gather_statistics
 from shardwright.report.wording import format_share, format_value
 from shardwright.schema.model import Field
 from tests.support.datasets import EVERY_KIND, every_kind_row, numbered, write_dataset
@@ -18,10 +18,9 @@ def gather(folder, splits, fields, expressions=(), **manifest):
     dataset = shardwright.load(
         write_dataset(folder, {k: [rows] for k, rows in splits.items()}, fields, **manifest)
     )
-    chosen = chosen_splits(dataset, expressions)
-    found = gather_statistics(dataset, chosen)
+    found = gather_statistics(dataset, expressions)
     json.dumps(asdict(found), allow_nan=False)
-    assert render_page(dataset, chosen, found).count("<article") == len(found.features)
+    assert render_page(dataset, found).count("<article") == len(found.features)
     return {feature.key: feature for feature in found.features}
 
 
