@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from shardwright.example.proto import Example, serialize
+from shardwright.example.proto import Example, serialize_features
 
 PEERS = Path(".cache/peers")
 # A process starts with its parent's peak memory, so a small one stands between.
@@ -112,7 +112,8 @@ def content_of(folder: Path) -> tuple[int, int]:
             kind = features[key].WhichOneof("kind")
             if kind is None or not getattr(features[key], kind).value:
                 del features[key]
-        count, total = count + 1, total + xxhash.xxh3_64_intdigest(serialize(example))
+        count += 1
+        total += xxhash.xxh3_64_intdigest(serialize_features(example.features.feature))
     return count, total
 
 

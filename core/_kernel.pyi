@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NewType, TypeAlias
 
-from shardwright.example.encode import ColumnBuffers
-
 # Anything with the buffer protocol, which NumPy's stubs do not declare before Python 3.12.
 _Buffer: TypeAlias = Any
 _Marks: TypeAlias = tuple[int, int]  # The decimal mark, and a bit for each mark that groups digits.
@@ -13,11 +11,11 @@ _Grammar: TypeAlias = tuple[int, int, int, bool, bool]  # Delimiter, quote, esca
 _Cells: TypeAlias = tuple[_Buffer, _Buffer, int, int, bool, int, int, bool, bool, bytes, _Buffer]
 _DecodePlan = NewType("_DecodePlan", object)
 
-def crc32c(data: _Buffer, use_tables: bool = False, /) -> int:
+def crc32c(data: _Buffer, use_table: bool = False, /) -> int:
     """Unmasked."""
 
 def encode(
-    columns: list[ColumnBuffers], first_row: int, out: _Buffer, ends: _Buffer, signature: int = 0, /
+    columns: list[tuple[Any, ...]], first_row: int, out: _Buffer, ends: _Buffer, signature: int = 0, /
 ) -> int:
     """Gives how many rows fitted, and notes where each record ends."""
 
@@ -60,8 +58,8 @@ def decode_columns(plan: _DecodePlan, buffers: tuple[bytes, ...], places: _Buffe
 def decode_row(plan: _DecodePlan, blank: dict[str, Any], payload: bytes, /) -> dict[str, Any] | None:
     """A filled copy of `blank`. None for an unusual encoding."""
 
-def survey_keys(data: bytes, places: _Buffer, /) -> dict[str, tuple[int, int, int, int, bool]] | None:
-    """Each key's kinds, filled and empty counts, longest list and whether it is binary."""
+def survey_keys(data: bytes, places: _Buffer, /) -> list[tuple[str, int, int, int, int, bool]] | None:
+    """Each key, with its kinds, filled and empty counts, longest list and whether it is binary."""
 
 def fill_strings(objects: _Buffer, values: _Buffer, offsets: _Buffer, as_text: bool, /) -> None: ...
 def string_crcs(values: _Buffer, offsets: _Buffer, /) -> bytearray:

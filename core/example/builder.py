@@ -11,7 +11,7 @@ from shardwright import keys
 from shardwright.errors import DataError, UsageError
 from shardwright.example.convert import as_list, dict_to_example
 from shardwright.example.images import ImageInfo, inspect_image, pillow, source_id_of
-from shardwright.example.proto import Example, serialize
+from shardwright.example.proto import Example, serialize_features
 from shardwright.schema.conform.boxes import corners_of
 from shardwright.schema.model import Feature
 
@@ -34,7 +34,7 @@ class ExampleBuilder:
 
     def serialize(self) -> bytes:
         """The Example's bytes, with its keys in sorted order."""
-        return serialize(Example(features={"feature": self._features}))
+        return serialize_features(self._features)
 
     def add_row(self, row: Mapping[str, Any], *, prefix: str | None = None) -> Self:
         """Add values as `dict_to_example` converts them."""

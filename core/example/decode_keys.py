@@ -3,21 +3,22 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardwright import _kernel
 from shardwright.base import MAX_COLUMNS
+from shardwright.base.vectors import Integers
 from shardwright.errors import excerpt
 from shardwright.example.decode import BadExampleError
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE
 
-_KINDS = ("bytes_list", "float_list", "int64_list")  # By their bits.
-
 
 class Holdings(NamedTuple):
     """Of one key, in some records."""
 
-    kinds: int = 0
+    kinds: int = 0  # A bit for each of bytes, float and int64.
     filled: int = 0  # Records in which it has values.
     empty: int = 0  # Records in which it has a list of none.
     longest: int = 0
@@ -56,23 +57,29 @@ def add_keys(keys: dict[str, Holdings], more: Mapping[str, Holdings]) -> None:
 def survey_keys(keys: dict[str, Holdings], records: Payloads) -> None:
     """Add what the records of one stretch hold. Anything but a whole Example raises `BadExampleError`."""
     (data,) = records.buffers
-    found = _kernel.survey_keys(data, records.places)
+    found = _surveyed(data, records.places)
     if found is not None and len(keys.keys() | found.keys()) <= MAX_COLUMNS:
-        add_keys(keys, {key: Holdings(*held) for key, held in found.items()})
+        add_keys(keys, found)
         return
+    from shardwright.example.proto import serialize_features
+
     for row, payload in enumerate(records.payloads()):
-        try:
-            add_keys(keys, {key: _holdings(feature) for key, feature in message_features(payload).items()})
-            if len(keys) > MAX_COLUMNS:
-                raise BadExampleError(
-                    f"with it the records have over {MAX_COLUMNS:,} keys, which is the limit"
-                )
-        except BadExampleError as error:
-            error.row = row
-            raise
+        regular = serialize_features(_features_of(payload, row))
+        if (found := _surveyed(regular, np.array([0, 0, len(regular)], np.int64))) is None:
+            raise MemoryError
+        add_keys(keys, found)
+        if len(keys) > MAX_COLUMNS:
+            problem = f"with it the records have over {MAX_COLUMNS:,} keys, which is the limit"
+            raise BadExampleError(problem, row)
 
 
-def message_features(payload: bytes) -> Any:
+def _surveyed(data: bytes, places: Integers) -> dict[str, Holdings] | None:
+    """None unless all the records have the regular encoding."""
+    found = _kernel.survey_keys(data, places)
+    return None if found is None else {key: Holdings._make(held) for key, *held in found}
+
+
+def _features_of(payload: bytes, row: int) -> Any:
     """Protobuf passes over what it does not know, and so would read a part of another message."""
     from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
@@ -82,34 +89,26 @@ def message_features(payload: bytes) -> Any:
     try:
         example = Example.FromString(payload)
     except (DecodeError, UnicodeDecodeError):
-        raise _not_an_example(payload) from None
+        raise _not_an_example(payload, row) from None
     unknown: Any = UnknownFieldSet(example)
     if {(field.field_number, field.wire_type) for field in unknown} == {(2, 2)} and all(
         field.data[:1] in (b"", b"\n") for field in unknown
     ):
-        raise BadExampleError("it is a tf.train.SequenceExample, and only tf.train.Example can be read")
+        raise BadExampleError("it is a tf.train.SequenceExample, and only tf.train.Example can be read", row)
     size = example.ByteSize()
     example.DiscardUnknownFields()
     if example.ByteSize() != size:
-        raise _not_an_example(payload)
+        raise _not_an_example(payload, row)
     return example.features.feature
 
 
 def values_of_type(records: Payloads, key: str, dtype: str) -> Iterator[list[Any] | None]:
     """For a key whose kind differs between records: its list in each, where that is of this type."""
     kind = f"{Field(key, dtype).kind}_list"
-    for payload in records.payloads():
-        feature = message_features(payload)[key]
+    for row, payload in enumerate(records.payloads()):
+        feature = _features_of(payload, row)[key]
         yield list(getattr(feature, kind).value) if feature.WhichOneof("kind") == kind else None
 
 
-def _not_an_example(payload: bytes) -> BadExampleError:
-    return BadExampleError(f"it is not a tf.train.Example, but starts with {excerpt(payload[:24])}")
-
-
-def _holdings(feature: Any) -> Holdings:
-    if (kind := feature.WhichOneof("kind")) is None:
-        return Holdings()
-    values = getattr(feature, kind).value
-    is_binary = kind == "bytes_list" and any(v.decode(errors="ignore").encode() != v for v in values)
-    return Holdings(1 << _KINDS.index(kind), int(bool(values)), int(not values), len(values), is_binary)
+def _not_an_example(payload: bytes, row: int) -> BadExampleError:
+    return BadExampleError(f"it is not a tf.train.Example, but starts with {excerpt(payload[:24])}", row)

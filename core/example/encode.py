@@ -1,7 +1,7 @@
 """Arrow columns to Example records, in the kernel. The bytes are those that protobuf would write."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -98,24 +98,8 @@ def _plain(column: Any) -> pa.Array:
     return column
 
 
-class ColumnBuffers(NamedTuple):
+def _describe(key: str, column: pa.Array) -> tuple[Any, ...]:
     """One column, in the order that the kernel's `read_column` takes."""
-
-    key: bytes
-    kind: int
-    first_row: int
-    validity: pa.Buffer | None
-    list_offsets: pa.Buffer | None
-    list_width: int
-    indices: pa.Buffer | None
-    first_item: int
-    items: int
-    value_offsets: pa.Buffer | None
-    value_width: int
-    values: pa.Buffer | None
-
-
-def _describe(key: str, column: pa.Array) -> ColumnBuffers:
     buffers = item_buffers = column.buffers()
     items, list_offsets, list_width, indices = column, None, 0, None
     if isinstance(column, pa.DictionaryArray):
@@ -132,20 +116,11 @@ def _describe(key: str, column: pa.Array) -> ColumnBuffers:
         else:
             list_offsets, list_width = buffers[1], 8 if isinstance(column, pa.LargeListArray) else 4
     kind, width = _ITEMS[items.type.id]
-    return ColumnBuffers(
-        key.encode(),
-        kind,
-        column.offset,
-        _view(buffers[0]) if column.null_count else None,
-        _view(list_offsets),
-        list_width,
-        _view(indices),
-        items.offset,
-        len(items),
-        _view(item_buffers[1]) if kind == _BYTES else None,
-        width,
-        _view(item_buffers[-1]),
-    )
+    validity = buffers[0] if column.null_count else None
+    value_offsets = item_buffers[1] if kind == _BYTES else None
+    of_rows = (column.offset, _view(validity), _view(list_offsets), list_width, _view(indices))
+    of_items = (items.offset, len(items), _view(value_offsets), width, _view(item_buffers[-1]))
+    return key.encode(), kind, *of_rows, *of_items
 
 
 def _view(buffer: pa.Buffer | None) -> pa.Buffer | None:

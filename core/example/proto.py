@@ -1,5 +1,6 @@
 """The Example message, in a pool of its own so that it never clashes with TensorFlow's copy."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -38,15 +39,14 @@ def _add_message_field(message: descriptor_pb2.DescriptorProto, name: str, numbe
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(_describe())
 Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("tensorflow.Example"))
-Features: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("tensorflow.Features"))
 
 
-def serialize(example: Any) -> bytes:
+def serialize_features(features: Mapping[str, Any]) -> bytes:
     """An Example's bytes with its keys in sorted order, which protobuf's backends do not agree on."""
-    features = example.features.feature
-    # Messages written one after another merge into one.
-    entries = b"".join(Features(feature={key: features[key]}).SerializeToString() for key in sorted(features))
-    return as_field(entries)
+    entries = (
+        as_field(key.encode()) + as_field(features[key].SerializeToString(), 0x12) for key in sorted(features)
+    )
+    return as_field(b"".join(map(as_field, entries)))
 
 
 def as_field(content: bytes, tag: int = 0x0A) -> bytes:

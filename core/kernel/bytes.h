@@ -11,6 +11,15 @@ typedef struct {
 static const uint64_t SPREAD = 0x9e3779b97f4a7c15; /* Multiplying by it mixes bits upwards. */
 
 static inline size_t span_size(Span span) { return (size_t)(span.end - span.at); }
+static inline Span span_at(const void *at, size_t size) { return (Span){at, (const uint8_t *)at + size}; }
+static inline Span span_of(const Py_buffer *view) { return span_at(view->len ? view->buf : "", view->len); }
+
+/* Bytes `start` to `end` of the whole. False if they do not lie within it. */
+static inline bool take_part(Span whole, uint64_t start, uint64_t end, Span *part) {
+    if (start > end || end > span_size(whole)) return false;
+    *part = (Span){whole.at + start, whole.at + end};
+    return true;
+}
 
 /* A span's first 8 bytes, padded with zeros. Bytes up to `limit` may be read. */
 static inline uint64_t head_of(Span span, const uint8_t *limit) {
@@ -20,6 +29,26 @@ static inline uint64_t head_of(Span span, const uint8_t *limit) {
     uint64_t head = 0;
     memcpy(&head, span.at, size);
     return head;
+}
+
+/* Whether two spans with the same head are equal. */
+static inline bool has_same_rest(Span one, Span other) {
+    size_t size = span_size(one);
+    return size == span_size(other) && (size <= 8 || !memcmp(one.at, other.at, size));
+}
+
+static inline uint64_t stir(uint64_t hash) {
+    hash = (hash ^ hash >> 32) * SPREAD;
+    return (hash ^ hash >> 29) * SPREAD;
+}
+
+/* A text with that head as one word, which still needs mixing to be a hash. */
+static inline uint64_t folded(Span text, uint64_t head, uint64_t seed) {
+    size_t size = span_size(text);
+    uint64_t word = head + seed * (size + 1);
+    for (size_t at = 8; at < size; at += 8)
+        word = stir(word) + load64(text.at + (size - at < 8 ? size - 8 : at));
+    return word;
 }
 
 static inline PyObject *text_or_bytes(Span value, bool as_text) {
@@ -34,6 +63,8 @@ typedef struct {
     size_t size, capacity;
 } Buffer;
 
+static inline void free_buffer(Buffer *buffer) { free(buffer->data); }
+
 static inline bool grow(Buffer *buffer, size_t more) {
     if (more > SIZE_MAX / 4 - buffer->size) return false;
     size_t capacity = 2 * (buffer->size + more) + 64;
@@ -44,33 +75,44 @@ static inline bool grow(Buffer *buffer, size_t more) {
     return true;
 }
 
+static inline bool reserve(Buffer *buffer, size_t more) {
+    return more < buffer->capacity - buffer->size || grow(buffer, more);
+}
+
 static inline bool append(Buffer *buffer, const void *from, size_t size) {
-    if (size >= buffer->capacity - buffer->size && !grow(buffer, size)) return false;
+    if (!reserve(buffer, size)) return false;
     memcpy(buffer->data + buffer->size, from, size);
     buffer->size += size;
     return true;
 }
 
+/* Adds zeros up to that size. */
+static inline bool pad(Buffer *buffer, size_t size) {
+    if (size <= buffer->size) return true;
+    if (!reserve(buffer, size - buffer->size)) return false;
+    memset(buffer->data + buffer->size, 0, size - buffer->size);
+    buffer->size = size;
+    return true;
+}
+
+static inline PyObject *as_bytes(const Buffer *buffer) {
+    return PyBytes_FromStringAndSize((char *)buffer->data, (Py_ssize_t)buffer->size);
+}
+
 /* Byte strings that lie one after another, with int64 offsets. */
 typedef struct {
-    Py_buffer values, offsets;
+    Span values;
+    const uint8_t *offsets;
+    size_t count;
 } Strings;
 
-static inline size_t count_of(const Strings *strings) {
-    return strings->offsets.len < 8 ? 0 : (size_t)strings->offsets.len / 8 - 1;
+static inline Strings strings_of(const Py_buffer *values, const Py_buffer *offsets) {
+    return (Strings){span_of(values), offsets->buf, offsets->len < 8 ? 0 : (size_t)offsets->len / 8 - 1};
 }
 
-static inline const uint8_t *limit_of(const Strings *strings) {
-    return (const uint8_t *)strings->values.buf + strings->values.len;
-}
-
-static inline bool string_at(const Strings *strings, size_t place, Span *string) {
-    if (place >= count_of(strings)) return false;
-    const uint8_t *data = strings->values.buf, *offset = (const uint8_t *)strings->offsets.buf + 8 * place;
-    uint64_t start = load64(offset), end = load64(offset + 8);
-    if (start > end || end > (uint64_t)strings->values.len) return false;
-    *string = (Span){data + start, data + end};
-    return true;
+static inline bool string_at(const Strings *all, size_t i, Span *string) {
+    return i < all->count &&
+           take_part(all->values, load64(all->offsets + 8 * i), load64(all->offsets + 8 * i + 8), string);
 }
 
 /* The size of the UTF-8 character at `at`, which is not ASCII, or 0 if there is none. */

@@ -11,9 +11,8 @@ typedef struct {
     size_t size, rows, stride, width;
     uint32_t gap;
     int quote, escape, trim, nulls, dump;
-    bool plain;             /* Whether cells need nothing but their quotes taken off. */
-    const uint8_t *markers; /* Each is its length in four bytes, then its text. */
-    size_t markers_size;
+    bool plain;   /* Whether cells need nothing but their quotes taken off. */
+    Span markers; /* Packed. */
 } Table;
 
 typedef enum { AS_WRITTEN, QUOTED, ESCAPED } Wrapping;
@@ -41,11 +40,8 @@ static Cell unwrap(const Table *t, Cell cell) {
         if (t->nulls && cell.size == 2 && cell.at[0] == '\\' && cell.at[1] == 'N') cell.size = 0;
         if (t->dump) cell.wrapping = ESCAPED;
     }
-    if (t->markers_size) inner = strip(cell);
-    for (size_t at = 0, size; at + 4 <= t->markers_size; at += 4 + size) {
-        if ((size = load32(t->markers + at)) > t->markers_size - at - 4) break;
-        if (size == inner.size && memcmp(t->markers + at + 4, inner.at, size) == 0) cell.size = 0;
-    }
+    inner = strip(cell);
+    if (is_among(t->markers, inner.at, inner.size)) cell.size = 0;
     return cell;
 }
 
@@ -112,28 +108,28 @@ typedef struct {
     size_t count;
 } Request;
 
-static void close_request(Request *r) { RELEASE(&r->data, &r->edges, &r->markers, &r->columns); }
+static void close_request(Request *r) {
+    PyBuffer_Release(&r->data), PyBuffer_Release(&r->edges);
+    PyBuffer_Release(&r->markers), PyBuffer_Release(&r->columns);
+}
 
 static size_t column_of(const Request *r, size_t index) {
     return load32((uint8_t *)r->columns.buf + 4 * index);
 }
 
-static bool open_request(PyObject *fields, Request *r) {
+/* A converter for the format "O&". */
+static int open_request(PyObject *fields, Request *r) {
     Table *t = &r->table;
-    Py_ssize_t rows, width;
-    int gap;
-    if (!PyArg_ParseTuple(fields, "y*y*nnpiippy*y*", &r->data, &r->edges, &rows, &width, &gap, &t->quote,
-                          &t->escape, &t->trim, &t->nulls, &r->markers, &r->columns))
+    if (!PyArg_ParseTuple(fields, "y*y*nnpiippy*y*", &r->data, &r->edges, &t->rows, &t->width, &t->gap,
+                          &t->quote, &t->escape, &t->trim, &t->nulls, &r->markers, &r->columns))
         return false;
     if ((t->dump = t->escape == DUMP)) t->escape = '\\';
     t->plain = !(t->trim || t->nulls || t->dump || r->markers.len);
-    t->data = r->data.len ? r->data.buf : (const uint8_t *)"", t->size = (size_t)r->data.len;
-    t->edges = r->edges.buf, t->markers = r->markers.buf, t->markers_size = (size_t)r->markers.len;
-    t->rows = (size_t)rows, t->width = (size_t)width, t->gap = (uint32_t)gap, t->stride = t->width + t->gap;
+    t->data = span_of(&r->data).at, t->size = (size_t)r->data.len;
+    t->edges = r->edges.buf, t->markers = span_of(&r->markers), t->stride = t->width + t->gap;
     r->count = (size_t)r->columns.len / 4;
-    bool sound = t->size < INT32_MAX && t->rows < INT32_MAX && width > 0 && width < 1 << 24 &&
-                 (uint64_t)t->rows * t->stride + !gap <= (uint64_t)r->edges.len / 4;
+    bool sound = t->size < INT32_MAX && t->rows < INT32_MAX && t->width > 0 && t->width < 1 << 24 &&
+                 (uint64_t)t->rows * t->stride + !t->gap <= (uint64_t)r->edges.len / 4;
     for (size_t i = 0; i < r->count; i++) sound &= column_of(r, i) < t->width;
-    if (!sound) close_request(r), PyErr_SetString(PyExc_ValueError, "the table of cells is out of range");
-    return sound;
+    return sound || refuse("the table of cells is out of range");
 }

@@ -12,13 +12,8 @@ typedef struct {
     size_t size;
     int delimiter, quote, escape; /* -1 where there is none */
     int trim, keep_blank, final, dump;
-    size_t width;
-    const char *comment;
-    Py_ssize_t comment_size;
-    const uint8_t *headings; /* Each is its length in four bytes, then its text. */
-    size_t headings_size;
-    /* By their first byte, a bit for each length modulo 64, so that few rows are compared with them. */
-    uint64_t heading_lengths[256];
+    size_t width, fewest; /* A row has from `fewest` to `width` cells. */
+    Span comment, headings;
     /* One bit for each of the 64 bytes from `base`. A stop is a line break, a quote or an escape. */
     size_t base;
     uint64_t stops, delimiters;
@@ -195,8 +190,8 @@ static inline Outcome scan_record(Scanner *s, size_t start, uint8_t *edges, Reco
 
 /* Whether a record is no row. One that could have been a row of missing values is counted. */
 static inline bool is_blank(const Scanner *s, size_t at, size_t end, size_t *blanks) {
-    size_t prefix = (size_t)s->comment_size;
-    if (prefix && end - at >= prefix && memcmp(s->data + at, s->comment, prefix) == 0) return true;
+    size_t prefix = span_size(s->comment);
+    if (prefix && end - at >= prefix && memcmp(s->data + at, s->comment.at, prefix) == 0) return true;
     bool could_be_row = s->width == 1;
     for (; at < end; at++) {
         int byte = s->data[at];
@@ -213,31 +208,9 @@ static inline bool is_blank(const Scanner *s, size_t at, size_t end, size_t *bla
     return true;
 }
 
-static bool index_headings(Scanner *s) {
-    size_t at = 0;
-    for (size_t size; s->headings_size - at >= 4; at += 4 + size) {
-        if ((size = load32(s->headings + at)) > s->headings_size - at - 4) break;
-        if (size) s->heading_lengths[s->headings[at + 4]] |= 1ULL << size % 64;
-    }
-    if (at == s->headings_size) return true;
-    PyErr_SetString(PyExc_ValueError, "a heading is out of range");
-    return false;
-}
-
-static inline bool is_heading(const Scanner *s, size_t start, size_t end) {
-    if (!(s->heading_lengths[s->data[start]] >> (end - start) % 64 & 1)) return false;
-    for (size_t at = 0, size; at < s->headings_size; at += 4 + size) {
-        const uint8_t *text = s->headings + at + 4;
-        size = load32(text - 4);
-        if (size && size == end - start && memcmp(text, s->data + start, size) == 0) return true;
-    }
-    return false;
-}
-
 /* Completes a row's edges. Returns 0, or else what is wrong, and then every cell is empty. */
-static inline uint32_t close_row(const Scanner *s, size_t start, const Record *record, size_t fewest,
-                                 uint8_t *edges) {
-    if (record->malformed || record->cells < fewest || record->cells > s->width) {
+static inline uint32_t close_row(const Scanner *s, size_t start, const Record *record, uint8_t *edges) {
+    if (record->malformed || record->cells < s->fewest || record->cells > s->width) {
         memset(edges, 0, 4 * (s->width + 1));
         return record->malformed ? MALFORMED : (uint32_t)record->cells;
     }
@@ -246,12 +219,10 @@ static inline uint32_t close_row(const Scanner *s, size_t start, const Record *r
     return 0;
 }
 
-static bool start_scanner(Scanner *s, const Py_buffer *data, Py_ssize_t width) {
-    s->data = data->buf, s->size = (size_t)data->len, s->width = (size_t)width;
-    s->base = (size_t)0 - WINDOW;
-    if (data->len < INT32_MAX && width > 0 && width < 1 << 24) return true;
-    PyErr_SetString(PyExc_ValueError, "the text or its width is out of range");
-    return false;
+static bool start_scanner(Scanner *s, const Py_buffer *data) {
+    s->data = data->buf, s->size = (size_t)data->len, s->base = (size_t)0 - WINDOW;
+    bool is_sound = s->size < INT32_MAX && s->width > 0 && s->width < 1 << 24;
+    return is_sound || refuse("the text or its width is out of range");
 }
 
 static size_t rows_that_fit(const Py_buffer *edges, size_t width) {
@@ -261,76 +232,67 @@ static size_t rows_that_fit(const Py_buffer *edges, size_t width) {
 
 HOT EXPORTED(scan_records, args) {
     Scanner s = {0};
-    Py_buffer data, records = {0}, edges = {0};
-    const char *headings;
-    Py_ssize_t headings_size, stop, fewest, width;
-    if (!PyArg_ParseTuple(args, "y*(iiipp)y#y#nnpn|w*w*", &data, &s.delimiter, &s.quote, &s.escape, &s.trim,
-                          &s.keep_blank, &s.comment, &s.comment_size, &headings, &headings_size, &fewest,
-                          &width, &s.final, &stop, &records, &edges))
+    VIEW data = {0}, comment = {0}, headings = {0}, records = {0}, edges = {0};
+    Py_ssize_t stop;
+    if (!PyArg_ParseTuple(args, "y*(iiipp)y*y*nnpn|w*w*", &data, &s.delimiter, &s.quote, &s.escape, &s.trim,
+                          &s.keep_blank, &comment, &headings, &s.fewest, &s.width, &s.final, &stop, &records,
+                          &edges) ||
+        !start_scanner(&s, &data))
         return NULL;
-    s.headings = (const uint8_t *)headings, s.headings_size = (size_t)headings_size;
+    s.comment = span_of(&comment), s.headings = span_of(&headings);
     if ((s.dump = s.escape == DUMP)) s.escape = '\\';
-    PyObject *result = NULL;
-    if (index_headings(&s) && start_scanner(&s, &data, width)) {
-        size_t room = edges.obj ? rows_that_fit(&edges, s.width) : SIZE_MAX;
-        if (edges.obj && room > (size_t)records.len / 16) room = (size_t)records.len / 16;
-        size_t rows = 0, at = 0, lines = 0, blanks = 0, repeats = 0;
-        Outcome outcome = COMPLETE;
-        Record record = {0};
-        Py_BEGIN_ALLOW_THREADS
-        while (at < s.size && (Py_ssize_t)at < stop && rows < room) {
-            uint8_t *row = edges.obj ? (uint8_t *)edges.buf + 4 * rows * (s.width + 1) : NULL;
-            if ((outcome = scan_record(&s, at, row, &record)) != COMPLETE) break;
-            if (is_heading(&s, at, record.end)) {
-                repeats++;
-            } else if (!is_blank(&s, at, record.end, &blanks)) {
-                if (row) {
-                    uint32_t entry[4] = {(uint32_t)at, (uint32_t)record.end, (uint32_t)lines,
-                                         close_row(&s, at, &record, (size_t)fewest, row)};
-                    memcpy((uint8_t *)records.buf + 16 * rows, entry, sizeof entry);
-                }
-                rows++;
+    size_t room = edges.obj ? rows_that_fit(&edges, s.width) : SIZE_MAX;
+    if (edges.obj && room > (size_t)records.len / 16) room = (size_t)records.len / 16;
+    size_t rows = 0, at = 0, lines = 0, blanks = 0, repeats = 0;
+    Outcome outcome = COMPLETE;
+    Record record = {0};
+    Py_BEGIN_ALLOW_THREADS
+    while (at < s.size && (Py_ssize_t)at < stop && rows < room) {
+        uint8_t *row = edges.obj ? (uint8_t *)edges.buf + 4 * rows * (s.width + 1) : NULL;
+        if ((outcome = scan_record(&s, at, row, &record)) != COMPLETE) break;
+        if (record.end > at && is_among(s.headings, s.data + at, record.end - at)) {
+            repeats++;
+        } else if (!is_blank(&s, at, record.end, &blanks)) {
+            if (row) {
+                uint32_t entry[4] = {at, record.end, lines, close_row(&s, at, &record, row)};
+                memcpy((uint8_t *)records.buf + 16 * rows, entry, sizeof entry);
             }
-            at = record.next, lines += record.lines;
+            rows++;
         }
-        Py_END_ALLOW_THREADS
-        if (outcome > INCOMPLETE) lines += record.quote_line;
-        result =
-            Py_BuildValue("nnnnni", (Py_ssize_t)rows, (Py_ssize_t)at, (Py_ssize_t)lines, (Py_ssize_t)blanks,
-                          (Py_ssize_t)repeats, outcome > INCOMPLETE ? outcome - INCOMPLETE : 0);
+        at = record.next, lines += record.lines;
     }
-    RELEASE(&data, &records, &edges);
-    return result;
+    Py_END_ALLOW_THREADS
+    int problem = outcome > INCOMPLETE ? outcome - INCOMPLETE : 0;
+    if (problem) lines += record.quote_line;
+    return Py_BuildValue("nnnnni", rows, at, lines, blanks, repeats, problem);
 }
 
 /* Splits each span of the text, given as a start and an end, into cells that have no quotes. */
+static HOT bool split_spans(Scanner s, const uint8_t *spans, size_t rows, uint8_t *faults, uint8_t *edges) {
+    for (size_t row = 0; row < rows; row++, edges += 4 * (s.width + 1)) {
+        size_t start = load32(spans + 8 * row);
+        Record record = {.end = load32(spans + 8 * row + 4), .cells = 1};
+        if (start > record.end || record.end > s.size) return false;
+        for (size_t at = start; at < record.end; at = s.base + WINDOW) {
+            stops_from(&s, at, true);
+            uint64_t inside = UINT64_MAX << (at - s.base);
+            if (record.end - s.base < WINDOW) inside &= ~(UINT64_MAX << (record.end - s.base));
+            record.cells = add_edges(&s, s.base, s.delimiters & inside, edges, record.cells);
+        }
+        store32(faults + 4 * row, close_row(&s, start, &record, edges));
+    }
+    return true;
+}
+
 EXPORTED(split_spans, args) {
     Scanner s = {.quote = -1, .escape = -1};
-    Py_buffer data, spans, faults, edges;
-    Py_ssize_t width;
-    if (!PyArg_ParseTuple(args, "y*y*inw*w*", &data, &spans, &s.delimiter, &width, &faults, &edges))
+    VIEW data = {0}, spans = {0}, faults = {0}, edges = {0};
+    if (!PyArg_ParseTuple(args, "y*y*inw*w*", &data, &spans, &s.delimiter, &s.width, &faults, &edges) ||
+        !start_scanner(&s, &data))
         return NULL;
-    if (start_scanner(&s, &data, width)) {
-        size_t rows = (size_t)spans.len / 8, row = 0;
-        bool fits = rows <= rows_that_fit(&edges, s.width) && rows <= (size_t)faults.len / 4;
-        Py_BEGIN_ALLOW_THREADS
-        for (; fits && row < rows; row++) {
-            const uint8_t *span = (uint8_t *)spans.buf + 8 * row;
-            uint8_t *row_edges = (uint8_t *)edges.buf + 4 * row * (s.width + 1);
-            size_t start = load32(span);
-            Record record = {.end = load32(span + 4), .cells = 1};
-            if (start > record.end || record.end > s.size) break;
-            for (size_t at = start; at < record.end; at = s.base + WINDOW) {
-                stops_from(&s, at, true);
-                uint64_t inside = UINT64_MAX << (at - s.base);
-                if (record.end - s.base < WINDOW) inside &= ~(UINT64_MAX << (record.end - s.base));
-                record.cells = add_edges(&s, s.base, s.delimiters & inside, row_edges, record.cells);
-            }
-            store32((uint8_t *)faults.buf + 4 * row, close_row(&s, start, &record, s.width, row_edges));
-        }
-        Py_END_ALLOW_THREADS
-        if (row < rows) PyErr_SetString(PyExc_ValueError, "a span or a buffer is out of range");
-    }
-    RELEASE(&data, &spans, &faults, &edges);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    s.fewest = s.width;
+    size_t rows = (size_t)spans.len / 8;
+    bool fits = rows <= rows_that_fit(&edges, s.width) && rows <= (size_t)faults.len / 4;
+    WITHOUT_GIL(fits = fits && split_spans(s, spans.buf, rows, faults.buf, edges.buf));
+    return fits ? Py_NewRef(Py_None) : refuse("a span or a buffer is out of range");
 }

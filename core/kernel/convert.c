@@ -134,7 +134,7 @@ static HOT uint64_t fill_numbers(const Table *t, size_t first, size_t last, Mark
     return valid;
 }
 
-static size_t reserve(uint64_t *total, uint64_t size) {
+static size_t allot(uint64_t *total, uint64_t size) {
     uint64_t place = *total;
     *total += (size + 63) / 64 * 64;
     return (size_t)place;
@@ -149,10 +149,10 @@ static HOT uint64_t lay_out(const Table *table, uint32_t *sizes, Output *outputs
     }
     uint64_t total = 0, tile = t.rows < TILE ? t.rows : TILE;
     for (Output *out = outputs; out < outputs + count; out++) {
-        out->validity = reserve(&total, (t.rows + 7) / 8);
-        out->values = reserve(&total, (out->kind == AS_TEXT ? 4 : 8) * ((uint64_t)t.rows + 1));
+        out->validity = allot(&total, (t.rows + 7) / 8);
+        out->values = allot(&total, (out->kind == AS_TEXT ? 4 : 8) * ((uint64_t)t.rows + 1));
         if (out->kind == AS_TEXT) out->room = sizes[out->column] < t.size ? sizes[out->column] : t.size;
-        out->text = reserve(&total, out->kind == AS_TEXT ? out->room + OVERRUN * (tile + 1) : 0);
+        out->text = allot(&total, out->kind == AS_TEXT ? out->room + OVERRUN * (tile + 1) : 0);
     }
     return total;
 }
@@ -171,63 +171,32 @@ static void fill(const Table *t, Marks marks, bool markers, Output *outputs, siz
     }
 }
 
-static PyObject *describe(const Request *r, const Output *outputs) {
-    PyObject *list = PyList_New((Py_ssize_t)r->count);
-    for (size_t i = 0; list && i < r->count; i++) {
-        const Output *out = &outputs[i];
-        PyObject *item =
-            Py_BuildValue("nnnnni", (Py_ssize_t)out->validity, (Py_ssize_t)out->values, (Py_ssize_t)out->text,
-                          (Py_ssize_t)out->used, (Py_ssize_t)(r->table.rows - out->present), out->flags);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0) Py_CLEAR(list);
-    }
-    return list;
-}
-
-static PyObject *fill_arena(Request *r, Marks marks, bool markers, uint32_t *sizes, Output *outputs,
-                            PyObject *allocate) {
-    uint64_t total;
-    Py_BEGIN_ALLOW_THREADS
-    total = lay_out(&r->table, sizes, outputs, r->count);
-    Py_END_ALLOW_THREADS
-    PyObject *arena = PyObject_CallFunction(allocate, "K", (unsigned long long)total), *result = NULL;
-    Py_buffer view;
-    if (arena && PyObject_GetBuffer(arena, &view, PyBUF_WRITABLE) == 0) {
-        if ((uint64_t)view.len < total) {
-            PyErr_SetString(PyExc_ValueError, "the arena is too small");
-        } else {
-            Py_BEGIN_ALLOW_THREADS
-            fill(&r->table, marks, markers, outputs, r->count, view.buf);
-            Py_END_ALLOW_THREADS
-            result = Py_BuildValue("ON", arena, describe(r, outputs));
-        }
-        PyBuffer_Release(&view);
-    }
-    Py_XDECREF(arena);
-    return result;
-}
-
 EXPORTED(convert_cells, args) {
-    PyObject *fields, *allocate, *result = NULL;
-    const char *kinds;
-    Py_ssize_t kind_count;
+    SCOPED(close_request) Request r = {0};
+    VIEW kinds = {0}, view = {0};
+    PyObject *allocate;
     Marks marks;
     int markers;
-    Request r;
-    if (!PyArg_ParseTuple(args, "O!y#(ii)pO", &PyTuple_Type, &fields, &kinds, &kind_count, &marks.decimal,
-                          &marks.groups, &markers, &allocate) ||
-        !open_request(fields, &r))
+    if (!PyArg_ParseTuple(args, "O&y*(ii)pO", open_request, &r, &kinds, &marks.decimal, &marks.groups,
+                          &markers, &allocate))
         return NULL;
-    Output *outputs = calloc(r.count + 1, sizeof *outputs);
-    uint32_t *sizes = calloc(r.table.width, sizeof *sizes);
-    if (!outputs || !sizes) {
-        PyErr_NoMemory();
-    } else if ((size_t)kind_count != r.count) {
-        PyErr_SetString(PyExc_ValueError, "each column needs one kind");
-    } else {
-        for (size_t i = 0; i < r.count; i++)
-            outputs[i].column = column_of(&r, i), outputs[i].kind = (uint8_t)kinds[i];
-        result = fill_arena(&r, marks, markers, sizes, outputs, allocate);
+    if ((size_t)kinds.len != r.count) return refuse("each column needs one kind");
+    MEMORY Output *outputs = calloc(r.count + 1, sizeof *outputs);
+    MEMORY uint32_t *sizes = calloc(r.table.width, sizeof *sizes);
+    if (!outputs || !sizes) return PyErr_NoMemory();
+    for (size_t i = 0; i < r.count; i++) {
+        outputs[i] = (Output){.column = column_of(&r, i), .kind = span_of(&kinds).at[i]};
     }
-    free(outputs), free(sizes), close_request(&r);
-    return result;
+    unsigned long long total;
+    WITHOUT_GIL(total = lay_out(&r.table, sizes, outputs, r.count));
+    REFERENCE *arena = PyObject_CallFunction(allocate, "K", total), *places = arena ? PyList_New(0) : NULL;
+    if (!places || PyObject_GetBuffer(arena, &view, PyBUF_WRITABLE) < 0) return NULL;
+    if ((uint64_t)view.len < total) return refuse("the arena is too small");
+    WITHOUT_GIL(fill(&r.table, marks, markers, outputs, r.count, view.buf));
+    for (const Output *out = outputs; out < outputs + r.count; out++) {
+        if (!add_to(places, Py_BuildValue("nnnnni", out->validity, out->values, out->text, out->used,
+                                          r.table.rows - out->present, out->flags)))
+            return NULL;
+    }
+    return PyTuple_Pack(2, arena, places);
 }

@@ -1,4 +1,4 @@
-/* CRC-32C: the processor's instruction on x86-64 and ARM64, and tables elsewhere. */
+/* CRC-32C: the processor's instruction on x86-64 and ARM64, and a table elsewhere. */
 #include "kernel.h"
 
 #if defined(__x86_64__)
@@ -24,17 +24,12 @@ static bool has_hardware(void) { return getauxval(AT_HWCAP) & HWCAP_CRC32; }
 
 enum { BLOCK = 64 };
 
-static uint32_t tables[8][256];
+static uint32_t table[256];
 static uint32_t past_a_block[4][256]; /* What a block of zeros makes of each byte of a CRC. */
 
 static uint32_t portable(const uint8_t *data, size_t size) {
     uint32_t crc = ~0u;
-    for (; size >= 8; data += 8, size -= 8) {
-        uint64_t word = load64(data) ^ crc;
-        crc = 0;
-        for (int i = 0; i < 8; i++) crc ^= tables[7 - i][word >> 8 * i & 0xff];
-    }
-    while (size--) crc = tables[0][(crc ^ *data++) & 0xff] ^ crc >> 8;
+    while (size--) crc = table[(crc ^ *data++) & 0xff] ^ crc >> 8;
     return ~crc;
 }
 
@@ -60,16 +55,11 @@ void crc32c_init(void) {
     for (uint32_t byte = 0; byte < 256; byte++) {
         uint32_t crc = byte;
         for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0x82f63b78 : 0);
-        tables[0][byte] = crc;
-    }
-    for (int i = 1; i < 8; i++) {
-        for (int byte = 0; byte < 256; byte++) {
-            tables[i][byte] = tables[0][tables[i - 1][byte] & 0xff] ^ tables[i - 1][byte] >> 8;
-        }
+        table[byte] = crc;
     }
     for (uint32_t i = 0; i < 4 * 256; i++) {
         uint32_t crc = i % 256 << i / 256 * 8;
-        for (int zeros = 0; zeros < BLOCK; zeros++) crc = tables[0][crc & 0xff] ^ crc >> 8;
+        for (int zeros = 0; zeros < BLOCK; zeros++) crc = table[crc & 0xff] ^ crc >> 8;
         past_a_block[i / 256][i % 256] = crc;
     }
 #ifdef HARDWARE_TARGET
@@ -83,10 +73,8 @@ uint32_t masked_crc32c(const uint8_t *data, size_t size) {
 }
 
 EXPORTED(crc32c, args) {
-    Py_buffer data;
-    int use_tables = 0;
-    if (!PyArg_ParseTuple(args, "y*|p", &data, &use_tables)) return NULL;
-    uint32_t crc = (use_tables ? portable : fastest)(data.buf, (size_t)data.len);
-    PyBuffer_Release(&data);
-    return PyLong_FromUnsignedLong(crc);
+    VIEW data = {0};
+    int use_table = 0;
+    if (!PyArg_ParseTuple(args, "y*|p", &data, &use_table)) return NULL;
+    return PyLong_FromUnsignedLong((use_table ? portable : fastest)(data.buf, (size_t)data.len));
 }

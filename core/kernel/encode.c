@@ -16,8 +16,9 @@ typedef struct {
 /* Short values are first copied column by column, where the branches repeat, into a draft of each row of a
  * tile: its states, and then those values. The entries are then written row by row. */
 typedef struct {
-    const Column *columns;
-    const Head *heads;
+    Column *columns;
+    Head *heads;
+    Py_buffer *views; /* BUFFERS of them for each column. */
     size_t count;
     uint32_t signature; /* Of the columns; 0 where no record is to be compact. */
     size_t reserve;     /* Enough for a short entry of every column. Each draft has as many bytes. */
@@ -226,29 +227,23 @@ static bool holds(const Py_buffer *buffer, size_t first, size_t count, size_t wi
     return first + count <= (size_t)buffer->len / width;
 }
 
-static void choose_route(Column *column) {
-    size_t key_size = column->key_size;
-    column->route = GENERAL;
-    if (column->list_offsets || key_size > SHORT_KEY) return;
-    if (column->kind == BYTES_LIST) column->route = column->indices ? SHORT_LOOKUP : SHORT_BYTES;
-    else column->route = column->kind == INT64_LIST ? SHORT_INT64 : SHORT_FLOAT;
+static Route route_of(const Column *column) {
+    if (column->list_offsets || column->key_size > SHORT_KEY) return GENERAL;
+    if (column->kind == BYTES_LIST) return column->indices ? SHORT_LOOKUP : SHORT_BYTES;
+    return column->kind == INT64_LIST ? SHORT_INT64 : SHORT_FLOAT;
 }
 
 /* Reads one column's description, and checks that its buffers cover `rows` rows. */
 static bool read_column(PyObject *description, size_t rows, Column *column, Py_buffer *views) {
-    Py_ssize_t first_row, first_item, item_count;
-    if (!PyArg_ParseTuple(description, "y*inz*z*iz*nnz*iz*", &views[KEY], &column->kind, &first_row,
-                          &views[VALIDITY], &views[LIST_OFFSETS], &column->list_width, &views[INDICES],
-                          &first_item, &item_count, &views[VALUE_OFFSETS], &column->value_width,
-                          &views[VALUES])) {
-        memset(views, 0, BUFFERS * sizeof *views); /* The failed parse has released them. */
+    size_t row, item, items;
+    if (!PyArg_ParseTuple(description, "y*inz*z*iz*nnz*iz*", &views[KEY], &column->kind, &row,
+                          &views[VALIDITY], &views[LIST_OFFSETS], &column->list_width, &views[INDICES], &item,
+                          &items, &views[VALUE_OFFSETS], &column->value_width, &views[VALUES]))
         return false;
-    }
-    size_t row = (size_t)first_row, item = (size_t)first_item, items = (size_t)item_count;
     size_t list_width = (size_t)column->list_width, width = (size_t)column->value_width;
     bool is_list = views[LIST_OFFSETS].buf, is_lookup = views[INDICES].buf;
     bool is_bytes = column->kind == BYTES_LIST;
-    bool fits = first_row >= 0 && first_item >= 0 && item_count >= 0 && (width == 4 || width == 8) &&
+    bool fits = (row | item | items) <= PY_SSIZE_T_MAX && (width == 4 || width == 8) &&
                 (is_bytes || width == (column->kind == INT64_LIST ? 8u : 4u)) &&
                 (is_bytes || column->kind == INT64_LIST || column->kind == FLOAT_LIST) &&
                 (!views[VALIDITY].buf || (row + rows + 7) / 8 <= (size_t)views[VALIDITY].len) &&
@@ -257,10 +252,7 @@ static bool read_column(PyObject *description, size_t rows, Column *column, Py_b
                 (!is_lookup || (is_bytes && holds(&views[INDICES], row, rows, 4))) &&
                 (is_list || is_lookup || rows <= items) &&
                 (!items || holds(&views[is_bytes ? VALUE_OFFSETS : VALUES], item, items + is_bytes, width));
-    if (!fits) {
-        PyErr_SetString(PyExc_ValueError, "a column's buffers do not fit its description");
-        return false;
-    }
+    if (!fits) return refuse("a column's buffers do not fit its description");
     column->key = views[KEY].buf;
     column->key_size = (size_t)views[KEY].len;
     column->first_row = row;
@@ -272,46 +264,38 @@ static bool read_column(PyObject *description, size_t rows, Column *column, Py_b
     if (is_lookup) column->indices = (uint8_t *)views[INDICES].buf + row * 4;
     if (items && is_bytes) column->value_offsets = (uint8_t *)views[VALUE_OFFSETS].buf + item * width;
     if (items && !is_bytes) column->values += item * width;
-    choose_route(column);
+    column->route = route_of(column);
     return true;
 }
 
+static void free_batch(Batch *batch) {
+    for (size_t i = 0; batch->views && i < batch->count * BUFFERS; i++) PyBuffer_Release(&batch->views[i]);
+    free(batch->columns), free(batch->heads), free(batch->views), free(batch->drafts);
+}
+
 EXPORTED(encode, args) {
-    PyObject *descriptions, *result = NULL;
+    SCOPED(free_batch) Batch batch = {0};
+    VIEW out = {0}, ends = {0};
+    PyObject *given;
     Py_ssize_t start;
-    Py_buffer out, ends;
-    uint32_t signature = 0;
-    if (!PyArg_ParseTuple(args, "O!nw*w*|I", &PyList_Type, &descriptions, &start, &out, &ends, &signature)) {
+    if (!PyArg_ParseTuple(args, "O!nw*w*|I", &PyList_Type, &given, &start, &out, &ends, &batch.signature))
         return NULL;
+    if (start < 0) return refuse("the first row is negative");
+    size_t count = (size_t)PyList_Size(given), row = (size_t)start, stop = row + (size_t)ends.len / 8;
+    batch.count = count, batch.reserve = (count + 2) * SHORT_ENTRY;
+    batch.columns = calloc(count + 1, sizeof(Column)), batch.heads = calloc(count + 1, sizeof(Head));
+    batch.views = calloc(count * BUFFERS + 1, sizeof(Py_buffer));
+    batch.drafts = malloc((TILE + 1) * batch.reserve);
+    if (!batch.columns || !batch.heads || !batch.views || !batch.drafts) return PyErr_NoMemory();
+    batch.compact = batch.drafts + TILE * batch.reserve;
+    for (size_t i = 0; i < count; i++) {
+        Column *column = &batch.columns[i];
+        PyObject *description = PyList_GetItem(given, (Py_ssize_t)i);
+        if (!description || !read_column(description, stop, column, &batch.views[i * BUFFERS])) return NULL;
+        make_head(&batch.heads[i], column->key, column->key_size, column->kind);
     }
-    size_t count = (size_t)PyList_Size(descriptions), row = (size_t)start, stop = row + (size_t)ends.len / 8;
-    Column *columns = calloc(count + 1, sizeof *columns);
-    Py_buffer *views = calloc(count * BUFFERS + 1, sizeof *views);
-    size_t reserve = (count + 2) * SHORT_ENTRY;
-    Head *heads = calloc(count + 1, sizeof *heads);
-    uint8_t *drafts = malloc((TILE + 1) * reserve);
-    bool ready = columns && views && heads && drafts && start >= 0;
-    if (start < 0) PyErr_SetString(PyExc_ValueError, "the first row is negative");
-    else if (!ready) PyErr_NoMemory();
-    for (size_t i = 0; ready && i < count; i++) {
-        PyObject *description = PyList_GetItem(descriptions, (Py_ssize_t)i);
-        ready = description && read_column(description, stop, &columns[i], &views[i * BUFFERS]);
-        if (ready) make_head(&heads[i], columns[i].key, columns[i].key_size, columns[i].kind);
-    }
-    if (ready) {
-        Batch batch = {columns, heads, count, signature, reserve, drafts, drafts + TILE * reserve};
-        Outcome outcome;
-        Py_BEGIN_ALLOW_THREADS
-        outcome = put_records(&batch, &row, stop, out.buf, (size_t)out.len, ends.buf);
-        Py_END_ALLOW_THREADS
-        if (outcome == BAD_OFFSETS) PyErr_SetString(PyExc_ValueError, "an offset points outside its buffer");
-        else result = PyLong_FromSize_t(row - (size_t)start);
-    }
-    for (size_t i = 0; views && i < count * BUFFERS; i++) PyBuffer_Release(&views[i]);
-    free(drafts);
-    free(heads);
-    free(views);
-    free(columns);
-    RELEASE(&out, &ends);
-    return result;
+    Outcome outcome;
+    WITHOUT_GIL(outcome = put_records(&batch, &row, stop, out.buf, (size_t)out.len, ends.buf));
+    if (outcome == BAD_OFFSETS) return refuse("an offset points outside its buffer");
+    return PyLong_FromSize_t(row - (size_t)start);
 }

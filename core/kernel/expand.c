@@ -52,97 +52,83 @@ static bool put_padded_record(const Columns *columns, Span compact, uint8_t *out
     return done;
 }
 
+/* Records that lie anywhere in one buffer, with an int64 for the start and the size of each. */
+typedef struct {
+    Span data;
+    const uint8_t *starts, *sizes;
+    size_t count;
+} Scattered;
+
+static Scattered scattered(const Py_buffer *data, const Py_buffer *starts, const Py_buffer *sizes) {
+    return (Scattered){span_of(data), starts->buf, sizes->buf, (size_t)starts->len / 8};
+}
+
+/* False if it lies outside the buffer. Also asks for the record that will be wanted AHEAD steps later. */
+static inline bool record_at(Scattered all, size_t i, Span *record) {
+    size_t next = i + AHEAD < all.count ? 8 * (i + AHEAD) : 8 * i, start = load64(all.starts + 8 * i);
+    prefetch_lines(all.data.at, load64(all.starts + next), load64(all.sizes + next) + CACHE_LINE);
+    return take_part(all.data, start, start + load64(all.sizes + 8 * i), record);
+}
+
 /* Goes on until `out` is full, and notes where each record ends. Gives their count, or -1. */
-static Py_ssize_t expand(const Columns *columns, const Py_buffer *source, const uint8_t *starts,
-                         const uint8_t *sizes, size_t count, const Py_buffer *out, uint8_t *ends) {
-    const uint8_t *data = source->buf;
-    uint64_t available = (uint64_t)source->len, used = 0;
+static Py_ssize_t expand(const Columns *columns, Scattered all, const Py_buffer *out, uint8_t *ends) {
     size_t i = 0;
-    for (; i < count; i++) {
-        uint64_t start = load64(starts + 8 * i), size = load64(sizes + 8 * i);
-        if (start > available || size > available - start || size < COMPACT_HEADER) return -1;
-        if (i + AHEAD < count) prefetch_record(data, starts, sizes, i + AHEAD);
-        Span record = {data + start, data + start + size};
+    for (uint64_t used = 0; i < all.count; i++) {
+        Span record;
+        if (!record_at(all, i, &record) || span_size(record) < COMPACT_HEADER) return -1;
         uint64_t framed = (uint64_t)load32(record.at) + FRAME_HEADER + FRAME_FOOTER;
         if (used + framed + REACH > (uint64_t)out->len) break;
         uint8_t *to = (uint8_t *)out->buf + used;
         if (load32(record.at + 4)) {
-            bool has_room = available - start - size >= REACH;
+            bool has_room = all.data.end - record.end >= REACH;
             if (!(has_room ? put_record : put_padded_record)(columns, record, to)) return -1;
         } else {
-            if (size != framed) return -1;
-            memcpy(to, record.at, (size_t)size);
+            if (span_size(record) != framed) return -1;
+            memcpy(to, record.at, framed);
         }
         store64(ends + 8 * i, used += framed);
     }
     return (Py_ssize_t)i;
 }
 
-static bool read_heads(PyObject *keys, Head *heads, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const char *key;
-        Py_ssize_t size;
-        int kind;
-        PyObject *pair = PyList_GetItem(keys, (Py_ssize_t)i);
-        if (!pair || !PyArg_ParseTuple(pair, "y#i", &key, &size, &kind)) return false;
-        make_head(&heads[i], (const uint8_t *)key, (size_t)size, kind);
-    }
-    return true;
-}
-
 EXPORTED(expand, args) {
     PyObject *keys;
-    Columns columns;
-    Py_buffer source, starts, sizes, out, ends;
-    if (!PyArg_ParseTuple(args, "O!Iy*y*y*w*w*", &PyList_Type, &keys, &columns.signature, &source, &starts,
-                          &sizes, &out, &ends)) {
+    uint32_t signature;
+    VIEW data = {0}, starts = {0}, sizes = {0}, out = {0}, ends = {0};
+    if (!PyArg_ParseTuple(args, "O!Iy*y*y*w*w*", &PyList_Type, &keys, &signature, &data, &starts, &sizes,
+                          &out, &ends))
         return NULL;
+    Py_ssize_t count = PyList_Size(keys), done = -1;
+    MEMORY Head *heads = calloc(count + 1, sizeof *heads);
+    if (!heads) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0, size; i < count; i++) {
+        const uint8_t *key;
+        int kind;
+        PyObject *pair = PyList_GetItem(keys, i);
+        if (!pair || !PyArg_ParseTuple(pair, "y#i", &key, &size, &kind)) return NULL;
+        make_head(&heads[i], key, size, kind);
     }
-    columns.count = (size_t)PyList_Size(keys);
-    Head *heads = calloc(columns.count + 1, sizeof *heads);
-    columns.heads = heads;
-    Py_ssize_t done = -1;
-    if (!heads) {
-        PyErr_NoMemory();
-    } else if (read_heads(keys, heads, columns.count)) {
-        Py_BEGIN_ALLOW_THREADS
-        if (starts.len == sizes.len && starts.len <= ends.len) {
-            done = expand(&columns, &source, starts.buf, sizes.buf, (size_t)starts.len / 8, &out, ends.buf);
-        }
-        Py_END_ALLOW_THREADS
-        if (done < 0) PyErr_SetString(PyExc_ValueError, "a record does not fit its buffer or its columns");
+    Columns columns = {heads, count, signature};
+    if (starts.len == sizes.len && starts.len <= ends.len) {
+        WITHOUT_GIL(done = expand(&columns, scattered(&data, &starts, &sizes), &out, ends.buf));
     }
-    free(heads);
-    RELEASE(&source, &starts, &sizes, &out, &ends);
-    return done < 0 ? NULL : PyLong_FromSsize_t(done);
+    return done < 0 ? refuse("a record does not fit its buffer or its columns") : PyLong_FromSsize_t(done);
 }
 
-static bool gather(const Py_buffer *source, const uint8_t *starts, const uint8_t *sizes, size_t count,
-                   const Py_buffer *out) {
-    const uint8_t *data = source->buf;
-    uint64_t available = (uint64_t)source->len, room = (uint64_t)out->len;
-    for (size_t i = 0; i < count; i++) {
-        uint64_t start = load64(starts + 8 * i), size = load64(sizes + 8 * i);
-        if (start > available || size > available - start || size > room) return false;
-        room -= size;
-    }
-    uint8_t *to = out->buf;
-    for (size_t i = 0; i < count; i++) {
-        size_t size = (size_t)load64(sizes + 8 * i);
-        if (i + AHEAD < count) prefetch_record(data, starts, sizes, i + AHEAD);
-        memcpy(to, data + load64(starts + 8 * i), size);
-        to += size;
+static bool gather(Scattered all, uint8_t *out, size_t room) {
+    for (size_t i = 0, used = 0; i < all.count; i++) {
+        Span record;
+        if (!record_at(all, i, &record) || span_size(record) > room - used) return false;
+        memcpy(out + used, record.at, span_size(record));
+        used += span_size(record);
     }
     return true;
 }
 
 EXPORTED(gather, args) {
-    Py_buffer source, starts, sizes, out;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", &source, &starts, &sizes, &out)) return NULL;
-    bool done;
-    Py_BEGIN_ALLOW_THREADS
-    done = starts.len == sizes.len && gather(&source, starts.buf, sizes.buf, (size_t)starts.len / 8, &out);
-    Py_END_ALLOW_THREADS
-    RELEASE(&source, &starts, &sizes, &out);
-    return none_if(done, "a record lies outside its buffer");
+    VIEW data = {0}, starts = {0}, sizes = {0}, out = {0};
+    if (!PyArg_ParseTuple(args, "y*y*y*w*", &data, &starts, &sizes, &out)) return NULL;
+    bool fits = starts.len == sizes.len;
+    WITHOUT_GIL(fits = fits && gather(scattered(&data, &starts, &sizes), out.buf, (size_t)out.len));
+    return fits ? Py_NewRef(Py_None) : refuse("a record lies outside its buffer");
 }

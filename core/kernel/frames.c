@@ -16,11 +16,10 @@ static inline bool is_damaged(Span payload) {
     return masked_crc32c(payload.at, span_size(payload)) != load32(payload.end);
 }
 
-static bool walk_frames(const uint8_t *data, size_t size, bool check_payloads, Buffer *offsets,
-                        Buffer *damaged) {
-    Span in = {data, data + size}, payload;
+static bool walk_frames(Span data, bool check_payloads, Buffer *offsets, Buffer *damaged) {
+    Span in = data, payload;
     for (uint64_t number = 0;; number++) {
-        uint64_t offset = (uint64_t)(in.at - data);
+        uint64_t offset = (uint64_t)(in.at - data.at);
         if (!append(offsets, &offset, 8)) return false;
         if (!take_frame(&in, &payload)) return true;
         if (check_payloads && is_damaged(payload) && !append(damaged, &number, 8)) return false;
@@ -28,30 +27,19 @@ static bool walk_frames(const uint8_t *data, size_t size, bool check_payloads, B
 }
 
 EXPORTED(only_payload, args) {
-    const uint8_t *data;
-    Py_ssize_t size;
+    VIEW data = {0};
     int check;
-    if (!PyArg_ParseTuple(args, "y#p", &data, &size, &check)) return NULL;
-    Span in = {data, data + size}, payload;
+    if (!PyArg_ParseTuple(args, "y*p", &data, &check)) return NULL;
+    Span in = span_of(&data), payload;
     if (!take_frame(&in, &payload) || in.at != in.end || (check && is_damaged(payload))) Py_RETURN_NONE;
     return text_or_bytes(payload, false);
 }
 
 EXPORTED(find_frames, args) {
-    const uint8_t *data;
-    Py_ssize_t size;
-    int check_payloads;
-    if (!PyArg_ParseTuple(args, "y#p", &data, &size, &check_payloads)) return NULL;
-    Buffer offsets = {0}, damaged = {0};
-    bool done;
-    Py_BEGIN_ALLOW_THREADS
-    done = walk_frames(data, (size_t)size, check_payloads, &offsets, &damaged);
-    Py_END_ALLOW_THREADS
-    PyObject *result = done
-                           ? Py_BuildValue("y#y#", offsets.data, (Py_ssize_t)offsets.size,
-                                           damaged.size ? (char *)damaged.data : "", (Py_ssize_t)damaged.size)
-                           : PyErr_NoMemory();
-    free(offsets.data);
-    free(damaged.data);
-    return result;
+    VIEW data = {0};
+    int check_payloads, done;
+    if (!PyArg_ParseTuple(args, "y*p", &data, &check_payloads)) return NULL;
+    SCOPED(free_buffer) Buffer offsets = {0}, damaged = {0};
+    WITHOUT_GIL(done = walk_frames(span_of(&data), check_payloads, &offsets, &damaged));
+    return done ? Py_BuildValue("NN", as_bytes(&offsets), as_bytes(&damaged)) : PyErr_NoMemory();
 }

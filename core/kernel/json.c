@@ -3,6 +3,7 @@
  * Each path of keys is a node, with one slot for each row, or for each item of the nearest list around
  * it. A node has a track for each sort of value that it was seen with, which is null in the other slots.
  */
+#include "names.h"
 #include "numbers.h"
 
 enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl/parse.py. */
@@ -15,40 +16,24 @@ typedef struct {
 } Track;
 
 typedef struct Node {
+    Name name; /* Its key, in the scope of its parent. */
     Track *tracks[SORTS];
     struct Node *first, *follower; /* Guesses: the key that starts its objects, and the one after its own. */
-    struct Node *items, *parent, *same_hash;
-    struct Node *owner;   /* The root or the items that count its slots, which may be itself. */
-    size_t slots, width;  /* Of an owner: its slots, and the tracks that have as many. */
-    size_t filled;        /* One more than the last slot that it was given. */
-    Py_ssize_t index;
+    struct Node *items;
+    struct Node *owner;  /* The root or the items that count its slots. Those are their own owners. */
+    size_t slots, width; /* Of an owner: its slots, and the tracks that have as many. */
+    size_t filled;       /* One more than the last slot that it was given. */
     int sorts;
-    bool has_objects, is_items, is_plain; /* A plain key is written with no escape. */
-    size_t key_size;
-    uint8_t key[];
+    bool has_objects, is_plain; /* A plain key is written with no escape. */
 } Node;
 
 typedef struct {
     const uint8_t *at, *end; /* Within one line. */
-    Buffer nodes, key, starts, lines;
-    Node **table;
-    size_t count, mask, cells, most_cells;
+    Names nodes;
+    Buffer key, starts, lines;
+    size_t cells, most_cells;
     int most_depth;
 } Scanner;
-
-static inline Node *node_at(const Scanner *s, size_t index) { return ((Node **)s->nodes.data)[index]; }
-
-static inline bool reserve(Buffer *buffer, size_t more) {
-    return more < buffer->capacity - buffer->size || grow(buffer, more);
-}
-
-static inline bool pad(Buffer *buffer, size_t size) {
-    if (size <= buffer->size) return true;
-    if (!reserve(buffer, size - buffer->size)) return false;
-    memset(buffer->data + buffer->size, 0, size - buffer->size);
-    buffer->size = size;
-    return true;
-}
 
 static inline bool set_bit(Buffer *bits, size_t index, bool value) {
     if (index / 8 >= bits->size && !pad(bits, index / 8 + 64)) return false;
@@ -63,46 +48,14 @@ static bool add_width(Scanner *s, Node *owner) {
     return (s->cells += owner->slots) <= OVERRUN * s->most_cells;
 }
 
-static Node *add_node(Scanner *s, Node *parent, const uint8_t *key, size_t size) {
-    Node *node = s->count < MOST_NODES ? calloc(1, sizeof(Node) + size) : NULL;
-    if (!node || !append(&s->nodes, &node, sizeof node)) return free(node), NULL;
-    node->index = (Py_ssize_t)s->count++, node->parent = parent, node->key_size = size;
-    node->owner = key ? parent->owner : node, node->is_items = !key, node->is_plain = true;
-    for (size_t i = 0; i < size; i++) {
-        node->key[i] = key[i];
-        node->is_plain &= key[i] >= 0x20 && key[i] != '"' && key[i] != '\\';
-    }
+/* The root, and the items of a list, have no key. They go by a name that is not UTF-8, and so is no key. */
+static Node *add_node(Scanner *s, Node *parent, const Span *key) {
+    Span name = key ? *key : span_at("\xFF", 1);
+    Node *node = s->nodes.count < MOST_NODES ? add_name(&s->nodes, parent, name, sizeof *node) : NULL;
+    if (!node) return NULL;
+    node->owner = key ? parent->owner : node, node->is_plain = true;
+    for (; name.at < name.end; name.at++) node->is_plain &= *name.at >= 0x20 && !strchr("\"\\", *name.at);
     return !parent || add_width(s, node->owner) ? node : NULL;
-}
-
-/* The parent's address seeds it, so that no file can be written to fill one bucket. */
-static Node **bucket_of(const Scanner *s, const Node *parent, const uint8_t *key, size_t size) {
-    uint64_t hash = (uint64_t)(uintptr_t)parent * SPREAD;
-    for (size_t i = 0; i < size; i++) hash = ((hash ^ key[i]) * SPREAD), hash ^= hash >> 32;
-    return &s->table[hash & s->mask];
-}
-
-static bool grow_table(Scanner *s) {
-    free(s->table);
-    s->mask = s->mask << 2 | 255;
-    if (!(s->table = calloc(s->mask + 1, sizeof *s->table))) return false;
-    for (size_t i = 0; i < s->count; i++) {
-        Node *node = node_at(s, i);
-        if (node->is_items) continue;
-        Node **bucket = bucket_of(s, node->parent, node->key, node->key_size);
-        node->same_hash = *bucket, *bucket = node;
-    }
-    return true;
-}
-
-static Node *child_named(Scanner *s, Node *parent, const uint8_t *key, size_t size) {
-    if (s->count >= s->mask && !grow_table(s)) return NULL;
-    Node **bucket = bucket_of(s, parent, key, size), *node = *bucket;
-    while (node && (node->parent != parent || node->key_size != size || memcmp(node->key, key, size))) {
-        node = node->same_hash;
-    }
-    if (!node && (node = add_node(s, parent, key, size))) node->same_hash = *bucket, *bucket = node;
-    return node;
 }
 
 static inline bool add_slot(Scanner *s, Node *owner) {
@@ -289,7 +242,7 @@ static inline bool take_value(Scanner *s, Node *node, int depth) {
 
 static bool take_list(Scanner *s, Node *node, int depth) {
     Track *track = depth > s->most_depth ? NULL : start_value(s, node, LIST);
-    if (!track || (!node->items && !(node->items = add_node(s, node, NULL, 0)))) return false;
+    if (!track || (!node->items && !(node->items = add_node(s, node, NULL)))) return false;
     s->at++;
     if (!take(s, ']')) {
         do {
@@ -300,12 +253,18 @@ static bool take_list(Scanner *s, Node *node, int depth) {
     return put_end(track, node->items->slots);
 }
 
-static inline bool take_key_of(Scanner *s, const Node *guess) {
-    if (!guess || !guess->is_plain || (size_t)(s->end - s->at) <= guess->key_size) return false;
-    for (size_t i = 0; i < guess->key_size; i++) {
-        if (s->at[i] != guess->key[i]) return false;
+/* From after the opening quote. Most objects have the keys of the one before, so a guess spares the hash. */
+static inline Node *take_key(Scanner *s, Node *parent, Node *guess) {
+    size_t size = guess && guess->is_plain ? span_size(guess->name.text) : SIZE_MAX, same = 0;
+    if (size < (size_t)(s->end - s->at) && s->at[size] == '"') {
+        while (same < size && s->at[same] == guess->name.text.at[same]) same++;
+        if (same == size) return s->at += size + 1, guess;
     }
-    return s->at[guess->key_size] == '"' && (s->at += guess->key_size + 1);
+    s->key.size = 0;
+    if (!take_string(s, &s->key)) return NULL;
+    Span key = span_at(s->key.data, s->key.size);
+    Node *known = find_name(&s->nodes, parent, key, key.end);
+    return known ? known : add_node(s, parent, &key);
 }
 
 static bool take_object(Scanner *s, Node *node, int depth) {
@@ -314,14 +273,8 @@ static bool take_object(Scanner *s, Node *node, int depth) {
     if (take(s, '}')) return true;
     Node **guess = &node->first;
     do {
-        if (!take(s, '"')) return false;
-        if (!take_key_of(s, *guess)) {
-            s->key.size = 0;
-            if (!take_string(s, &s->key) || !(*guess = child_named(s, node, s->key.data, s->key.size))) {
-                return false;
-            }
-        }
-        Node *child = *guess;
+        Node *child = *guess = take(s, '"') ? take_key(s, node, *guess) : NULL;
+        if (!child) return false;
         if (child->filled == child->owner->slots) return false; /* The same key twice. */
         child->filled = child->owner->slots;
         if (!take(s, ':') || !take_value(s, child, depth + 1)) return false;
@@ -332,7 +285,7 @@ static bool take_object(Scanner *s, Node *node, int depth) {
 
 /* Reads on from `*done`, counting `*lines`. False leaves both at a line that it cannot vouch for. */
 static bool take_lines(Scanner *s, Span data, size_t *done, int64_t *lines) {
-    Node *root = add_node(s, NULL, NULL, 0);
+    Node *root = add_node(s, NULL, NULL);
     if (!root) return false;
     for (; *done < span_size(data) && s->cells < s->most_cells; ++*lines) {
         s->at = data.at + *done;
@@ -351,72 +304,52 @@ static bool take_lines(Scanner *s, Span data, size_t *done, int64_t *lines) {
 
 /* ---- To Python ---- */
 
-static inline const char *bytes_of(const Buffer *buffer) { return buffer->data ? (char *)buffer->data : ""; }
+static void free_tracks(Node *node) {
+    for (Track **track = node->tracks; track < node->tracks + SORTS; *track++ = NULL) {
+        if (*track) free((*track)->valid.data), free((*track)->values.data), free((*track)->text.data);
+        free(*track);
+    }
+}
 
-static void free_track(Track **track) {
-    if (*track) free((*track)->valid.data), free((*track)->values.data), free((*track)->text.data);
-    free(*track);
-    *track = NULL;
+static void free_scanner(Scanner *s) {
+    for (size_t i = 0; i < s->nodes.count; i++) free_tracks(name_at(&s->nodes, i));
+    free_names(&s->nodes), free(s->key.data), free(s->starts.data), free(s->lines.data);
 }
 
 static PyObject *describe_track(Track *track, int sort, size_t slots) {
     size_t bits = (slots + 7) / 8;
     if (!fill_to(track, sort, slots) || !pad(&track->valid, bits)) return PyErr_NoMemory();
     if (sort == FLAG && !pad(&track->values, bits)) return PyErr_NoMemory();
-    return Py_BuildValue("iny#y#y#", sort, (Py_ssize_t)(slots - track->count), bytes_of(&track->valid),
-                         (Py_ssize_t)bits, bytes_of(&track->values), (Py_ssize_t)track->values.size,
-                         bytes_of(&track->text), (Py_ssize_t)track->text.size);
-}
-
-static bool add_to(PyObject *list, PyObject *item) {
-    bool added = item && PyList_Append(list, item) == 0;
-    Py_XDECREF(item);
-    return added;
+    return Py_BuildValue("inNNN", sort, slots - track->count, as_bytes(&track->valid),
+                         as_bytes(&track->values), as_bytes(&track->text));
 }
 
 static PyObject *describe_node(Node *node) {
-    PyObject *tracks = PyList_New(0);
-    for (int sort = 0; tracks && sort < SORTS; sort++) {
+    REFERENCE *tracks = PyList_New(0);
+    for (int sort = 0; sort < SORTS; sort++) {
         Track *track = node->tracks[sort];
-        if (track && !add_to(tracks, describe_track(track, sort, node->owner->slots))) Py_CLEAR(tracks);
-        free_track(&node->tracks[sort]);
+        if (track && !add_to(tracks, describe_track(track, sort, node->owner->slots))) return NULL;
     }
-    if (!tracks) return NULL;
-    return Py_BuildValue("nz#nON", node->parent ? node->parent->index : (Py_ssize_t)NONE,
-                         node->is_items ? NULL : (char *)node->key, (Py_ssize_t)node->key_size,
-                         (Py_ssize_t)node->owner->slots, node->has_objects ? Py_True : Py_False, tracks);
+    free_tracks(node); /* At once, so that no more than one node is in memory twice. */
+    const Name *parent = node->name.scope;
+    return Py_BuildValue("nz#nNO", parent ? parent->number : (size_t)NONE,
+                         node->owner == node ? NULL : node->name.text.at, span_size(node->name.text),
+                         node->owner->slots, PyBool_FromLong(node->has_objects), tracks);
 }
 
 EXPORTED(scan_json, args) {
-    Py_buffer data;
-    Py_ssize_t most_cells;
-    Scanner s = {0};
-    if (!PyArg_ParseTuple(args, "y*in", &data, &s.most_depth, &most_cells)) return NULL;
-    if (data.len > INT32_MAX || s.most_depth > 256 || most_cells < 1 || most_cells > 1 << 28) {
-        PyBuffer_Release(&data);
-        return PyErr_Format(PyExc_ValueError, "the data, the depth or the count of cells is out of range");
-    }
-    s.most_cells = (size_t)most_cells;
+    VIEW data = {0};
+    SCOPED(free_scanner) Scanner s = {0};
+    if (!PyArg_ParseTuple(args, "y*in", &data, &s.most_depth, &s.most_cells)) return NULL;
+    if (data.len > INT32_MAX || s.most_depth > 256 || s.most_cells < 1 || s.most_cells > 1 << 28)
+        return refuse("the data, the depth or the count of cells is out of range");
     size_t done = 0;
     int64_t lines = 0;
     bool is_usual;
-    Py_BEGIN_ALLOW_THREADS
-    is_usual = take_lines(&s, (Span){data.buf, (const uint8_t *)data.buf + data.len}, &done, &lines);
-    Py_END_ALLOW_THREADS
-    PyObject *nodes = PyList_New(0), *result = NULL;
-    for (size_t i = 0; is_usual && nodes && i < s.count; i++) {
-        if (!add_to(nodes, describe_node(node_at(&s, i)))) Py_CLEAR(nodes);
+    WITHOUT_GIL(is_usual = take_lines(&s, span_of(&data), &done, &lines));
+    REFERENCE *nodes = PyList_New(0);
+    for (size_t i = 0; is_usual && i < s.nodes.count; i++) {
+        if (!add_to(nodes, describe_node(name_at(&s.nodes, i)))) return NULL;
     }
-    if (nodes) {
-        result = Py_BuildValue("nLy#y#N", (Py_ssize_t)done, (long long)lines, bytes_of(&s.starts),
-                               (Py_ssize_t)s.starts.size, bytes_of(&s.lines), (Py_ssize_t)s.lines.size,
-                               nodes);
-    }
-    for (size_t i = 0; i < s.count; i++) {
-        for (int sort = 0; sort < SORTS; sort++) free_track(&node_at(&s, i)->tracks[sort]);
-        free(node_at(&s, i));
-    }
-    free(s.nodes.data), free(s.key.data), free(s.starts.data), free(s.lines.data), free(s.table);
-    PyBuffer_Release(&data);
-    return result;
+    return Py_BuildValue("nLNNO", done, (long long)lines, as_bytes(&s.starts), as_bytes(&s.lines), nodes);
 }

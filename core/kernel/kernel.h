@@ -31,16 +31,32 @@ enum { FRAME_HEADER = 12, FRAME_FOOTER = 4 };
 /* A function of the module. module.c lists them all, and _kernel.pyi says what each does. */
 #define EXPORTED(name, argument) PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *argument)
 
-/* Releases buffers that were parsed from arguments. One that was left out must be zeroed. */
-#define RELEASE(...) release_all((Py_buffer *[]){__VA_ARGS__, NULL})
+/* Variables that are let go as they leave their scope, so that a function may return at any point. */
+#define SCOPED(release) __attribute__((cleanup(release)))
+#define VIEW SCOPED(PyBuffer_Release) Py_buffer /* It must start as {0}, since parsing may not reach it. */
+#define MEMORY SCOPED(free_memory)
+#define REFERENCE SCOPED(drop_reference) PyObject
 
-static inline void release_all(Py_buffer **views) {
-    while (*views) PyBuffer_Release(*views++);
+static inline void free_memory(void *variable) { free(*(void **)variable); }
+static inline void drop_reference(PyObject **variable) { Py_XDECREF(*variable); }
+
+/* Other threads run meanwhile, so the statement must neither touch Python nor return. */
+#define WITHOUT_GIL(...) Py_BEGIN_ALLOW_THREADS __VA_ARGS__; Py_END_ALLOW_THREADS
+
+/* Raises ValueError, for arguments that do not fit one another. */
+static inline PyObject *refuse(const char *why) { return PyErr_Format(PyExc_ValueError, "%s", why); }
+
+/* Gives None, for input that is left to Python. So is text that is not valid, but any other error stands. */
+static inline PyObject *decline(void) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_UnicodeError)) return NULL;
+    PyErr_Clear();
+    Py_RETURN_NONE;
 }
 
-/* The result of a function that returns nothing, and that raises ValueError unless its buffers fit. */
-static inline PyObject *none_if(bool fits, const char *otherwise) {
-    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "%s", otherwise);
+/* Takes over the reference to the item, which is NULL if it could not be made. */
+static inline bool add_to(PyObject *list, PyObject *item) {
+    REFERENCE *owned = item;
+    return list && owned && PyList_Append(list, owned) == 0;
 }
 
 void crc32c_init(void);
@@ -66,27 +82,13 @@ static inline void store64(void *to, uint64_t value) { memcpy(to, &value, sizeof
 static inline size_t lowest_bit(uint64_t bits) { return (size_t)__builtin_ctzll(bits); }
 static inline size_t highest_bit(uint64_t bits) { return 63 - (size_t)__builtin_clzll(bits); }
 static inline int bit_length(uint64_t bits) { return (int)highest_bit(bits) + 1; }
-
-static inline size_t count_bits(uint64_t bits) {
-    bits -= bits >> 1 & 0x5555555555555555;
-    bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
-    return (size_t)(((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101 >> 56);
-}
+static inline size_t count_bits(uint64_t bits) { return (size_t)__builtin_popcountll(bits); }
 
 enum { CACHE_LINE = 64, AHEAD = 4, MOST_PREFETCHED = 1024 };
 
 /* Only a hint, so the place need not lie within the buffer. */
-static inline void prefetch_line(const uint8_t *buffer, size_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)buffer + offset));
-}
-
 static inline void prefetch_lines(const uint8_t *buffer, size_t offset, size_t size) {
-    for (size_t at = 0; at < size; at += CACHE_LINE) prefetch_line(buffer, offset + at);
-}
-
-/* For loops over scattered records, which ask for each AHEAD steps before they need it. */
-static inline void prefetch_record(const uint8_t *buffer, const uint8_t *starts, const uint8_t *sizes,
-                                   size_t index) {
-    size_t start = (size_t)load64(starts + 8 * index), size = (size_t)load64(sizes + 8 * index);
-    prefetch_lines(buffer, start, size < MOST_PREFETCHED ? size + CACHE_LINE : MOST_PREFETCHED);
+    for (size_t at = 0; at < size && at < MOST_PREFETCHED; at += CACHE_LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)buffer + offset + at));
+    }
 }

@@ -1,5 +1,5 @@
 /* Mixing and sorting keys. NumPy is several times slower at both. */
-#include "kernel.h"
+#include "bytes.h"
 
 enum { FEW = 24, MOST_BITS = 11 }; /* The ends of so many buckets stay in the nearest cache. */
 
@@ -39,22 +39,20 @@ static void sort_roughly(Item *items, Item *spare, size_t count) {
 }
 
 EXPORTED(order_keys, args) {
-    Py_buffer keys, order, scratch;
+    VIEW keys = {0}, order = {0}, scratch = {0};
     if (!PyArg_ParseTuple(args, "y*w*w*", &keys, &order, &scratch)) return NULL;
     size_t count = (size_t)keys.len / 8;
-    bool fits = order.len == keys.len && count <= UINT32_MAX && (uintptr_t)scratch.buf % 8 == 0 &&
-                count <= (size_t)scratch.len / (2 * sizeof(Item));
-    if (fits) {
-        Item *items = scratch.buf;
-        Py_BEGIN_ALLOW_THREADS
-        for (size_t i = 0; i < count; i++) items[i] = (Item){load64((uint8_t *)keys.buf + 8 * i), i};
-        sort_roughly(items, items + count, count);
-        insert_each(items, count);
-        for (size_t i = 0; i < count; i++) store64((uint8_t *)order.buf + 8 * i, items[i].index);
-        Py_END_ALLOW_THREADS
-    }
-    RELEASE(&keys, &order, &scratch);
-    return none_if(fits, "the buffers do not fit the keys");
+    if (order.len != keys.len || count > UINT32_MAX || (uintptr_t)scratch.buf % 8 ||
+        count > (size_t)scratch.len / (2 * sizeof(Item)))
+        return refuse("the buffers do not fit the keys");
+    Item *items = scratch.buf;
+    Py_BEGIN_ALLOW_THREADS
+    for (size_t i = 0; i < count; i++) items[i] = (Item){load64((uint8_t *)keys.buf + 8 * i), i};
+    sort_roughly(items, items + count, count);
+    insert_each(items, count);
+    for (size_t i = 0; i < count; i++) store64((uint8_t *)order.buf + 8 * i, items[i].index);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }
 
 static inline uint64_t mixed(uint64_t key) {
@@ -64,38 +62,33 @@ static inline uint64_t mixed(uint64_t key) {
     return key ^ key >> 31;
 }
 
-EXPORTED(mix_values, args) {
-    Py_buffer keys, present, offsets, data;
-    if (!PyArg_ParseTuple(args, "w*y*y*y*", &keys, &present, &offsets, &data)) return NULL;
-    size_t count = (size_t)present.len;
-    bool fits = (size_t)keys.len == 8 * count && offsets.len == keys.len + 8;
-    const uint8_t *bytes = data.buf;
-    Py_BEGIN_ALLOW_THREADS
-    for (size_t i = 0; fits && i < count; i++) {
-        uint64_t key = load64((uint8_t *)keys.buf + 8 * i), last = 0;
-        const uint8_t *offset = (uint8_t *)offsets.buf + 8 * i;
-        uint64_t at = load64(offset), end = load64(offset + 8);
-        if (((uint8_t *)present.buf)[i]) {
-            if (!(fits = at <= end && end <= (uint64_t)data.len)) break;
-            key = mixed(key ^ (end - at + 1));
-            for (; end - at >= 8; at += 8) key = mixed(key ^ load64(bytes + at));
-            for (; at < end; at++) last = last << 8 | bytes[at];
+static bool mix_values(uint8_t *keys, const uint8_t *present, const Strings values) {
+    for (size_t i = 0; i < values.count; i++) {
+        uint64_t key = load64(keys + 8 * i), last = 0;
+        if (present[i]) {
+            Span value;
+            if (!string_at(&values, i, &value)) return false;
+            key = mixed(key ^ (span_size(value) + 1));
+            for (; span_size(value) >= 8; value.at += 8) key = mixed(key ^ load64(value.at));
+            for (; value.at < value.end; value.at++) last = last << 8 | *value.at;
         }
-        store64((uint8_t *)keys.buf + 8 * i, mixed(key ^ last));
+        store64(keys + 8 * i, mixed(key ^ last));
     }
-    Py_END_ALLOW_THREADS
-    RELEASE(&keys, &present, &offsets, &data);
-    return none_if(fits, "the buffers do not fit the keys");
+    return true;
+}
+
+EXPORTED(mix_values, args) {
+    VIEW keys = {0}, present = {0}, offsets = {0}, data = {0};
+    if (!PyArg_ParseTuple(args, "w*y*y*y*", &keys, &present, &offsets, &data)) return NULL;
+    bool fits = keys.len == 8 * present.len && offsets.len == keys.len + 8;
+    WITHOUT_GIL(fits = fits && mix_values(keys.buf, present.buf, strings_of(&data, &offsets)));
+    return fits ? Py_NewRef(Py_None) : refuse("the buffers do not fit the keys");
 }
 
 EXPORTED(mix_keys, args) {
-    Py_buffer keys;
-    if (!PyArg_ParseTuple(args, "w*", &keys)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    for (size_t i = 0; i < (size_t)keys.len / 8; i++) {
-        store64((uint8_t *)keys.buf + 8 * i, mixed(load64((uint8_t *)keys.buf + 8 * i)));
-    }
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&keys);
+    VIEW view = {0};
+    if (!PyArg_ParseTuple(args, "w*", &view)) return NULL;
+    uint8_t *key = view.buf;
+    WITHOUT_GIL(for (Py_ssize_t i = 0; i < view.len / 8; i++, key += 8) store64(key, mixed(load64(key))));
     Py_RETURN_NONE;
 }

@@ -1,5 +1,5 @@
 /* Python's rows, built from columns and taken apart into columns. Whatever is not plain is left to Python. */
-#include "kernel.h"
+#include "bytes.h"
 
 EXPORTED(row_at, args) {
     PyObject *blank, *columns, *name;
@@ -29,42 +29,32 @@ EXPORTED(plain_size, row) {
     return PyLong_FromSsize_t(size);
 }
 
-/* Puts a row's values in their columns. False unless it has these texts as keys, in this order. */
-static bool put_row(PyObject *row, PyObject **keys, PyObject **columns, Py_ssize_t width, Py_ssize_t index) {
-    PyObject *key, *value;
-    Py_ssize_t place = 0;
-    if (!PyDict_CheckExact(row) || PyDict_Size(row) != width) return false;
-    for (Py_ssize_t i = 0; PyDict_Next(row, &place, &key, &value); i++) {
-        if (!index) keys[i] = key;
-        if (!PyUnicode_CheckExact(key) || (key != keys[i] && PyUnicode_Compare(key, keys[i]))) return false;
-        PyList_SetItem(columns[i], index, Py_NewRef(value));
-    }
-    return true;
-}
-
 EXPORTED(transposed, args) {
     PyObject *rows;
     Py_ssize_t width;
     if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &rows, &width)) return NULL;
-    Py_ssize_t count = PyTuple_Size(rows);
-    PyObject *result = PyList_New(width);
-    if (!result) return NULL;
-    PyObject **keys = calloc(2 * (size_t)width + 1, sizeof *keys);
-    bool fits = keys || PyErr_NoMemory();
-    for (Py_ssize_t i = 0; fits && i < width; i++) {
-        fits = (keys[width + i] = PyList_New(count)) && PyList_SetItem(result, i, keys[width + i]) == 0;
+    REFERENCE *result = PyList_New(width);
+    MEMORY PyObject **keys = calloc(width + 1, sizeof *keys), **columns = calloc(width + 1, sizeof *columns);
+    if (!result || !keys || !columns) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < width; i++) {
+        if (!(columns[i] = PyList_New(PyTuple_Size(rows)))) return NULL;
+        PyList_SetItem(result, i, columns[i]);
     }
-    for (Py_ssize_t i = 0; fits && i < count; i++) {
-        fits = put_row(PyTuple_GetItem(rows, i), keys, keys + width, width, i);
+    for (Py_ssize_t index = 0, count = PyTuple_Size(rows); index < count; index++) {
+        PyObject *row = PyTuple_GetItem(rows, index), *key, *value;
+        if (!PyDict_CheckExact(row) || PyDict_Size(row) != width) Py_RETURN_NONE;
+        for (Py_ssize_t i = 0, place = 0; PyDict_Next(row, &place, &key, &value); i++) {
+            if (!index) keys[i] = key;
+            if (!PyUnicode_CheckExact(key) || (key != keys[i] && PyUnicode_Compare(key, keys[i])))
+                Py_RETURN_NONE;
+            PyList_SetItem(columns[i], index, Py_NewRef(value));
+        }
     }
-    free(keys);
-    if (fits) return result;
-    Py_DECREF(result);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return Py_NewRef(result);
 }
 
-/* False for a value that Arrow's type cannot hold. For text, `slots` are offsets and `*text` its bytes. */
-static bool put_value(PyObject *value, uint8_t *slots, size_t index, const char **text) {
+/* False for a value that Arrow's type cannot hold. For text, `slots` are offsets. */
+static bool put_value(PyObject *value, uint8_t *slots, size_t index, Buffer *text) {
     if (PyLong_CheckExact(value)) {
         int overflow;
         store64(slots + 8 * index, (uint64_t)PyLong_AsLongLongAndOverflow(value, &overflow));
@@ -76,44 +66,26 @@ static bool put_value(PyObject *value, uint8_t *slots, size_t index, const char 
         return true;
     }
     Py_ssize_t size;
-    if (!PyUnicode_CheckExact(value) || !(*text = PyUnicode_AsUTF8AndSize(value, &size))) return false;
-    uint64_t end = load32(slots + 4 * index) + (uint64_t)size;
-    store32(slots + 4 * index + 4, (uint32_t)end);
-    return end <= INT32_MAX;
+    const char *bytes = PyUnicode_CheckExact(value) ? PyUnicode_AsUTF8AndSize(value, &size) : NULL;
+    return bytes && text->size + size <= INT32_MAX && append(text, bytes, size);
 }
 
 EXPORTED(plain_column, values) {
     if (PyList_Size(values) < 0) return NULL;
-    size_t count = (size_t)PyList_Size(values), mask_size = (count + 7) / 8;
-    uint8_t *slots = calloc(8 * count + 8 + mask_size, 1);
-    const char **texts = calloc(count + 1, sizeof *texts);
+    size_t count = (size_t)PyList_Size(values);
+    SCOPED(free_buffer) Buffer valid = {0}, slots = {0}, text = {0};
+    if (!pad(&valid, (count + 7) / 8) || !pad(&slots, 8 * count)) return PyErr_NoMemory();
     PyTypeObject *kind = NULL;
-    PyObject *result = NULL, *data = NULL;
-    bool fits = (slots && texts) || PyErr_NoMemory();
-    for (size_t i = 0; fits && i < count; i++) {
+    for (size_t i = 0; i < count; i++) {
         PyObject *value = PyList_GetItem(values, (Py_ssize_t)i);
-        if (value == Py_None) {
-            if (kind == &PyUnicode_Type) store32(slots + 4 * i + 4, load32(slots + 4 * i));
-            continue;
+        if (value != Py_None) {
+            if (!kind) kind = Py_TYPE(value);
+            if (Py_TYPE(value) != kind || !put_value(value, slots.data, i, &text)) return decline();
+            valid.data[i / 8] |= (uint8_t)(1 << i % 8);
         }
-        if (!kind) kind = Py_TYPE(value);
-        slots[8 * count + 8 + i / 8] |= (uint8_t)(1 << i % 8);
-        fits = Py_TYPE(value) == kind && put_value(value, slots, i, &texts[i]);
+        if (kind == &PyUnicode_Type) store32(slots.data + 4 * i + 4, (uint32_t)text.size);
     }
-    bool is_text = kind == &PyUnicode_Type;
-    if (fits && kind && (data = PyBytes_FromStringAndSize(NULL, is_text ? load32(slots + 4 * count) : 0))) {
-        char *to = PyBytes_AsString(data);
-        for (size_t i = 0; is_text && i < count; i++) {
-            size_t start = load32(slots + 4 * i);
-            if (texts[i]) memcpy(to + start, texts[i], load32(slots + 4 * i + 4) - start);
-        }
-        result = Py_BuildValue("Oy#y#N", kind, slots + 8 * count + 8, (Py_ssize_t)mask_size, slots,
-                               (Py_ssize_t)(is_text ? 4 * count + 4 : 8 * count), data);
-    } else if (!PyErr_Occurred() || PyErr_ExceptionMatches(PyExc_UnicodeError)) {
-        PyErr_Clear();
-        result = Py_NewRef(Py_None);
-    }
-    free(texts);
-    free(slots);
-    return result;
+    if (kind == &PyUnicode_Type) slots.size = 4 * count + 4;
+    if (!kind) Py_RETURN_NONE;
+    return Py_BuildValue("ONNN", kind, as_bytes(&valid), as_bytes(&slots), as_bytes(&text));
 }

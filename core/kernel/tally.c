@@ -54,31 +54,24 @@ static HOT void tally_tile(const Table *t, size_t first, size_t last, size_t col
     memcpy(stored, tallies, sizeof tallies);
 }
 
+static void tally_all(const Request *r, const Marks *marks, uint8_t *tallies) {
+    for (size_t first = 0; first < r->table.rows; first += TILE) {
+        size_t last = first + TILE < r->table.rows ? first + TILE : r->table.rows;
+        for (size_t i = 0; i < r->count; i++) {
+            prefetch_share(&r->table, first, last, i, r->count);
+            tally_tile(&r->table, first, last, column_of(r, i), marks, tallies + 2 * i * sizeof(Tally));
+        }
+    }
+}
+
 EXPORTED(tally_cells, args) {
-    PyObject *fields;
+    SCOPED(close_request) Request r = {0};
+    VIEW tallies = {0};
     Marks marks[2];
-    Py_buffer tallies;
-    Request r;
-    if (!PyArg_ParseTuple(args, "O!(ii)(ii)w*", &PyTuple_Type, &fields, &marks[0].decimal, &marks[0].groups,
+    if (!PyArg_ParseTuple(args, "O&(ii)(ii)w*", open_request, &r, &marks[0].decimal, &marks[0].groups,
                           &marks[1].decimal, &marks[1].groups, &tallies))
         return NULL;
-    if (open_request(fields, &r)) {
-        if ((size_t)tallies.len / (2 * sizeof(Tally)) < r.count) {
-            PyErr_SetString(PyExc_ValueError, "there are too few tallies");
-            r.count = 0;
-        }
-        Py_BEGIN_ALLOW_THREADS
-        for (size_t first = 0; first < r.table.rows; first += TILE) {
-            size_t last = first + TILE < r.table.rows ? first + TILE : r.table.rows;
-            for (size_t i = 0; i < r.count; i++) {
-                prefetch_share(&r.table, first, last, i, r.count);
-                tally_tile(&r.table, first, last, column_of(&r, i), marks,
-                           (uint8_t *)tallies.buf + 2 * i * sizeof(Tally));
-            }
-        }
-        Py_END_ALLOW_THREADS
-        close_request(&r);
-    }
-    PyBuffer_Release(&tallies);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    if ((size_t)tallies.len / (2 * sizeof(Tally)) < r.count) return refuse("there are too few tallies");
+    WITHOUT_GIL(tally_all(&r, marks, tallies.buf));
+    Py_RETURN_NONE;
 }

@@ -1,14 +1,12 @@
 /* Passes over text that need no cells: weighing its encoding and backslashes, and sorting key-value pairs. */
+#include "names.h"
 #include "text.h"
 
 EXPORTED(is_utf8, args) {
-    Py_buffer view;
+    VIEW view = {0};
     bool is_valid;
     if (!PyArg_ParseTuple(args, "y*", &view)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    is_valid = !view.len || is_utf8((Span){view.buf, (const uint8_t *)view.buf + view.len});
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&view);
+    WITHOUT_GIL(is_valid = is_utf8(span_of(&view)));
     return PyBool_FromLong(is_valid);
 }
 
@@ -22,7 +20,7 @@ static bool is_at_edge(const uint8_t *data, size_t size, size_t at, int step, in
 }
 
 EXPORTED(weigh_backslashes, args) {
-    Py_buffer view;
+    VIEW view = {0};
     int delimiter, quote, signs = 0;
     if (!PyArg_ParseTuple(args, "y*ii", &view, &delimiter, &quote)) return NULL;
     const uint8_t *data = view.buf, *found;
@@ -39,7 +37,6 @@ EXPORTED(weigh_backslashes, args) {
         else signs |= next && strchr("\\'\"0bfnrtv", next) ? IN_TEXT : STRAY;
     }
     Py_END_ALLOW_THREADS
-    PyBuffer_Release(&view);
     return PyLong_FromLong(signs);
 }
 
@@ -49,40 +46,25 @@ typedef struct {
 } Value;
 
 typedef struct {
-    const uint8_t *data, *names; /* Each name is followed by the byte `between`. */
-    size_t size, width, slot_mask, value_room;
+    const uint8_t *data;
+    size_t size;
     int between, after_key;
-    uint32_t *name_starts, *slots, *firsts, *lasts; /* Slots hold a key's index plus one. */
-    Value *values;
+    Names keys;
+    uint32_t *firsts, *lasts; /* Of each key, the ends of its chain in this line. */
+    Buffer values;
     uint8_t *seen; /* Of each key, whether it was repeated; then whether some key was unknown. */
 } Pairs;
 
-static bool is_key(const Pairs *p, size_t key, const uint8_t *text, size_t size) {
-    return p->name_starts[key + 1] - p->name_starts[key] - 1 == size &&
-           memcmp(p->names + p->name_starts[key], text, size) == 0;
+static void free_pairs(Pairs *p) {
+    free_names(&p->keys), free(p->firsts), free(p->lasts), free(p->values.data);
 }
 
-static uint32_t *slot_of(const Pairs *p, const uint8_t *text, size_t size) {
-    size_t slot = 0;
-    for (size_t i = 0; i < size; i++) slot = (slot + text[i]) * 0x9E3779B1 + (slot >> 15);
-    while (p->slots[slot &= p->slot_mask] && !is_key(p, p->slots[slot] - 1, text, size)) slot++;
-    return &p->slots[slot];
-}
-
-static bool index_names(Pairs *p, size_t names_size) {
-    for (size_t at = 0; at < names_size; at++) p->width += p->names[at] == p->between;
-    for (p->slot_mask = 7; p->slot_mask < 4 * p->width;) p->slot_mask = 2 * p->slot_mask + 1;
-    p->name_starts = calloc(3 * p->width + p->slot_mask + 2, sizeof(uint32_t));
-    if (!p->name_starts) return false;
-    p->firsts = p->name_starts + p->width + 1, p->lasts = p->firsts + p->width,
-    p->slots = p->lasts + p->width;
-    for (size_t at = 0, key = 0; at < names_size; at++) {
-        if (p->names[at] != p->between) continue;
-        size_t start = p->name_starts[key];
-        p->name_starts[++key] = (uint32_t)at + 1;
-        *slot_of(p, p->names + start, at - start) = (uint32_t)key;
+/* Each name is followed by the byte `between`. */
+static bool add_keys(Pairs *p, Span names) {
+    for (const uint8_t *end; (end = memchr(names.at, p->between, span_size(names))); names.at = end + 1) {
+        if (!add_name(&p->keys, NULL, (Span){names.at, end}, sizeof(Name))) return false;
     }
-    return true;
+    return (p->firsts = calloc(p->keys.count + 1, 4)) && (p->lasts = calloc(p->keys.count + 1, 4));
 }
 
 static inline size_t next_separator(const Pairs *p, size_t at, size_t end) {
@@ -97,7 +79,8 @@ static inline size_t next_separator(const Pairs *p, size_t at, size_t end) {
 /* Chains a line's values by key. Returns 0, the place plus one of a pair that is not one, or -1 if memory ran
  * out. */
 static int64_t chain_values(Pairs *p, size_t at, size_t end) {
-    memset(p->firsts, 0, p->width * sizeof *p->firsts);
+    memset(p->firsts, 0, p->keys.count * sizeof *p->firsts);
+    const uint8_t *limit = p->data + p->size;
     for (uint32_t count = 0; at < end; at++) {
         size_t start = at, key_end = at = next_separator(p, at, end);
         if (at == end || p->data[at] == p->between) {
@@ -106,16 +89,14 @@ static int64_t chain_values(Pairs *p, size_t at, size_t end) {
         }
         if ((at = next_separator(p, at + 1, end)) < end && p->data[at] != p->between)
             return (int64_t)start + 1;
-        size_t key = *slot_of(p, p->data + start, key_end - start);
-        if (!key--) p->seen[p->width] = 1;
-        if (key >= p->width || at == key_end + 1) continue;
-        if (++count >= p->value_room) {
-            Value *more = realloc(p->values, (p->value_room = 2 * (size_t)count) * sizeof *more);
-            if (!more) return -1;
-            p->values = more;
-        }
-        p->values[count] = (Value){(uint32_t)key_end + 1, (uint32_t)(at - key_end - 1), 0};
-        if (p->firsts[key]) p->values[p->lasts[key]].next = count, p->seen[key] = 1;
+        const Name *name = find_name(&p->keys, NULL, span_at(p->data + start, key_end - start), limit);
+        if (!name) p->seen[p->keys.count] = 1;
+        if (!name || at == key_end + 1) continue;
+        if (!reserve(&p->values, (++count + 1) * sizeof(Value))) return -1;
+        Value *values = (Value *)p->values.data;
+        size_t key = name->number;
+        values[count] = (Value){(uint32_t)key_end + 1, (uint32_t)(at - key_end - 1), 0};
+        if (p->firsts[key]) values[p->lasts[key]].next = count, p->seen[key] = 1;
         else p->firsts[key] = count;
         p->lasts[key] = count;
     }
@@ -124,11 +105,12 @@ static int64_t chain_values(Pairs *p, size_t at, size_t end) {
 
 /* Writes no more than the line's length and one byte for each key, and may touch 16 bytes beyond. */
 static size_t write_cells(const Pairs *p, uint8_t *text, size_t used, uint8_t *edges) {
-    for (size_t key = 0; key < p->width; key++) {
+    const Value *values = (Value *)p->values.data;
+    for (size_t key = 0; key < p->keys.count; key++) {
         store32(edges + 4 * key, (uint32_t)used);
         if (!p->firsts[key]) text[used++] = (uint8_t)p->after_key;
-        for (uint32_t index = p->firsts[key]; index; index = p->values[index].next) {
-            Value value = p->values[index];
+        for (uint32_t index = p->firsts[key]; index; index = values[index].next) {
+            Value value = values[index];
             if (value.size <= 16 && p->size - value.start >= 16)
                 memcpy(text + used, p->data + value.start, 16);
             else memcpy(text + used, p->data + value.start, value.size);
@@ -136,34 +118,31 @@ static size_t write_cells(const Pairs *p, uint8_t *text, size_t used, uint8_t *e
             text[used++] = (uint8_t)p->after_key;
         }
     }
-    store32(edges + 4 * p->width, (uint32_t)used);
+    store32(edges + 4 * p->keys.count, (uint32_t)used);
     return used;
 }
 
 EXPORTED(arrange_pairs, args) {
-    Pairs p = {0};
-    Py_buffer data, spans, names, text, edges, faults, seen;
+    SCOPED(free_pairs) Pairs p = {0};
+    VIEW data = {0}, spans = {0}, names = {0}, text = {0}, edges = {0}, faults = {0}, seen = {0};
     if (!PyArg_ParseTuple(args, "y*y*y*iiw*w*w*w*", &data, &spans, &names, &p.between, &p.after_key, &text,
                           &edges, &faults, &seen))
         return NULL;
-    p.data = data.buf, p.size = (size_t)data.len, p.names = names.buf, p.seen = seen.buf;
-    size_t rows = (size_t)spans.len / 8, row = 0, used = 0;
-    int64_t fault = index_names(&p, (size_t)names.len) ? 0 : -1;
-    bool fits = data.len < INT32_MAX && text.len < INT32_MAX && (size_t)seen.len > p.width &&
-                rows <= (size_t)faults.len / 4 && rows <= (size_t)edges.len / 4 / (p.width + 1);
+    p.data = data.buf, p.size = (size_t)data.len, p.seen = seen.buf;
+    if (!add_keys(&p, span_of(&names))) return PyErr_NoMemory();
+    size_t rows = (size_t)spans.len / 8, row = 0, used = 0, width = p.keys.count;
+    bool fits = data.len < INT32_MAX && text.len < INT32_MAX && (size_t)seen.len > width &&
+                rows <= (size_t)faults.len / 4 && rows <= (size_t)edges.len / 4 / (width + 1);
+    int64_t fault = 0;
     Py_BEGIN_ALLOW_THREADS
-    for (; fits && fault >= 0 && row < rows; row++) {
-        size_t start = load32((uint8_t *)spans.buf + 8 * row),
-               end = load32((uint8_t *)spans.buf + 8 * row + 4);
-        if (start > end || end > p.size || end - start + p.width + 16 > (size_t)text.len - used) break;
-        if ((fault = chain_values(&p, start, end))) memset(p.firsts, 0, p.width * sizeof *p.firsts);
+    for (const uint8_t *span = spans.buf; fits && fault >= 0 && row < rows; row++, span += 8) {
+        size_t start = load32(span), end = load32(span + 4);
+        if (start > end || end > p.size || end - start + width + 16 > (size_t)text.len - used) break;
+        if ((fault = chain_values(&p, start, end))) memset(p.firsts, 0, width * sizeof *p.firsts);
         store32((uint8_t *)faults.buf + 4 * row, (uint32_t)fault);
-        used = write_cells(&p, text.buf, used, (uint8_t *)edges.buf + 4 * row * (p.width + 1));
+        used = write_cells(&p, text.buf, used, (uint8_t *)edges.buf + 4 * row * (width + 1));
     }
     Py_END_ALLOW_THREADS
-    free(p.name_starts), free(p.values);
-    RELEASE(&data, &spans, &names, &text, &edges, &faults, &seen);
     if (fault < 0) return PyErr_NoMemory();
-    if (row < rows) return PyErr_Format(PyExc_ValueError, "a span or a buffer is out of range");
-    return PyLong_FromSize_t(used);
+    return row < rows ? refuse("a span or a buffer is out of range") : PyLong_FromSize_t(used);
 }

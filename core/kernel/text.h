@@ -31,3 +31,12 @@ static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
 #endif
 
 static inline uint64_t find_byte(const uint8_t *at, int byte) { return find_any(at, byte, byte, byte, byte); }
+
+/* Whether the text is one of those that are packed, each as its length in four bytes and then its bytes. */
+static inline bool is_among(Span packed, const uint8_t *text, size_t size) {
+    for (size_t each; span_size(packed) >= 4; packed.at += 4 + each) {
+        if ((each = load32(packed.at)) > span_size(packed) - 4) break;
+        if (each == size && memcmp(packed.at + 4, text, size) == 0) return true;
+    }
+    return false;
+}

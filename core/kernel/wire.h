@@ -46,8 +46,6 @@ static inline bool take_entry(Span *features, Span *key, Span *feature) {
 enum { PLACE = 24 };
 
 static inline bool find_payload(const uint8_t *place, const Span *buffers, size_t count, Span *payload) {
-    uint64_t buffer = load64(place), start = load64(place + 8), end = load64(place + 16);
-    if (buffer >= count || start > end || end > span_size(buffers[buffer])) return false;
-    *payload = (Span){buffers[buffer].at + start, buffers[buffer].at + end};
-    return true;
+    return load64(place) < count &&
+           take_part(buffers[load64(place)], load64(place + 8), load64(place + 16), payload);
 }

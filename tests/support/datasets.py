@@ -10,9 +10,10 @@ import xxhash
 
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Manifest, RowCounts, Split
-from shardwright.example.proto import Example, serialize
+from shardwright.example.proto import Example
 from shardwright.records.files import Shard, StoredFile
 from shardwright.schema.model import Field
+from tests.oracles.examples import serialize
 from tests.oracles.records import frame
 
 ID = [Field("id", "int64")]

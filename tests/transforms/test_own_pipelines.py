@@ -10,7 +10,6 @@ from apache_beam.transforms.display import DisplayData
 from apache_beam.utils.timestamp import Timestamp
 
 import shardwright
-from shardwright.example.proto import serialize
 from shardwright.shuffle import blocks
 from shardwright.sources import model
 from shardwright.table import held
@@ -24,6 +23,7 @@ from shardwright.transforms import (
     ToTable,
     WriteDataset,
 )
+from tests.oracles.examples import serialize
 from tests.support.jobs import as_multiset, manifest_in, numbered, rows_in, shards_in, write_csv
 from tests.support.pipelines import pipeline
 

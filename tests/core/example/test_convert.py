@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import DataError, dict_to_example
-from shardwright.example.proto import serialize
+from tests.oracles.examples import serialize
 from tests.support.examples import convert_files, f32, values_in, write_parquet
 
 

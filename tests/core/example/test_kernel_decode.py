@@ -2,7 +2,6 @@
 
 import random
 import struct
-from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from shardwright.example import decode
 from shardwright.example.decode import BadExampleError, Decoder, Mask, string_crcs, string_objects
 from shardwright.records.frames import BrokenStreamError, masked_crc, scan_frames
 from shardwright.schema.model import Field
-from tests.oracles import declining
+from tests.oracles import examples as on_protobuf
 from tests.oracles import records as oracle
 from tests.oracles.records import frame
 from tests.support.datasets import EVERY_KIND, encode, every_kind_row
@@ -34,12 +33,6 @@ def comparable(columns):
     ]
 
 
-def on_protobuf(monkeypatch, function):
-    with monkeypatch.context() as patch:
-        declining.replace_kernel(patch)
-        return function()
-
-
 def mangle(data, rng):
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 1, 2, 5])):
@@ -52,10 +45,8 @@ def mangle(data, rng):
 
 
 def test_the_kernel_decodes_sound_records_itself(monkeypatch):
-    expected = on_protobuf(
-        monkeypatch, lambda: Decoder(EVERY_KIND).columns(tuple(PAYLOADS), places_of(PAYLOADS))
-    )
-    monkeypatch.delattr(decode, "decode_row")
+    expected = on_protobuf.decode_columns(PAYLOADS, EVERY_KIND)
+    monkeypatch.delattr(decode, "_rewritten")
     decoder = Decoder(EVERY_KIND)
     assert [decoder.row(payload) for payload in PAYLOADS] == [
         {f.key: row.get(f.key) for f in EVERY_KIND} for row in ROWS
@@ -72,18 +63,16 @@ def test_keys_and_strings_that_are_nearly_alike(monkeypatch):
     fields = [Field(word, "string", (-1,)) for word in dict.fromkeys(words)]
     row = {field.key: [field.key, *words] for field in fields}
     payload = encode(row, fields)
-    monkeypatch.delattr(decode, "decode_row")
+    monkeypatch.delattr(decode, "_rewritten")
     assert Decoder(fields).row(payload) == row
     columns = Decoder(fields[::2]).columns((payload,), places_of([payload]))
     assert [string_objects(column, as_text=True).tolist() for column in columns] == list(row.values())[::2]
 
 
-@pytest.mark.parametrize("declines", [False, True])
-def test_masks_in_rows(monkeypatch, declines):
-    if declines:
-        declining.replace_kernel(monkeypatch)
+@pytest.mark.parametrize("unknown_field", [b"", b"\x12\x00"])
+def test_masks_in_rows(unknown_field):
     decoder = Decoder(EVERY_KIND[:3], {"count": Mask("count?", 0), "price": Mask("price?", 0.0)})
-    assert decoder.row(encode({"price": 1.5}, EVERY_KIND)) == {
+    assert decoder.row(encode({"price": 1.5}, EVERY_KIND) + unknown_field) == {
         "id": None,
         "count": 0,
         "count?": False,
@@ -92,29 +81,26 @@ def test_masks_in_rows(monkeypatch, declines):
     }
 
 
-def test_fuzzed_records_never_decode_otherwise_than_protobuf(monkeypatch):
+def test_fuzzed_records_never_decode_otherwise_than_protobuf():
     rng = random.Random(1)
     decoder = Decoder(EVERY_KIND)
     verdicts = {"decoded": 0, "refused": 0}
     for _ in range(6000):
         payload = mangle(rng.choice(PAYLOADS), rng)
         row = _kernel.decode_row(decoder._plan, decoder._blank, payload)
-        buffers = (PAYLOADS[1], payload)
+        buffers, expected = (PAYLOADS[1], payload), on_protobuf.decode_row(payload, EVERY_KIND)
         try:
             columns = decoder.columns(buffers, places_of(buffers))
         except BadExampleError as error:
-            assert (error.row, row) == (1, None)
+            assert (error.row, row, expected) == (1, None, None)
             verdicts["refused"] += 1
             continue
-        try:
-            expected = on_protobuf(monkeypatch, partial(decoder.row, payload))
-        except BadExampleError:
+        if expected is None:
             # The kernel does not look into a key that it was not asked for, as a mangled key is not.
             assert None in row.values()
             continue
-        assert row is None or repr(row) == repr(expected), payload
-        careful = on_protobuf(monkeypatch, partial(decoder.columns, buffers, places_of(buffers)))
-        assert comparable(columns) == comparable(careful), payload
+        assert repr(decoder.row(payload)) == repr(expected), payload
+        assert comparable(columns) == comparable(on_protobuf.decode_columns(buffers, EVERY_KIND)), payload
         verdicts["decoded"] += 1
     assert min(verdicts.values()) > 500
 
@@ -136,6 +122,12 @@ def test_unusual_encodings(wire, value):
     assert decoder.row(payload) == {"k": value}
     (column,) = decoder.columns((payload,), places_of([payload]))
     assert (column.present.tolist(), column.values.tolist()) == ([value is not None], [value or 0])
+
+
+def test_rewritten_records_give_the_columns_of_regular_ones():
+    unusual = tuple(payload + b"\x12\x00" for payload in PAYLOADS)
+    columns = Decoder(EVERY_KIND).columns(unusual, places_of(unusual))
+    assert comparable(columns) == comparable(on_protobuf.decode_columns(PAYLOADS, EVERY_KIND))
 
 
 def test_a_character_cut_between_two_records_is_not_text():

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from shardwright import _kernel
 from shardwright.example.convert import dict_to_example
 from shardwright.example.encode import Encoder
-from shardwright.example.proto import serialize
 from shardwright.schema.files.schema_file import load_schema
+from tests.oracles.examples import serialize
 from tests.oracles.records import frame
 from tests.support.columns import KEYS, columns, framed
 

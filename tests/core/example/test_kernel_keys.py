@@ -10,7 +10,7 @@ from shardwright.example.decode_keys import Holdings, survey_keys
 from shardwright.records.frames import scan_frames
 from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.model import Field
-from tests.oracles import declining
+from tests.oracles.examples import survey_keys as on_protobuf
 from tests.oracles.records import frame
 from tests.support.tfrecords import example
 
@@ -37,18 +37,13 @@ def surveyed(payloads):
     return keys
 
 
-def on_protobuf(payloads):
-    with pytest.MonkeyPatch.context() as patch:
-        declining.replace_kernel(patch)
-        return surveyed(payloads)
-
-
 @settings(max_examples=60)
 @given(st.lists(EXAMPLES, min_size=1, max_size=4))
 def test_the_kernel_takes_all_regular_records(rows):
     payloads = [example(**row) for row in rows]
     run = in_a_run(payloads)
-    assert _kernel.survey_keys(*run.buffers, run.places) == on_protobuf(payloads)
+    found = _kernel.survey_keys(*run.buffers, run.places)
+    assert {key: tuple(held) for key, *held in found} == on_protobuf(payloads)
 
 
 def test_both_agree_on_every_changed_or_cut_byte():
@@ -56,7 +51,8 @@ def test_both_agree_on_every_changed_or_cut_byte():
     for at in range(len(sound)):
         changed = [sound[:at] + bytes([sound[at] ^ bits]) + sound[at + 1 :] for bits in (1, 3, 8, 16, 128)]
         for payload in (*changed, sound[:at], sound + sound):
-            assert surveyed([sound, payload]) == on_protobuf([sound, payload])
+            found, expected = surveyed([sound, payload]), on_protobuf([sound, payload])
+            assert found == expected if expected else found[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -91,7 +87,7 @@ def test_the_gaps_of_tfx_stay_in_the_kernel(monkeypatch):
     decoder = Decoder([Field("a", "int64"), Field("b", "string", (-1,))])
     payloads = [example(a=None, b=None), example(a=int, b=bytes), example(a=1, b="x")]
     assert decoder.row(payloads[2] + payloads[0]) == {"a": None, "b": None}  # The last of a key counts.
-    monkeypatch.delattr("shardwright.example.decode.decode_row")
+    monkeypatch.delattr("shardwright.example.decode._rewritten")
     rows = [{"a": None, "b": None}, {"a": None, "b": []}, {"a": 1, "b": ["x"]}]
     assert list(map(decoder.row, payloads)) == rows
     present = [column.present.tolist() for column in decoder.columns_of(in_a_run(payloads))]

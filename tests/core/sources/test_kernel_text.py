@@ -186,5 +186,5 @@ def test_spans_and_buffers_out_of_range_are_refused():
             )
     with pytest.raises(ValueError, match="out of range"):
         _kernel.scan_records(b"a", (44, -1, -1, False, False), b"", b"", 0, 0, True, 1)
-    with pytest.raises(ValueError, match="out of range"):
-        _kernel.scan_records(b"a", (44, -1, -1, False, False), b"", b"\2\0\0\0a", 1, 1, True, 1)
+    cut_short = exactly(b"\2\0\0\0a")  # A heading that claims more bytes than there are matches nothing.
+    assert _kernel.scan_records(b"ab", (44, -1, -1, False, False), b"", cut_short, 1, 1, True, 1)[0] == 1
