@@ -7,9 +7,9 @@ the records are spilled, to disk or to the staging folder, and a block is only t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -26,19 +26,8 @@ _CODEC = "lz4"
 _ENTRY = np.dtype([("key", np.uint64), ("offset", np.int64)])
 
 
-class Block(Protocol):
-    @property
-    def nbytes(self) -> int:
-        """The size of its records."""
-
-    def load(self, buffer: Bytes) -> tuple[Keys, Integers]:
-        """Put the records in a buffer of `nbytes`, and return their keys and sizes."""
-
-    def cut(self, cuts: Keys) -> Iterator[tuple[int, Block]]:
-        """The parts that are not empty, numbered from 0, where each of `cuts` starts a part."""
-
-
 def _parts(sorted_keys: Keys, cuts: Keys) -> Iterator[tuple[int, int, int]]:
+    """The number and the bounds of each part that is not empty, where each of `cuts` starts a part."""
     lowest, highest = np.searchsorted(cuts, sorted_keys[[0, -1]], "right").tolist()
     bounds = [0, *np.searchsorted(sorted_keys, cuts[lowest:highest]).tolist(), len(sorted_keys)]
     for part, (first, last) in enumerate(pairwise(bounds), lowest):
@@ -65,6 +54,7 @@ class CarriedBlock:
         return Records.in_a_run(np.frombuffer(data, np.uint8), self.sizes)
 
     def load(self, buffer: Bytes) -> tuple[Keys, Integers]:
+        """Put the records in a buffer of `nbytes`, and return their keys and sizes."""
         buffer[:] = self.records().data
         return self.keys, self.sizes
 
@@ -97,9 +87,6 @@ class SpilledBlock:
     count: int
     nbytes: int
     held: npt.NDArray[Any] | None = None  # Its entries, where they are needed more than once.
-
-    def holding_entries(self) -> SpilledBlock:
-        return replace(self, held=self.entries())
 
     def entries(self) -> npt.NDArray[Any]:
         if self.held is not None:
@@ -151,4 +138,5 @@ class InStaging(StagedSpill):
     pack = _spilled
 
 
+Block = CarriedBlock | SpilledBlock
 Carrier = InShuffle | OnDisk | InStaging

@@ -1,8 +1,11 @@
 """Putting records into key order in bounded memory: sorting fresh ones into runs, and merging blocks."""
 
+import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -74,53 +77,39 @@ class Merger:
 
     def merge_all(self, blocks: Iterable[Block]) -> Iterator[Records]:
         """Any amount of blocks. Where they exceed a window, they are merged a range of keys at a time."""
-        held: list[Block] = []
-        size = 0
-        source = iter(blocks)
-        for block in source:
-            held.append(block)
-            if (size := size + block.nbytes) > WINDOW_BYTES:
-                yield from self._merge_from_disk(_drain(held, source))
-                return
-        spilled = [block.holding_entries() for block in held if isinstance(block, SpilledBlock)]
-        if spilled and len(spilled) == len(held):
-            window = min(max(_LEAST_WINDOW_BYTES, len(held) * _LEAST_READ_BYTES), WINDOW_BYTES)
-            yield from self._merge_in_windows(spilled, window)
-        elif held:
-            yield self.merge(held)[1]
-
-    def _merge_from_disk(self, blocks: Iterable[Block]) -> Iterator[Records]:
-        spill = None
-        spilled: list[SpilledBlock] = []
-        try:
+        carried, spilled, size = list[CarriedBlock](), list[SpilledBlock](), 0
+        with ExitStack() as files:
+            spill = functools.cache(lambda: files.enter_context(closing(OnDisk(None))))
             for block in blocks:
                 if isinstance(block, CarriedBlock):
-                    spill = spill or OnDisk(None)
-                    spilled.extend(spill.pack(block.keys, block.records()))
-                elif isinstance(block, SpilledBlock):
+                    carried.append(block)
+                else:
                     spilled.append(block)
-            yield from self._merge_in_windows(spilled, WINDOW_BYTES)
-        finally:
-            if spill:
-                spill.close()
-
-    def _merge_in_windows(self, blocks: Sequence[SpilledBlock], window_bytes: int) -> Iterator[Records]:
-        cuts, windows = _window_cuts(blocks, window_bytes), defaultdict(list)
-        for whole in blocks:
-            for number, part in whole.cut(cuts):
-                windows[number].append(part)
-        return (self.merge(windows[number])[1] for number in sorted(windows))
+                size += block.nbytes
+                while carried and size > WINDOW_BYTES:
+                    block = carried.pop()
+                    spilled += spill().pack(block.keys, block.records())
+            if carried:
+                yield self.merge([*carried, *spilled])[1]
+            elif spilled:
+                yield from (self.merge(window)[1] for window in _in_windows(spilled, size))
 
 
-def _drain(held: list[Block], rest: Iterator[Block]) -> Iterator[Block]:
-    while held:
-        yield held.pop()
-    yield from rest
+def _in_windows(blocks: Sequence[SpilledBlock], size: int) -> list[list[Block]]:
+    """The parts of the blocks in each range of keys, in order."""
+    window_bytes = WINDOW_BYTES
+    if size <= WINDOW_BYTES:
+        blocks = [dataclasses.replace(block, held=block.entries()) for block in blocks]
+        window_bytes = min(max(_LEAST_WINDOW_BYTES, len(blocks) * _LEAST_READ_BYTES), WINDOW_BYTES)
+    cuts, windows = _window_cuts(blocks, math.ceil(size / (0.9 * window_bytes))), defaultdict(list)
+    for whole in blocks:
+        for number, part in whole.cut(cuts):
+            windows[number].append(part)
+    return [windows[number] for number in sorted(windows)]
 
 
-def _window_cuts(blocks: Sequence[SpilledBlock], window_bytes: int) -> Keys:
+def _window_cuts(blocks: Sequence[SpilledBlock], windows: int) -> Keys:
     """Keys that part the blocks' bytes about evenly, judged from a sample."""
-    windows = math.ceil(sum(block.nbytes for block in blocks) / (0.9 * window_bytes))
     step = max(1, sum(block.count for block in blocks) // (windows * _SAMPLES_PER_WINDOW))
     keys, sizes, phase = [], [], 0
     for block in blocks:
