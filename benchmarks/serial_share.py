@@ -38,14 +38,8 @@ def _in_processes(command: Command) -> Command:
 
 if __name__ == "__main__":
     from shardwright.launch.cli import main
-    from shardwright.runtime.pool import Pool
+    from shardwright.runtime import pool
 
-    def wait_and_take(pool: Pool, take: Any = Pool.take) -> Any:
-        pool.is_wanted = True
-        while not (worker := take(pool)):
-            time.sleep(0.02)
-        return worker
-
-    Pool.take = wait_and_take
+    pool.StandbyPool.is_wanted, pool.SECONDS_WAITED = True, 60
     atexit.register(lambda: print(json.dumps({"serial": time.process_time()})))
     main()

@@ -6,17 +6,18 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, Protocol
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.pool import Pool
 from shardwright.runtime.progress import StoppedError
-from shardwright.runtime.worker import POLL_SECONDS, Worker, WorkerLostError, end
+from shardwright.runtime.worker import POLL_SECONDS, WorkerLostError
+from shardwright.runtime.worker import Check as Check
 
-Check = Callable[[], None]  # Raises once the run has ended.
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.
 _RESULTS_AHEAD = 4  # Of one task. Its worker then waits for them to be taken.
 
@@ -80,15 +81,18 @@ class Caller:
         """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
         if self.work.stays_because:
             return False
-        worker = Worker()
-        try:
-            worker.give(self.work)
-            samples = [list(worker.call("sample", task, self.check)) for task in [*tasks, *tasks]]
+        with suppress(RuntimeError, ShardwrightError), closing(Pool(1)) as pool:
+            samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
             return samples[: len(tasks)] == samples[len(tasks) :]
-        except (RuntimeError, ShardwrightError):
-            return False
-        finally:
-            end([worker])
+        return False
+
+    def _sample_in(self, pool: Pool, task: Any) -> list[str]:
+        """Successive calls go to different processes, where there are several."""
+        worker = pool.take()
+        assert worker is not None
+        sample = list(worker.call(self.work, "sample", task, self.check))
+        pool.give_back(worker)
+        return sample
 
     def _run_here(self, task: Any) -> Iterator[Any]:
         results = self.work.run(task, self.check)
@@ -102,77 +106,38 @@ class Caller:
             yield result
 
 
-class Ticket:
-    """A task, and its results until they are taken."""
+class _Ticket:
+    """A task that runs ahead of its reader. Its own thread waits for a process, and takes the answers."""
 
-    def __init__(self, task: Any) -> None:
-        self.task = task
-        self.answers: queue.Queue[tuple[bool, Any]] = queue.Queue(_RESULTS_AHEAD)
-        self.is_wanted = True
-        self._claim = threading.Lock()
+    def __init__(self, pool: Pool, work: Work, task: Any, stalled: set["_Ticket"]) -> None:
+        self.task, self.is_wanted = task, True
+        self.answers: queue.Queue[Any] = queue.Queue(_RESULTS_AHEAD)  # Results, and then None or an error.
+        self._pool, self._stalled, self._claim = pool, stalled, threading.Lock()
+        threading.Thread(target=self._run, args=[work], name="shardwright-map", daemon=True).start()
 
     def claim(self) -> bool:
         """True for the first to ask, who then runs it."""
         return self._claim.acquire(blocking=False)
 
+    def _run(self, work: Work) -> None:
+        if not (worker := self._pool.take()):
+            return
+        try:
+            if self.is_wanted and self.claim():
+                for result in worker.call(work, "run", self.task):
+                    self._answer(result)
+                self._answer(None)
+        except BaseException as error:
+            self._answer(error)
+        self._pool.give_back(worker)
 
-class Team:
-    """Worker processes that take tasks from one queue, each driven by a thread."""
-
-    def __init__(self, workers: Sequence[Worker], check: Check) -> None:
-        self._workers, self._check = workers, check
-        self._tickets: queue.SimpleQueue[Ticket | None] = queue.SimpleQueue()
-        self._stalled: set[Ticket] = set()
-        self._is_closed = False
-        for worker in workers:
-            threading.Thread(target=self._drive, args=[worker], name="shardwright-map", daemon=True).start()
-
-    def submit(self, task: Any) -> Ticket:
-        self._tickets.put(ticket := Ticket(task))
-        return ticket
-
-    def results(self, ticket: Ticket, run_here: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
-        while True:
-            try:
-                has_more, value = ticket.answers.get(timeout=POLL_SECONDS)
-            except queue.Empty:
-                self._check()
-                # Every worker waits for some other reader, which may have failed and never come back.
-                if len(self._stalled) == len(self._workers) and ticket.claim():
-                    yield from run_here(ticket.task)
-                    return
-                continue
-            self._check()
-            if not has_more:
-                break
-            yield value
-        if value is not None:
-            raise value
-
-    def close(self) -> None:
-        self._is_closed = True
-        for _ in self._workers:
-            self._tickets.put(None)
-        end(self._workers)
-
-    def _drive(self, worker: Worker) -> None:
-        while (ticket := self._tickets.get()) and not self._is_closed:
-            if ticket.is_wanted and ticket.claim():
-                try:
-                    for value in worker.call("run", ticket.task, lambda: None):
-                        self._answer(ticket, True, value)
-                except BaseException as error:
-                    self._answer(ticket, False, error)
-                else:
-                    self._answer(ticket, False, None)
-
-    def _answer(self, ticket: Ticket, has_more: bool, value: Any) -> None:
-        while ticket.is_wanted and not self._is_closed:
+    def _answer(self, answer: Any) -> None:
+        while self.is_wanted and not self._pool.is_closed:
             with suppress(queue.Full):
-                ticket.answers.put((has_more, value), timeout=1)
+                self.answers.put(answer, timeout=1)
                 break
-            self._stalled.add(ticket)
-        self._stalled.discard(ticket)
+            self._stalled.add(self)
+        self._stalled.discard(self)
 
 
 class LocalCaller(Caller, SharedInProcess):
@@ -183,7 +148,8 @@ class LocalCaller(Caller, SharedInProcess):
         SharedInProcess.__init__(self)
         self._count, self._check_run = count, check
         self._lock = threading.Lock()
-        self._team: Team | None = None
+        self._pool: Pool | None = None
+        self._stalled: set[_Ticket] = set()  # Those that hold a process while they wait for their reader.
         self._readers = 0
         self._first_task: Any = None
         self._stays_because = work.stays_because
@@ -199,8 +165,8 @@ class LocalCaller(Caller, SharedInProcess):
             self._readers += 1
         try:
             for task in tasks:
-                if team := self._team_for(task):
-                    yield from self._run_in(team, itertools.chain([task], tasks))
+                if pool := self._pool_for(task):
+                    yield from self._run_in(pool, itertools.chain([task], tasks))
                     return
                 if self._stays_because and self._count > 1:
                     notices.add(
@@ -214,68 +180,76 @@ class LocalCaller(Caller, SharedInProcess):
     def rest(self) -> None:
         """Ends the workers, unless they are in use. More work would start them again."""
         with self._lock:
-            if self._team and (self.is_closed or not self._readers):
-                self._team.close()
-                self._team = None
+            if self._pool and (self.is_closed or not self._readers):
+                self._pool.close()
+                self._pool = None
 
     def close(self) -> None:
         self.is_closed = True
         self.rest()
 
-    def _run_in(self, team: Team, tasks: Iterator[Any]) -> Iterator[Any]:
-        tickets: deque[Any] = deque()
+    def _run_in(self, pool: Pool, tasks: Iterator[Any]) -> Iterator[Any]:
+        tickets: deque[_Ticket] = deque()
         try:
             while True:
                 room = 2 * self._count // max(self._readers, 1) + 1 - len(tickets)
-                tickets += map(team.submit, itertools.islice(tasks, max(room, 0)))
+                for task in itertools.islice(tasks, max(room, 0)):
+                    tickets.append(_Ticket(pool, self.work, task, self._stalled))
                 if not tickets:
                     return
-                yield from team.results(tickets[0], self._run_here)
+                yield from self._results_of(tickets[0])
                 tickets.popleft()
         finally:
             for ticket in tickets:
                 ticket.is_wanted = False
 
-    def _team_for(self, task: Any) -> Team | None:
+    def _results_of(self, ticket: _Ticket) -> Iterator[Any]:
+        while True:
+            try:
+                answer = ticket.answers.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                self.check()
+                # Every process waits for some other reader, which may have failed and never come back.
+                if len(self._stalled) == self._count and ticket.claim():
+                    yield from self._run_here(ticket.task)
+                    return
+                continue
+            self.check()
+            if isinstance(answer, BaseException):
+                raise answer
+            if answer is None:
+                return
+            yield answer
+
+    def _pool_for(self, task: Any) -> Pool | None:
         if self._count == 1:
             return None
         with self._lock:
             self.check()
             if self._first_task is None:
                 self._first_task = task
-            if self._team is None and not self._stays_because and self._seconds >= SECONDS_BEFORE_WORKERS:
-                self._start()
-            return self._team
+            if self._pool is None and not self._stays_because and self._seconds >= SECONDS_BEFORE_WORKERS:
+                with ExitStack() as unless_kept:
+                    pool = unless_kept.enter_context(closing(Pool(self._count)))
+                    self._stays_because = self._objection_to(pool)
+                    if not self._stays_because:
+                        self._pool = pool
+                        unless_kept.pop_all()
+            return self._pool
 
-    def _start(self) -> None:
-        workers: list[Worker] = []
-        try:
-            workers.extend(Worker() for _ in range(self._count))
-            for worker in workers:
-                worker.give(self.work)
-            self._stays_because = self._difference(*workers[:2])
-            if not self._stays_because:
-                self._team = Team(workers, self.check)
-        except WorkerLostError as ending:
-            self._stays_because = f"a worker process {ending} as it tried it"
-        except (OSError, RuntimeError, ShardwrightError) as error:
-            self._stays_because = f"a worker process could not run it: {str(error).rstrip('.')}"
-        finally:
-            if self._team is None:
-                end(workers)
-
-    def _difference(self, first: Worker, second: Worker) -> str | None:
+    def _objection_to(self, pool: Pool) -> str | None:
         """A new process lacks whatever this one has set up, or has counted so far."""
 
         def here() -> list[str]:
             with _turns.of(self):
                 return list(self.work.sample(self._first_task, self.check))
 
-        def there(worker: Worker) -> list[str]:
-            return list(worker.call("sample", self._first_task, self.check))
-
-        if (theirs := there(first)) == (ours := here()):
-            return None
-        if theirs != there(second) and ours != here():
-            return None  # It is random anywhere.
+        try:
+            theirs, ours = self._sample_in(pool, self._first_task), here()
+            if theirs == ours or (theirs != self._sample_in(pool, self._first_task) and ours != here()):
+                return None  # It is the same there, or is random anywhere.
+        except WorkerLostError as ending:
+            return f"a worker process {ending} as it tried it"
+        except (OSError, RuntimeError, ShardwrightError) as error:
+            return f"a worker process could not run it: {str(error).rstrip('.')}"
         return "it gives other results in a new process. It should depend on its row alone"

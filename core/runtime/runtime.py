@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from shardwright.base.pickling import SharedInProcess
 from shardwright.runtime.calling import Caller, LocalCaller, Work
 from shardwright.runtime.checkpoints import Checkpoints
-from shardwright.runtime.pool import Pool
+from shardwright.runtime.pool import StandbyPool
 from shardwright.runtime.progress import BEFORE_ALL, Progress
 
 Closeable = TypeVar("Closeable", bound=Any)
@@ -39,50 +39,40 @@ class Scratch(SharedInProcess):
         self._resources[owner].close()
 
 
-class Executor:
-    """Who does the work on a cluster, which has a process for each core already."""
+class Executor(SharedInProcess):
+    """A thread for each worker of a local run, and as many processes where Python would hold the threads up.
 
-    workers = 1
-    pool: Pool | None = None
+    A cluster has a process for each core already. There it is given no progress, and starts nothing.
+    """
+
+    def __init__(self, progress: Progress | None = None, workers: int = 1) -> None:
+        super().__init__()
+        self._progress, self.workers = progress, workers
+        self.pool: StandbyPool | None = None
+        self._callers: list[LocalCaller] = []
+        self._resources = ExitStack()
+        self.close = weakref.finalize(self, _close_all, {"": self._resources}, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return super().__reduce__() if self._progress else (Executor, ())
 
     def use(self, workers: int, prepare: Callable[[], object]) -> None:
         """Each process that takes over the run's own tasks first calls `prepare`."""
+        self.workers = workers
+        self.pool = self._resources.enter_context(closing(StandbyPool(workers, prepare)))
 
     def caller_of(self, work: Work) -> Caller:
         """Where a user's Python runs."""
-        return Caller(work)
-
-    def rest(self) -> None:
-        """Ends the processes of users' Python that have nothing to do."""
-
-    def close(self) -> None:
-        pass
-
-
-class LocalExecutor(Executor, SharedInProcess):
-    """A thread for each worker, and as many processes where Python would hold the threads up."""
-
-    def __init__(self, progress: Progress, workers: int = 1) -> None:
-        SharedInProcess.__init__(self)
-        self._progress, self.workers = progress, workers
-        self._callers: list[LocalCaller] = []
-        self._resources = ExitStack()
-        self._close = weakref.finalize(self, _close_all, {"": self._resources}, os.getpid())
-
-    def use(self, workers: int, prepare: Callable[[], object]) -> None:
-        self.workers, self.pool = workers, self._resources.enter_context(closing(Pool(workers, prepare)))
-
-    def caller_of(self, work: Work) -> Caller:
         progress = self._progress  # A caller that held the executor would keep it from being finalized.
+        if not progress:
+            return Caller(work)
         self._callers.append(caller := LocalCaller(work, self.workers, lambda: progress.check(BEFORE_ALL)))
         return self._resources.enter_context(closing(caller))
 
     def rest(self) -> None:
+        """Ends the processes of users' Python that have nothing to do."""
         for caller in self._callers:
             caller.rest()
-
-    def close(self) -> None:
-        self._close()
 
 
 @dataclass(frozen=True)
@@ -96,7 +86,7 @@ class Runtime:
 
     @classmethod
     def local(cls, progress: Progress, scratch: str | None = None, workers: int = 1) -> "Runtime":
-        return cls(progress, Scratch(scratch), LocalExecutor(progress, workers))
+        return cls(progress, Scratch(scratch), Executor(progress, workers))
 
     @property
     def is_local(self) -> bool:

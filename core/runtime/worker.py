@@ -12,7 +12,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -21,8 +22,8 @@ import pyarrow as pa
 
 from shardwright.errors import ShardwrightError
 
+Check = Callable[[], None]  # Raises once the run has ended.
 POLL_SECONDS = 0.05
-_SECONDS_TO_EXIT = 2.0
 _START = f"import sys; sys.path[:] = sys.argv[5:]; from {__name__} import serve; serve(*sys.argv[1:5])"
 
 
@@ -36,6 +37,7 @@ class Worker:
         self._out, self._in = Connection(out, readable=False), Connection(in_, writable=False)
         self._lifeline = Connection(held, readable=False)
         self._is_busy = False
+        self._work: Callable[[], Any] = lambda: None  # A weak reference to what the process holds.
         theirs = (their_in, their_out, lifeline)
         flags = ["-O"] * sys.flags.optimize + ["-B"] * sys.dont_write_bytecode
         try:
@@ -50,13 +52,14 @@ class Worker:
             for descriptor in theirs:
                 os.close(descriptor)
 
-    def give(self, work: Any) -> None:
-        self._send((sys.argv, work))
+    def call(self, work: Any, method: str, task: Any, check: Check = lambda: None) -> Iterator[Any]:
+        """What that method of the work yields there.
 
-    def call(self, method: str, task: Any, check: Callable[[], None]) -> Iterator[Any]:
-        """What that method of its work yields."""
+        The process keeps its copy of the work, with its state, until it is called with another.
+        """
         self._is_busy = True
-        self._send((method, task))
+        self._send((None if work is self._work() else work, sys.argv, method, task))
+        self._work = weakref.ref(work)
         while True:
             # Its own children may hold the pipe open after its death.
             while not self._in.poll(POLL_SECONDS):
@@ -105,14 +108,6 @@ class Worker:
         return WorkerLostError(f"was killed by {names.get(-status, f'signal {-status}')}")
 
 
-def end(workers: Sequence[Worker]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_EXIT
-    for worker in workers:
-        worker.dismiss()
-    for worker in workers:
-        worker.reap(deadline)
-
-
 def serve(*numbers: str) -> None:
     """The worker's program."""
     incoming, outgoing, lifeline, parent = map(int, numbers)
@@ -120,14 +115,13 @@ def serve(*numbers: str) -> None:
         os.set_inheritable(descriptor, False)
     _die_with(parent, lifeline)
     requests, answers = Connection(incoming, writable=False), Connection(outgoing, readable=False)
+    work = None
     with suppress(EOFError, BrokenPipeError):
-        if (given := pickle.loads(requests.recv_bytes())) is None:
-            return
-        sys.argv, work = given
         while request := pickle.loads(requests.recv_bytes()):
-            failure = None
+            given, sys.argv, method, task = request
+            work, failure = given or work, None
             try:
-                for value in getattr(work, request[0])(request[1], lambda: None):
+                for value in getattr(work, method)(task, lambda: None):
                     answers.send_bytes(_packed((True, value)))
             except BaseException as error:
                 is_ours = isinstance(error, ShardwrightError) or type(error) is MemoryError

@@ -43,7 +43,7 @@ def test_processes_give_the_bytes_of_threads_and_a_rerun_takes_up_their_work(inp
         convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
     assert killed and all(calls)
     assert {kind.partition(".")[0] for kind in kinds} == {"_SurveyFn", "ScanFn", "_WriteShardFn"}
-    monkeypatch.setattr(pool.Pool, "take", lambda _: None)
+    monkeypatch.setattr(pool.StandbyPool, "is_wanted", False)
     summary = convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
     assert " chunks, 1 fit, " in summary.notices[0]
     assert files_in(tmp_path / "processes") == files_in(tmp_path / "threads")
@@ -142,9 +142,15 @@ def test_processes_are_wanted_where_busy_threads_leave_cores_idle(
     monkeypatch.setattr(pool, "default_workers", lambda: cores)
     monkeypatch.setattr(pool, "seconds_waited_for_a_core", float)
     monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: now * busy))
-    measured = pool.Pool(workers, print)
+    measured = pool.StandbyPool(workers, print)
     for _ in range(2 * workers):
         assert not measured.is_wanted
         with measured.measuring():
             now += 0.5
     assert measured.is_wanted == is_wanted
+
+
+def test_a_single_worker_is_not_measured(monkeypatch):
+    monkeypatch.setattr(pool, "seconds_waited_for_a_core", None)
+    with pool.StandbyPool(1, print).measuring():
+        pass

@@ -1,13 +1,13 @@
 """Control over checkpoints and worker processes. tests/integration/test_kills.py has real kills."""
 
 import itertools
-import time
 from contextlib import contextmanager, suppress
 
 import pytest
 
+from shardwright.runtime import pool
 from shardwright.runtime.checkpoints import Checkpoints
-from shardwright.runtime.pool import Delegate, Pool
+from shardwright.runtime.pool import Delegate
 from shardwright.transforms.stages import fit, scanning, survey
 
 
@@ -25,23 +25,19 @@ def at_every_chunk(monkeypatch, rng=None):
 
 def in_processes(monkeypatch, before_call=lambda delegate: None):
     """All that may go to a worker process does. Gives a list that says of each call whether it succeeded."""
-    take, call, calls = Pool.take, Delegate.call, []
-
-    def wait_and_take(pool):
-        pool.is_wanted, deadline = True, time.monotonic() + 60
-        while not (worker := take(pool)) and all(calls):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        return worker
+    call, calls = Delegate.call, []
 
     def noted(delegate, *given):
         if not delegate.is_ready():
             return None
         before_call(delegate)
         calls.append(bool(result := call(delegate, *given)))
+        if not result:  # Its process has ended, so a wait may be in vain.
+            monkeypatch.setattr(pool, "SECONDS_WAITED", 0)
         return result
 
-    monkeypatch.setattr(Pool, "take", wait_and_take)
+    monkeypatch.setattr(pool.StandbyPool, "is_wanted", True)
+    monkeypatch.setattr(pool, "SECONDS_WAITED", 60)
     monkeypatch.setattr(Delegate, "call", noted)
     return calls
 
