@@ -8,12 +8,10 @@ from typing import Any
 
 from shardwright.base.notices import Notices
 from shardwright.base.options import with_option_docs
-from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import UsageError
-from shardwright.pipelines.job import ADOPT_OPTIONS, Job
+from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary
 from shardwright.pipelines.lifecycle import Run
-from shardwright.pipelines.summary import Summary
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import SURVEYING
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
@@ -55,11 +53,6 @@ class AdoptionRun(Run[Adoption]):
         self.files = FileList(list_adoptable(self._inputs, self.folder, self.notices))
         is_shared = any(file.url.startswith(f"{self.folder}/") for file in self.files.all)
         self.target = dataclasses.replace(self.target, shares_folder=is_shared)
-
-    def differences(self, state: FolderState) -> list[str]:
-        if state.manifest and not state.manifest.is_adopted:
-            return ["it was converted, not adopted"]
-        return super().differences(state)
 
     def build(self, pipeline: Any) -> None:
         import apache_beam as beam

@@ -9,9 +9,8 @@ from shardwright.base.arguments import JobArguments
 from shardwright.base.options import name_arguments, naming_arguments, with_option_docs
 from shardwright.base.passwords import forgetting_passwords
 from shardwright.errors import UsageError
-from shardwright.pipelines.job import Job
+from shardwright.pipelines.job import Job, Summary
 from shardwright.pipelines.schedule import Schedule
-from shardwright.pipelines.summary import Summary
 from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
 from shardwright.schema.conform.json_features import nesting_of, with_whole
@@ -106,13 +105,18 @@ class GivenInputs:
     @contextmanager
     def taken_in(self, job: Job) -> Iterator[None]:
         """The job is checked first, since an iterator can be read only once."""
+        if self._tables and not job.is_local:
+            raise UsageError(
+                f"The workers of {job.runner} cannot reach a table in this process's memory. Write it as "
+                "Parquet to storage that they share and give that location, or leave out `runner`."
+            )
+        if self._tables and job.marker:
+            raise UsageError("`marker` is for folders, and a table in memory has none. Leave it out.")
         with ExitStack() as scratch:
 
             def new_spill() -> SpillFile:
                 return scratch.enter_context(closing(spill_beside(job.output, job.scratch)))
 
-            if self._tables:
-                _check(job)
             for given, table, own in self._tables:
                 options = own or job
                 declared = None if options.schema is None else load_schema(options.schema)
@@ -126,13 +130,3 @@ class GivenInputs:
             return given
         self._tables.append((given, table := MemoryTable(split), None))
         return table.location
-
-
-def _check(job: Job) -> None:
-    if not job.is_local:
-        raise UsageError(
-            f"The workers of {job.runner} cannot reach a table in this process's memory. Write it as Parquet "
-            "to storage that they share and give that location, or leave out `runner`."
-        )
-    if job.marker:
-        raise UsageError("`marker` is for folders of files, and a table in memory has none. Leave it out.")

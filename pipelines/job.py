@@ -1,15 +1,17 @@
-"""The description of a job: every option that a flag, a job file or `convert` can give."""
+"""A job: every option that a flag, a job file or `convert` can give, and the summary of what it did."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
 
 from shardwright import storage
 from shardwright.base.options import FLAG, TEXT, Kind, Options, integer, option
-from shardwright.errors import UsageError
+from shardwright.errors import InputNotReadyError, ShardwrightError, UsageError
 from shardwright.sources.table_options import INPUTS, TableOptions
 from shardwright.steps.registry import StepOptions
 from shardwright.writing.options import WriteOptions
+
+Status = Literal["written", "up to date", "submitted", "planned", "not ready", "failed"]
 
 # Beam's switches that may be on by default. For any other, false is the same as leaving it out.
 OFF_SWITCHES = ("--no_use_public_ips", "--no_pipeline_type_check", "--no_save_main_session")
@@ -144,12 +146,55 @@ def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:
             options[name] = [step.located(folder) for step in value]
         elif name in ("file_root", "depends_on"):
             options[name] = [locate(each, folder) for each in value]
-        elif name in ("output", "schema", "scratch", "fitted"):
-            is_location = isinstance(value, str) and not is_inline(value)
-            options[name] = locate(value, folder) if is_location else value
+        elif name in ("output", "schema", "scratch", "fitted") and isinstance(value, str):
+            options[name] = value if is_inline(value) else locate(value, folder)
         elif name in ("map", "map_batches"):
             module, _, function = value.rpartition(":")
             beside = locate(module if module.endswith(".py") else f"{module}.py", folder)
             if storage.store_for(beside).stat(beside):
                 options[name] = f"{beside}:{function}"
     return options
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a run did.
+
+    Attributes
+    ----------
+    status : str
+        "written", "up to date", "submitted" (not waited for) or "planned" (a dry run). In a backfill,
+        also "not ready" or "failed", with the reason in `error`.
+    output : str
+        The dataset's folder.
+    span : str or None
+        The day or span of a dated job.
+    rows : dict
+        How many were `read`, `written`, `rejected`, and `dropped` or `added` by a map or a step.
+    splits : dict
+        For each split, its `records`, `shards` and `bytes`.
+    steps : list of dict
+        For each step, its `name`, `settings`, `rows_in` and `rows_out`, and what else it counted.
+    details : dict
+        The size of the input, and what the runner has to say, such as a `job_id`.
+    """
+
+    status: Status
+    output: str
+    span: str | None = None
+    rows: dict[str, int] = field(default_factory=dict)
+    splits: dict[str, dict[str, int]] = field(default_factory=dict)
+    seconds: float = 0.0
+    notices: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    error: ShardwrightError | None = None
+    steps: list[dict[str, Any]] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `--json` prints it."""
+        return asdict(replace(self, error=None)) | {"error": self.error and str(self.error)}
+
+
+def failure(error: ShardwrightError, output: str, span: str | None) -> Summary:
+    status: Status = "not ready" if isinstance(error, InputNotReadyError) else "failed"
+    return Summary(status, output, span, error=error)

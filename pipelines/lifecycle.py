@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import msgspec
+
 from shardwright import storage
 from shardwright.base.notices import Notices, log_notice
-from shardwright.commit.destination import differences, not_published, refuse_to_overwrite
+from shardwright.commit.destination import differences, refuse_to_overwrite
 from shardwright.commit.folder import FolderState
-from shardwright.commit.leftovers import clear_leftovers, remove_staging, staging_in_use
-from shardwright.commit.publish import check_no_rival, finish_waiting_commit
+from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, remove_staging
 from shardwright.commit.resuming import CheckpointFolder
 from shardwright.commit.target import Target
 from shardwright.dataset.manifest import Manifest
@@ -26,11 +27,10 @@ from shardwright.errors import (
     counted,
     suggest,
 )
-from shardwright.pipelines.job import Job
+from shardwright.pipelines.job import Job, Status, Summary
 from shardwright.pipelines.runners import Submission
 from shardwright.pipelines.runners.beam_start import import_beam
 from shardwright.pipelines.runners.local import LocalRunner
-from shardwright.pipelines.summary import Summary, summary_of
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
@@ -81,8 +81,8 @@ class Run(ABC, Generic[T]):
         """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
         return differences(state, self.recipe, describe_inputs([*self.files.all, *self.other_files]))
 
-    def reasons_to_replace(self, state: FolderState, manifest: Manifest) -> list[str]:
-        return self.differences(state)
+    def other_reasons_to_replace(self, state: FolderState) -> list[str]:
+        return []
 
     def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
         """Whether a dataset with no differences is up to date. `is_new` if this run finished its commit."""
@@ -121,14 +121,12 @@ class Run(ABC, Generic[T]):
             return self._dry_run()
         finished = finished or self._finish_commit()
         self.list_inputs()
-        state = self._read_folder()
+        state = self.target.read_folder()
         identity = self.identity() if self.runtime.is_local else None
         self._checkpoints = CheckpointFolder(self.target, self.job.scratch, identity)
         with closing(self._checkpoints):
             if not self.job.dry_run:
-                clear_leftovers(
-                    self.folder, self.target.shares_folder, self._checkpoints.look(self.job.force)
-                )
+                clear_leftovers(self.target, spared=self._checkpoints.look(self.job.force))
             if (summary := self._keep(state, finished)) and self._checkpoints.is_held:
                 self._tidy()
             summary = summary or self._make(state)
@@ -150,14 +148,14 @@ class Run(ABC, Generic[T]):
         """None where the dataset has to be made."""
         if not ((manifest := state.manifest) and state.has_dataset()):
             return None
-        reasons = self.reasons_to_replace(state, manifest)
+        reasons = self.differences(state) or self.other_reasons_to_replace(state)
         if reasons and not self.job.overwrite:
             raise refuse_to_overwrite(self.folder, reasons)
         if reasons or self.job.force or not self.may_keep(manifest, is_new=finished_commit):
             return None
         if finished_commit:
-            return summary_of(manifest, "written", self.folder, notices=[*manifest.notices, _ONLY_FINISHED])
-        return summary_of(manifest, "up to date", self.folder)
+            return self._summary(manifest, "written", notices=[*manifest.notices, _ONLY_FINISHED])
+        return self._summary(manifest, "up to date")
 
     def _make(self, state: FolderState) -> Summary:
         if not isinstance(self.runner, LocalRunner):
@@ -166,10 +164,9 @@ class Run(ABC, Generic[T]):
         self.before_building(state)
         self.target = dataclasses.replace(self.target, replaces=state.digest)
         if self.job.dry_run:
-            summary = self._dry_run()
             if state.waiting_commit():
-                summary.notices.append("A run would first finish the commit that an earlier run left.")
-            return summary
+                self.notices.add("A run would first finish the commit that an earlier run left.")
+            return self._dry_run()
         submission = self._submit()
         if not submission.finished:
             return Summary("submitted", self.folder, details=dict(submission.details))
@@ -183,7 +180,7 @@ class Run(ABC, Generic[T]):
         self._checkpoints.clear()
         remove_staging(self.target)  # A last sign of life may have come after the commit.
         with suppress(StorageError):
-            clear_leftovers(self.folder, self.target.shares_folder)
+            clear_leftovers(self.target)
 
     def _dry_run(self) -> Summary:
         details = {**self.plan(), **self.runner.run(self.build).details}
@@ -192,34 +189,33 @@ class Run(ABC, Generic[T]):
         return Summary("planned", self.folder, details=details)
 
     def _submit(self) -> Submission:
-        store = storage.store_for(self.folder)
-        existed = store.is_folder(self.folder)
+        existed = self.target.store.is_folder(self.folder)
         try:
-            with staging_in_use(self.target):
+            with self.target.in_use():
                 if self.runtime.scratch and self._checkpoints.take():
                     self.runtime.scratch.resumable = self._checkpoints.path, self._checkpoints.key
                 return self.runner.run(self.build)
         except BaseException as error:
             if isinstance(self.runner, LocalRunner) or not self.runner.may_be_running:
-                # A job that is refused would be refused again, so nobody will resume it.
-                if isinstance(error, DataError | UsageError | DatasetError) or not self._checkpoints.has_work:
-                    self._checkpoints.clear()
-                    remove_staging(self.target, self._checkpoints.stagings)
-                else:
-                    with suppress(StorageError):  # A rerun can use whole files, but no upload that broke off.
-                        store.abort_uploads(self.target.staging)
-                self._tell_of_waiting_commit()
+                self._clear_after(error)
                 if not existed:
-                    store.remove_if_empty(self.folder)
+                    self.target.store.remove_if_empty(self.folder)
             if isinstance(error, FileNotFoundError):
-                check_no_rival(self.target)
+                self.target.read_folder().refuse_rival(self.target.replaces)
                 missing = error.filename or error
                 raise StorageError(f"{missing} went missing during the run. Run again.") from error
             raise
 
-    def _tell_of_waiting_commit(self) -> None:
+    def _clear_after(self, error: BaseException) -> None:
+        # A job that is refused would be refused again, so nobody will resume it.
+        if isinstance(error, DataError | UsageError | DatasetError) or not self._checkpoints.has_work:
+            self._checkpoints.clear()
+            remove_staging(self.target, self._checkpoints.stagings)
+        else:
+            with suppress(StorageError):  # A rerun can use whole files, but no upload that broke off.
+                self.target.store.abort_uploads(self.target.staging)
         with suppress(ShardwrightError):
-            journal = self._read_folder().waiting_commit()
+            journal = self.target.read_folder().waiting_commit()
             if journal and journal.needs(self.target.staging_name):
                 log_notice(
                     f"The commit in {self.folder} was cut short, and its files are kept. "
@@ -228,18 +224,23 @@ class Run(ABC, Generic[T]):
 
     def _outcome(self, submission: Submission) -> Summary:
         """Judged by what the folder holds, not by what the runner says."""
-        state = self._read_folder()
-        if state.manifest is None or self.differences(state):
-            raise not_published(self.folder)
-        progress = self.runtime.progress
+        state, progress = self.target.read_folder(), self.runtime.progress
+        if (manifest := state.manifest) is None or self.differences(state):
+            raise DatasetError(
+                f"The job ended, but {self.folder} does not hold its dataset. Either another run is "
+                "replacing it, or the workers do not share that storage."
+            )
         if isinstance(progress, SupervisedProgress) and not progress.published:
-            notices = ["Another run published the same dataset first."]
-            return summary_of(state.manifest, "up to date", self.folder, notices=notices)
-        notices, details = state.manifest.notices, dict(submission.details)
-        return summary_of(state.manifest, "written", self.folder, notices=notices, details=details)
+            notice = "Another run published the same dataset first."
+            return self._summary(manifest, "up to date", notices=[notice])
+        return self._summary(manifest, "written", notices=manifest.notices, details=dict(submission.details))
 
-    def _read_folder(self) -> FolderState:
-        return FolderState.read(self.folder, self.target.shares_folder)
+    def _summary(self, manifest: Manifest, status: Status, **more: Any) -> Summary:
+        splits = {
+            s.name: {"records": s.records, "shards": len(s.shards), "bytes": s.bytes} for s in manifest.splits
+        }
+        rows, steps = msgspec.structs.asdict(manifest.rows), msgspec.to_builtins(manifest.steps)
+        return Summary(status, self.folder, rows=rows, splits=splits, steps=steps, **more)
 
 
 def remote_runner(job: Job) -> "RemoteRunner":

@@ -107,9 +107,9 @@ class Conversion(Run[Output]):
         # A folder may bring splits of its own.
         self.target = dataclasses.replace(self.target, input_splits=self.spec.splits)
 
-    def reasons_to_replace(self, state: FolderState, manifest: Manifest) -> list[str]:
-        found = self.differences(state) or differences_from_pin(self.job.steps, self.folder)
-        return found or changed_reads(state, self.spec.known_reads)
+    def other_reasons_to_replace(self, state: FolderState) -> list[str]:
+        from_pin = differences_from_pin(self.job.steps, self.folder)
+        return from_pin or changed_reads(state, self.spec.known_reads)
 
     def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
         is_unlisted = self.spec.may_read and not lists_reads(manifest)

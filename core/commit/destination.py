@@ -1,4 +1,4 @@
-"""Comparing a folder with a job: is the run needed, may it write, and did it publish."""
+"""Comparing a folder with a job: is the run needed, and may it write."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +19,8 @@ from shardwright.table.files import InputFile
 def differences(state: FolderState, recipe: Mapping[str, Any], input_list: bytes) -> list[str]:
     """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
     assert state.manifest is not None
+    if recipe.get("adopted") and not state.manifest.is_adopted:
+        return ["it was converted, not adopted"]
     if state.manifest.inputs_fingerprint is None:
         return ["it was written by another pipeline"]
     old, new = state.manifest.options, json.loads(json.dumps(recipe))
@@ -83,13 +85,6 @@ def refuse_own_input(state: FolderState, files: Iterable[InputFile]) -> None:
                 raise UsageError(
                     f"The output {state.folder} would replace the input {url}. Write to another folder."
                 )
-
-
-def not_published(folder: str) -> DatasetError:
-    return DatasetError(
-        f"The job ended, but {folder} does not hold its dataset. Either another run is replacing it, "
-        "or the workers do not share that storage."
-    )
 
 
 def _change(name: str, old: Any, new: Any) -> str | None:

@@ -120,6 +120,12 @@ class FolderState:
         """A manifest does not count once a commit has begun to remove the files that it lists."""
         return self.manifest is not None and not (self.journal and self.first_damaged())
 
+    def refuse_rival(self, expected_digest: str | None) -> None:
+        if self.digest != expected_digest and self.has_dataset():
+            raise DatasetError(
+                f"Another run published a dataset in {self.folder} first, so this one did not."
+            )
+
     def holds(self, digest: str | None) -> bool:
         return self.manifest is not None and self.digest == digest and not self.first_damaged()
 

@@ -2,24 +2,28 @@
 
 Staged files are copied into place (on a disk, linked) and stay until the end, so a commit that is cut
 short at any point can be finished from its journal, by the same run or by any later one.
+
+A run that may be alive loses its staging only under the lock, so never between its look at its files and its
+journal. From then on the journal protects them.
 """
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 from shardwright import storage
 from shardwright.base.notices import log_notice
-from shardwright.commit import leftovers
-from shardwright.commit.folder import FolderState, Journal, Placement, digest_of, write_journal
-from shardwright.commit.target import StagedFile, Target, work_folder
-from shardwright.dataset.layout import DATASET_INFO, JOURNAL, MANIFEST
+from shardwright.commit.folder import FolderState, Journal, Placement, digest_of, read_journal, write_journal
+from shardwright.commit.resuming import CHECKPOINTS
+from shardwright.commit.target import SECONDS_TO_TIDY, STAGING_PREFIX, StagedFile, Target, work_folder
+from shardwright.dataset.layout import DATASET_INFO, JOURNAL, MANIFEST, TOMBSTONE
 from shardwright.errors import DatasetError, ShardwrightError, StorageError, UsageError
-from shardwright.storage.lock import Lock, disown, new_owner
-
-Result = TypeVar("Result")
+from shardwright.storage.local import PARTIAL_SUFFIX, reporting
+from shardwright.storage.lock import Lock, disown, is_surely_dead, new_owner
 
 _TRIES_WITH_THE_LOCK = 3
 
@@ -30,108 +34,188 @@ class StagedDataset:
     digest: str
 
 
+class _Holder(Lock):
+    """The lock on an output folder, and the changes that only its holder may make."""
+
+    def __init__(self, output: str, patience: float | None = None) -> None:
+        super().__init__(work_folder(output), patience)
+        self._output = output
+
+    def commit(self, target: Target, staged: StagedDataset) -> bool:
+        folder, state = self._output, target.read_folder()
+        if finished := self.finish(state, target.staging_name):
+            if finished.needs(target.staging_name):
+                return True
+            state = FolderState.read(folder)
+        placements = [
+            Placement(each.url[len(folder) + 1 :], each.file.path, each.file.bytes) for each in staged.files
+        ]
+        lost = state.first_lost(placements)
+        if state.holds(staged.digest) and (lost or finished or state.digest != target.replaces):
+            self.clear_commit([target.staging_name])
+            return False
+        state.refuse_rival(target.replaces)
+        if lost:
+            raise DatasetError(f"The staged {lost} is gone: another run on {folder} cleared it.")
+        new = {each.path for each in placements}
+        if taken := state.in_the_way(new, target.shares_folder):
+            raise DatasetError(f"{storage.join(folder, taken[0])} is in the way, and is not ours to replace.")
+        # Every other run that is staging now will be refused, so its staging is cleared with ours.
+        journal = Journal(sorted(state.ours | new), list_stagings(folder), placements, staged.digest)
+        self._store.sync_folder(target.staging)
+        self.check()
+        write_journal(folder, journal, target.new_staged_url())
+        self._swap(state, journal)
+        return True
+
+    def finish(self, state: FolderState, own_staging: str = "") -> Journal | None:
+        """Carries out the commit that waits, if there is one."""
+        if journal := state.waiting_commit():
+            if not journal.needs(own_staging):
+                log_notice(f"Finishing the commit that an earlier run left in {self._output}.")
+            self._swap(state, journal)
+        return journal
+
+    def _swap(self, state: FolderState, journal: Journal) -> None:
+        folder, store, url_of = self._output, self._store, functools.partial(storage.join, self._output)
+        info, manifest, ours = url_of(DATASET_INFO), url_of(MANIFEST), list(map(url_of, journal.paths))
+        new = {url_of(each.path): url_of(each.source) for each in journal.placements}
+        staging, rest = storage.parent(new[manifest]), [url for url in new if url not in (info, manifest)]
+
+        store.sync_folder(work_folder(folder))
+        if info in ours:  # An adopted dataset has none, and one that lies there is not ours.
+            self.withdraw([info], staging, replaced=new)
+        self.withdraw([manifest], staging, replaced=new)
+        store.sync_folder(folder)
+
+        _remove_partial_files(folder, state.sizes)
+        self.withdraw([url for url in ours if url not in new], staging)
+        self._for_each(lambda url: self.place(new[url], url), rest)
+        for subfolder in sorted(set(map(storage.parent, ours))):
+            store.sync_folder(subfolder)
+            store.remove_if_empty(subfolder)
+
+        if info in new:
+            self.place(new[info], info)
+        store.sync_folder(folder)
+        self.place(new[manifest], manifest)
+        store.sync_folder(folder)
+        self.clear_commit(journal.stagings)
+
+    def place(self, staged: str, url: str) -> None:
+        self.check()
+        self._store.copy(staged, url)
+
+    def withdraw(self, urls: Sequence[str], staging: str, replaced: Collection[str] = ()) -> None:
+        """Take published files away, so that a late request cannot hit a later file of the same name.
+
+        A request may time out, succeed when it is retried, and still arrive afterwards. A condition on the
+        ETag is not enough, since a later file may have the same content. So a file is first replaced by a
+        copy of a unique tombstone. A late copy finds its source gone, and a late removal finds another
+        version. Files that will be `replaced` stay as tombstones, since not every store heeds a condition.
+        """
+        if urls and not storage.is_local(staging):
+            tombstone = storage.join(staging, token := secrets.token_hex(12))
+            self._store.write_bytes(tombstone, TOMBSTONE + token.encode())
+            try:
+                self._for_each(lambda url: self._store.stat(url) and self.place(tombstone, url), urls)
+            finally:
+                self._store.remove(tombstone)
+            urls = [url for url in urls if url not in replaced]
+        self._for_each(self._remove_present_version, urls)
+
+    def clear_commit(self, stagings: Iterable[str]) -> None:
+        """Remove a finished commit's staging and journal. Stop if the lock is lost: they may be a rival's."""
+        for name in stagings:
+            if name.startswith(STAGING_PREFIX) and not self.is_lost():
+                with suppress(StorageError):  # A rival that still writes there will clear it.
+                    self._store.remove_tree(storage.join(work_folder(self._output), name))
+        if not self.is_lost():
+            self._remove_present_version(storage.join(self._output, JOURNAL))
+
+    def _remove_present_version(self, url: str) -> None:
+        """For a file whose content no later one will have."""
+        found = None if storage.is_local(url) else self._store.stat(url)
+        if found or storage.is_local(url):
+            self.check()
+            self._store.remove(url, found.version if found else None)
+
+    def _for_each(self, action: Callable[[str], object], urls: Iterable[str]) -> None:
+        threads = ThreadPoolExecutor(1 if storage.is_local(self._output) else 32)
+        try:
+            list(threads.map(action, urls))
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+
 def commit(target: Target, staged: StagedDataset) -> bool:
     """False where the very same dataset had been published already, by another run or attempt."""
-    return _with_lock(target.folder, lambda lock: _commit(target, staged, lock))
+    return _with_lock(target.folder, lambda holder: holder.commit(target, staged))
 
 
 def finish_waiting_commit(folder: str) -> bool:
     """Whether an earlier run had left a commit, which is now done. One that is under way is waited for."""
     if not storage.store_for(folder).stat(storage.join(folder, JOURNAL)):
         return False
-    return _with_lock(folder, lambda lock: _finish(FolderState.read(folder), lock)) is not None
+    return _with_lock(folder, lambda holder: holder.finish(FolderState.read(folder)) is not None)
 
 
-def check_no_rival(target: Target) -> None:
-    _refuse_rival(target, FolderState.read(target.folder, target.shares_folder))
-
-
-def _refuse_rival(target: Target, state: FolderState) -> None:
-    if state.digest != target.replaces and state.has_dataset():
-        raise DatasetError(f"Another run published a dataset in {target.folder} first, so this one did not.")
-
-
-def _with_lock(folder: str, work: Callable[[Lock], Result]) -> Result:
+def _with_lock(folder: str, work: Callable[[_Holder], bool], tries: int = _TRIES_WITH_THE_LOCK) -> bool:
     """Where the work stalls and loses the lock, it is started again under a new one."""
-    tries = 0
-    while True:
-        tries += 1
-        with Lock(work_folder(folder)) as lock:
-            try:
-                return work(lock)
-            except DatasetError:
-                if not lock.is_lost() or tries == _TRIES_WITH_THE_LOCK:
-                    raise
+    with _Holder(folder) as holder:
+        try:
+            return work(holder)
+        except DatasetError:
+            if not holder.is_lost() or tries == 1:
+                raise
+    return _with_lock(folder, work, tries - 1)
 
 
-def _commit(target: Target, staged: StagedDataset, lock: Lock) -> bool:
-    folder = target.folder
-    state = FolderState.read(folder, target.shares_folder)
-    if finished := _finish(state, lock, target):
-        if finished.needs(target.staging_name):
-            return True
-        state = FolderState.read(folder)
-    placements = [
-        Placement(each.url[len(folder) + 1 :], each.file.path, each.file.bytes) for each in staged.files
-    ]
-    lost = state.first_lost(placements)
-    if state.holds(staged.digest) and (lost or finished or state.digest != target.replaces):
-        leftovers.clear_commit(folder, [target.staging_name], lock)
-        return False
-    _refuse_rival(target, state)
-    if lost:
-        raise DatasetError(f"The staged {lost} is gone: another run on {folder} cleared it.")
-    new = {each.path for each in placements}
-    if taken := state.in_the_way(new, target.shares_folder):
-        raise DatasetError(f"{storage.join(folder, taken[0])} is in the way, and is not ours to replace.")
-    # Every other run that is staging now will be refused, so its staging is cleared with ours.
-    journal = Journal(sorted(state.ours | new), leftovers.list_stagings(folder), placements, staged.digest)
-    storage.store_for(folder).sync_folder(target.staging)
-    lock.check()
-    write_journal(folder, journal, target.new_staged_url())
-    _swap(state, journal, lock)
-    return True
+def list_stagings(folder: str) -> list[str]:
+    names = storage.store_for(folder).list_names(work_folder(folder))
+    return [name for name in names if name.startswith(STAGING_PREFIX)]
 
 
-def _finish(state: FolderState, lock: Lock, target: Target | None = None) -> Journal | None:
-    if journal := state.waiting_commit():
-        if not (target and journal.needs(target.staging_name)):
-            log_notice(f"Finishing the commit that an earlier run left in {state.folder}.")
-        _swap(state, journal, lock)
-    return journal
+def remove_staging(target: Target, earlier: Iterable[str] = ()) -> None:
+    """Remove what a run staged, unless its commit needs it. Errors pass, so as not to hide the run's own."""
+    with suppress(ShardwrightError):
+        if target.store.is_folder(target.staging):
+            with _Holder(target.folder, patience=SECONDS_TO_TIDY) as holder:
+                _remove_unless_needed(target, [target.staging_name, *earlier], holder)
+        target.store.remove_if_empty(work_folder(target.folder))
 
 
-def _swap(state: FolderState, journal: Journal, lock: Lock) -> None:
-    folder, store = state.folder, storage.store_for(state.folder)
-    new = {each.path: storage.join(folder, each.source) for each in journal.placements}
+def clear_leftovers(target: Target, spared: Iterable[str] = ()) -> None:
+    """Remove what dead runs left, but for `spared`, and the journal and files of an unfinished commit."""
+    store, work = target.store, work_folder(target.folder)
+    names = sorted(set(store.list_names(work)) - {CHECKPOINTS, *spared})
+    runs = [name.removeprefix(STAGING_PREFIX) for name in names if name.startswith(STAGING_PREFIX)]
+    dead = [STAGING_PREFIX + run for run in runs if is_surely_dead(run)]
+    others = (Target(target.folder, run) for run in runs if not is_surely_dead(run))
+    silent = [other.staging_name for other in others if other.has_fallen_silent()]
+    if len(names) == len(runs) and not silent:  # No lock: dead runs may have left no room to write one.
+        _remove_unless_needed(target, dead)
+    else:
+        with _Holder(target.folder) as holder:
+            state = target.read_folder()
+            if state.journal and state.has_dataset() and not state.waiting_commit():
+                holder.clear_commit(state.journal.stagings)
+            _remove_unless_needed(target, [*dead, *silent], holder)
+            _remove_partial_files(work, store.list_names(work))
+    store.remove_if_empty(work)
 
-    def remove(*paths: str) -> None:
-        urls = {storage.join(folder, path): path in new for path in paths}
-        leftovers.withdraw([*urls], storage.parent(new[MANIFEST]), lock, [url for url in urls if urls[url]])
 
-    def place(path: str) -> None:
-        lock.check()
-        store.copy(new[path], storage.join(folder, path))
+def _remove_unless_needed(target: Target, stagings: list[str], lock: Lock | None = None) -> None:
+    journal = read_journal(target.folder) if stagings else None
+    for name in stagings:
+        if not (journal and journal.needs(name)) and not (lock and lock.is_lost()):
+            target.store.remove_tree(storage.join(work_folder(target.folder), name))
 
-    store.sync_folder(work_folder(folder))
-    if DATASET_INFO in journal.paths:  # An adopted dataset has none, and one that lies there is not ours.
-        remove(DATASET_INFO)
-    remove(MANIFEST)
-    store.sync_folder(folder)
 
-    leftovers.clear_partial_files(folder, state.sizes)
-    remove(*(path for path in journal.paths if path not in new))
-    leftovers.for_each(place, [path for path in new if path not in (DATASET_INFO, MANIFEST)], folder)
-    for subfolder in sorted({storage.parent(storage.join(folder, path)) for path in journal.paths}):
-        store.sync_folder(subfolder)
-        store.remove_if_empty(subfolder)
-
-    if DATASET_INFO in new:
-        place(DATASET_INFO)
-    store.sync_folder(folder)
-    place(MANIFEST)
-    store.sync_folder(folder)
-    leftovers.clear_commit(folder, journal.stagings, lock)
+def _remove_partial_files(folder: str, paths: Iterable[str]) -> None:
+    for path in paths:
+        if path.endswith(PARTIAL_SUFFIX):
+            storage.store_for(folder).remove(storage.join(folder, path))
 
 
 @contextmanager
@@ -140,35 +224,38 @@ def publishing_new(url: str, is_folder: bool) -> Iterator[tuple[Target, dict[str
 
     Gives a target to stage in, and a dict to fill: for each file's URL in turn, the staged file's.
     """
-    store = storage.store_for(url)
+    store, files = storage.store_for(url), dict[str, str]()
     _refuse_taken(url, is_folder)
     by_renaming = is_folder and storage.is_local(url) and not store.is_folder(url)
-    target = Target(url if is_folder and not by_renaming else storage.parent(url), new_owner())
-    files: dict[str, str] = {}
+    folder = url if is_folder and not by_renaming else storage.parent(url)
+    target = Target(folder, new_owner(), shares_folder=True)
+    whole = storage.join(target.staging, "whole") if by_renaming else url
     try:
-        leftovers.clear_leftovers(target.folder, is_shared=True)
-        with leftovers.staging_in_use(target):
+        clear_leftovers(target)
+        with target.in_use():
             yield target, files
-            with Lock(work_folder(target.folder)) as lock:
+            with _Holder(folder) as holder:
                 _stop_stalled_rivals(target, url)
                 _refuse_taken(url, is_folder)
+                places = {whole + each.removeprefix(url): staged for each, staged in files.items()}
+                _place_all_or_none(places, target, holder)
                 if by_renaming:
-                    _rename(files, storage.join(target.staging, "whole"), url, lock)
-                else:
-                    _place(list(files.items()), target.staging, lock)
-                store.sync_folder(target.folder)
+                    store.sync_folder(whole)
+                    with reporting("publish", url):
+                        os.rename(whole, url)
+                store.sync_folder(folder)
     except FileNotFoundError:
         _refuse_taken(url, is_folder)
         raise StorageError(f"Another run cleared what was staged for {url}. Export again.") from None
     finally:
-        leftovers.remove_staging(target)
+        remove_staging(target)
         disown(target.run)
 
 
 def _stop_stalled_rivals(target: Target, url: str) -> None:
     """An export that lost the lock may still have a copy under way, which fails once its source is gone."""
-    store, intent = storage.store_for(url), "for" + digest_of(os.fsencode(storage.basename(url)))
-    for name in leftovers.list_stagings(target.folder):
+    store, intent = target.store, "for" + digest_of(os.fsencode(storage.basename(url)))
+    for name in list_stagings(target.folder):
         if store.stat(storage.join(staging := storage.join(work_folder(target.folder), name), intent)):
             store.remove_tree(staging)
     store.write_bytes(storage.join(target.staging, intent), b"")
@@ -184,21 +271,11 @@ def _refuse_taken(url: str, is_folder: bool) -> None:
         )
 
 
-def _place(files: Sequence[tuple[str, str]], staging: str, lock: Lock) -> None:
-    for number, (url, staged) in enumerate(files):
+def _place_all_or_none(files: dict[str, str], target: Target, holder: _Holder) -> None:
+    for number, (url, staged) in enumerate(files.items()):
         try:
-            lock.check()
-            storage.store_for(url).copy(staged, url)
+            holder.place(staged, url)
         except BaseException:
             with suppress(ShardwrightError):
-                leftovers.withdraw([placed for placed, _ in reversed(files[: number + 1])], staging, lock)
+                holder.withdraw(list(files)[number::-1], target.staging)
             raise
-
-
-def _rename(files: dict[str, str], whole: str, folder: str, lock: Lock) -> None:
-    _place([(whole + url.removeprefix(folder), staged) for url, staged in files.items()], whole, lock)
-    storage.store_for(whole).sync_folder(whole)
-    try:
-        os.rename(whole, folder)
-    except OSError as error:
-        raise StorageError(f"Cannot publish {folder}: {error.strerror}.") from None

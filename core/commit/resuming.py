@@ -6,12 +6,12 @@ and which staging folders they point into.
 
 import fcntl
 import functools
+import glob
 import os
 import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -123,15 +123,10 @@ def _claimed(folder: str) -> Any:
 @functools.cache
 def _release() -> str:
     """Stands for our own code, which may change under one version number, and for all that is installed."""
-    digest = xxhash.xxh3_128(ascii((sys.version, sorted(_installed()))).encode())
+    installed = sorted(name for folder in sys.path for name in glob.glob("*.dist-info", root_dir=folder))
+    digest = xxhash.xxh3_128(ascii((sys.version, installed)).encode())
     for folder, folders, names in os.walk(shardwright.__path__[0], followlinks=True):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith((".py", ".so"))):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
-
-
-def _installed() -> Iterator[str]:
-    for folder in sys.path:
-        with suppress(OSError):
-            yield from (name for name in os.listdir(folder) if name.endswith(".dist-info"))

@@ -1,21 +1,33 @@
 """Where one run writes. Every attempt at a file is staged under a name of its own."""
 
 import secrets
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 
 import xxhash
 
 from shardwright import storage
+from shardwright.commit.folder import FolderState
 from shardwright.dataset.layout import WORK_FOLDER
+from shardwright.errors import StorageError
 from shardwright.records.files import StoredFile, checksum_of
 from shardwright.runtime.spill import Stretch
-from shardwright.storage.base import Writer
+from shardwright.storage.base import Store, Writer
+from shardwright.storage.lock import REMOTE
 
 STAGING_PREFIX = "run-"
+SECONDS_TO_TIDY = 5.0  # How long a run waits to clean up, before it leaves that to a later run.
+
+_SIGN_OF_LIFE = "alive"
+_SECONDS_BETWEEN_SIGNS = 30
+# Generous, since clocks are compared. A live run that is taken for dead fails, and harms nothing.
+_SECONDS_UNTIL_DEAD = 300
+# A remote job outlives the process that signs for it, and may queue or shuffle for hours and stage nothing.
+_SECONDS_UNTIL_REMOTE_IS_DEAD = 24 * 3600
 
 
 def work_folder(folder: str) -> str:
@@ -37,6 +49,43 @@ class Target:
     def staging(self) -> str:
         return storage.join(work_folder(self.folder), self.staging_name)
 
+    @property
+    def store(self) -> Store:
+        return storage.store_for(self.folder)
+
+    def read_folder(self) -> FolderState:
+        return FolderState.read(self.folder, self.shares_folder)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Fails at once where the output cannot be written, and then keeps showing that this run lives."""
+        ended = threading.Event()
+
+        def sign() -> None:
+            self.store.write_bytes(storage.join(self.staging, _SIGN_OF_LIFE), b"%d" % time.time())
+
+        def keep_signing() -> None:
+            while not ended.wait(_SECONDS_BETWEEN_SIGNS):
+                with suppress(StorageError, FileNotFoundError):
+                    sign()
+
+        sign()
+        signing = threading.Thread(target=keep_signing, daemon=True)
+        signing.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            signing.join(SECONDS_TO_TIDY)
+
+    def has_fallen_silent(self) -> bool:
+        signs = [name.partition("-")[0] for name in self.store.list_names(self.staging) if "-" in name]
+        with suppress(FileNotFoundError):
+            signs += [self.store.read_bytes(storage.join(self.staging, _SIGN_OF_LIFE)).decode("latin-1")]
+        times = [int(sign) for sign in signs if sign.isdecimal()]
+        limit = _SECONDS_UNTIL_REMOTE_IS_DEAD if self.run.startswith(REMOTE) else _SECONDS_UNTIL_DEAD
+        return bool(times) and time.time() - max(times) > limit
+
     def new_staged_url(self) -> str:
         """The time in the name shows other runs that this one is alive, at no extra request."""
         return storage.join(self.staging, f"{int(time.time())}-{secrets.token_hex(12)}")
@@ -44,7 +93,7 @@ class Target:
     @contextmanager
     def stage(self, path: str) -> Iterator["Staging"]:
         url = self.new_staged_url()
-        with storage.store_for(url).open_write(url) as writer:
+        with self.store.open_write(url) as writer:
             yield Staging(url, path, writer)
 
     def stage_bytes(self, path: str, data: bytes) -> "StagedFile":

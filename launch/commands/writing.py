@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,11 +13,8 @@ from shardwright.errors import InputNotReadyError, ShardwrightError, counted, fo
 from shardwright.launch import console
 from shardwright.launch.console import json_flag, print_json, print_line, print_notice
 from shardwright.launch.flags import WithBeamFlags, given, inputs_argument
-from shardwright.pipelines.job import ADOPT_OPTIONS, Job, read_job_file
+from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
-
-if TYPE_CHECKING:
-    from shardwright.pipelines.summary import Summary
 
 # A flag for one of a pair replaces the other in the file.
 _ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
@@ -81,8 +78,6 @@ def _run_job(options: dict[str, Any], as_json: bool, adopts: bool = False) -> in
     console.outlive_reader(sys.__stdout__)
     if not (options.get("map") or options.get("map_batches")):
         import_arrow_without_pandas()
-    from shardwright.pipelines.summary import failure
-
     summaries = []
     try:
         for summary in _runs_of(job := Job.of(options), adopts):
@@ -99,7 +94,7 @@ def _run_job(options: dict[str, Any], as_json: bool, adopts: bool = False) -> in
     return 1 if "failed" in statuses else InputNotReadyError.exit_status if "not ready" in statuses else 0
 
 
-def _runs_of(job: Job, adopts: bool) -> Iterable["Summary"]:
+def _runs_of(job: Job, adopts: bool) -> Iterable[Summary]:
     if adopts:
         from shardwright.pipelines.adoption import AdoptionRun
 
@@ -111,7 +106,7 @@ def _runs_of(job: Job, adopts: bool) -> Iterable["Summary"]:
     return schedule.run_each() if job.is_backfill else [schedule.run_one()]
 
 
-def _report(summary: "Summary", as_json: bool, adopts: bool) -> None:
+def _report(summary: Summary, as_json: bool, adopts: bool) -> None:
     prefix = f"{summary.span}: " if summary.span else ""
     output = summary.output.removeprefix(os.getcwd() + "/")
     for notice in summary.notices:
@@ -138,7 +133,7 @@ def _report(summary: "Summary", as_json: bool, adopts: bool) -> None:
             print_line(f"  {name.replace('_', ' ')}: {text}")
 
 
-def _headline(summary: "Summary", output: str, adopts: bool) -> str:
+def _headline(summary: Summary, output: str, adopts: bool) -> str:
     status, rows, files = summary.status, summary.rows, summary.details.get("input_files")
     written = counted(rows.get("written", 0), "record" if adopts else "row")
     if summary.error:

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 import pytest
 from apache_beam.portability.api import beam_runner_api_pb2
 
-from shardwright.commit.leftovers import list_stagings
-from shardwright.commit.publish import commit
+from shardwright.commit.publish import commit, list_stagings
 from shardwright.commit.target import Target
 from shardwright.errors import DataError, ShardwrightError
 from shardwright.pipelines import convert

@@ -9,8 +9,13 @@ import pytest
 from shardwright import DatasetError
 from shardwright.commit import target as targets
 from shardwright.commit.folder import FolderState
-from shardwright.commit.leftovers import clear_leftovers, list_stagings, remove_staging
-from shardwright.commit.publish import commit, finish_waiting_commit
+from shardwright.commit.publish import (
+    clear_leftovers,
+    commit,
+    finish_waiting_commit,
+    list_stagings,
+    remove_staging,
+)
 from shardwright.commit.target import Target
 from shardwright.pipelines import convert
 from shardwright.storage import lock
@@ -62,7 +67,7 @@ def test_no_clearing_takes_its_files(out, new, run, monkeypatch):
     before = files_in(out)
     days_later(monkeypatch, 400)
     remove_staging(target)
-    clear_leftovers(out)
+    clear_leftovers(Target(out, "later"))
     assert files_in(out) == before
     assert finish_waiting_commit(out) and files_in(out) == new
     assert not finish_waiting_commit(out)
@@ -124,7 +129,7 @@ def test_a_holder_that_lost_its_lock_takes_it_again_and_finishes(out, new, monke
 
 def test_nothing_is_cleared_while_a_commit_holds_the_lock(out, new, monkeypatch):
     """Between its look at its files and its journal, nothing else protects them."""
-    monkeypatch.setattr("shardwright.commit.leftovers._SECONDS_TO_TIDY", 0)
+    monkeypatch.setattr("shardwright.commit.publish.SECONDS_TO_TIDY", 0)
     target = overwriting(out)
     staged = stage(target, new)
     with before_each("write_bytes", out, lambda url, _: "journal" in url and remove_staging(target)):
@@ -144,7 +149,7 @@ def test_one_that_cannot_be_finished_is_kept_until_another_is_published(out, new
         journal.write_text(json.dumps({key: written[key] for key in ("paths", "stagings")}))
     before = files_in(out)
     assert not finish_waiting_commit(out)
-    clear_leftovers(out)
+    clear_leftovers(Target(out, "later"))
     assert files_in(out) == before
     again = overwriting(out)
     assert commit(again, stage(again, new)) and files_in(out) == new
@@ -168,8 +173,8 @@ def test_a_remote_jobs_staging_goes_a_day_after_its_last_file(out, monkeypatch):
     days_later(monkeypatch, 0.9)
     target.stage_bytes("b", b"2")
     days_later(monkeypatch, 0.9)
-    clear_leftovers(out)
+    clear_leftovers(Target(out, "later"))
     assert list_stagings(out) == [target.staging_name]
     days_later(monkeypatch, 0.2)
-    clear_leftovers(out)
+    clear_leftovers(Target(out, "later"))
     assert not Path(out, ".shardwright").exists()
