@@ -6,7 +6,7 @@
 #include "names.h"
 #include "numbers.h"
 
-enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl/parse.py. */
+enum { FLAG, REAL, INTEGRAL, LIST, STRING, SORTS }; /* As in sources/formats/jsonl.py. */
 enum { NONE = -1, MOST_NODES = 1 << 18, OVERRUN = 4 };
 
 typedef struct {

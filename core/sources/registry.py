@@ -28,7 +28,7 @@ FORMATS = {
     "csv": Format("csv.source:CsvSource", ("csv", "tsv")),
     "parquet": Format("parquet.source:ParquetSource", ("parquet", "pq"), rb"PAR1"),
     "jsonl": Format(
-        "jsonl.source:JsonLinesSource", ("jsonl", "ndjson", "json"), rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'
+        "jsonl:JsonLinesSource", ("jsonl", "ndjson", "json"), rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'
     ),
     "arrow": Format("arrow:ArrowSource", ("arrow", "arrows", "feather", "ipc"), rb"(ARROW1|FEA1)\0|\xff{4}"),
     "orc": Format("orc:OrcSource", ("orc",), rb"(?s)ORC.{0,64}[\x00\x08\x10\x12]"),

@@ -10,7 +10,7 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import Keys, splitmix
 from shardwright.errors import UsageError, excerpt
 from shardwright.example.encode import encode_rows, hashes_of
-from shardwright.schema.conform.columns import as_parsed, convert_column
+from shardwright.schema.conform.columns import convert_column
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.nested.flatten import flatten_batch
@@ -59,7 +59,7 @@ def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:
                 raise UsageError(f"The step {step} promised a column {name!r}, with a value for each row.")
         if not has_parts(feature) and feature.type != "file":
             (column,) = flatten_batch(pa.table([rows.columns[feature.name]], [feature.name])).values()
-            plain = as_parsed(Feature(feature.name, feature.type, feature.shape, names=feature.names))
+            plain = Feature(feature.name, "int64" if feature.names else feature.type, feature.shape)
             typed[feature.name], more = convert_column(column, None, plain, rows.notices)
             faults = {row: replace(f, column=feature.name) for row, f in more.items()} | faults
     return replace(rows, columns=rows.columns | typed).reject(faults)

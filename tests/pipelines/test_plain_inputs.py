@@ -9,7 +9,7 @@ from PIL import Image
 
 import shardwright
 from shardwright import DataError
-from shardwright.sources.formats.jsonl import source as jsonl
+from shardwright.sources.formats import jsonl
 
 
 @pytest.fixture(autouse=True)

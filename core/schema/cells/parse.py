@@ -1,7 +1,6 @@
 """Cells of text as a feature's type. Lists are written as `a|b|c`, `a:0.5|b:2` or `[[1, 2], [3]]`."""
 
 import ast
-import dataclasses
 import itertools
 import json
 import warnings
@@ -18,7 +17,7 @@ from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, matc
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
-from shardwright.table.arrays import Lists, Mask, present, to_mask, typed_as, unnest, without
+from shardwright.table.arrays import Mask, present, to_mask, typed_as, unnest, without
 from shardwright.table.files import CellStyle
 from shardwright.table.rows import Fault, Faults
 
@@ -36,7 +35,7 @@ Converted = tuple[pa.Array, Faults]
 def profile_cells(cells: pa.Array, style: CellStyle) -> CellProfile:
     tallies = Tallies([0], (style, style))
     tallies.add(CellTable.of(cells))
-    return tallies.profiles()[0][0]
+    return tallies.profiles()[0]
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
@@ -55,51 +54,53 @@ def is_named_by_numbers(label: Feature) -> bool:
     return any(name.removeprefix("-").isdecimal() for name in label.names)
 
 
-def parse_cells(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
-    """The typed values, and what is wrong with the cells that have none.
-
-    A weighted feature comes as a struct of two lists, `key` and `value`. Lengths are not checked.
-    """
-    if not feature.shape:
-        return _parse_scalars(cells, feature, style, notices)
+def split_lists(
+    cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices
+) -> tuple[pa.Array, CellStyle, Faults]:
+    """Each cell as a list of cells, with the style of those, and what is wrong where a cell is no list."""
     cells = cells.cast(pa.string())
     if feature.type not in ("string", "bytes", "file", "label"):
         cells = without(cells, _missing(trimmed(cells), style, notices))
     if (separator := feature.separator or style.separator) and len(feature.shape) == 1:
-        lists, items = _split(cells, separator, feature)
-        if feature.weight_separator is not None:
-            return _parse_weighted(lists, items, feature, dataclasses.replace(style, markers=False), notices)
-        return _parse_items([lists], items, feature, style, notices)
-    levels, items, faults = _read_bracketed(cells, len(feature.shape))
-    parsed, item_faults = _parse_items(levels, items, feature, CellStyle(markers=style.markers), notices)
-    return parsed, item_faults | faults
+        return _split(cells, separator, feature), style, {}
+    lists, faults = _read_bracketed(cells, len(feature.shape))
+    return lists, CellStyle(markers=style.markers), faults
+
+
+def split_weights(texts: pa.Array, separator: str) -> tuple[pa.Array, pa.Array, Faults]:
+    """Lists of cells such as `a:0.5`, as lists of their values and lists of their weights."""
+    lists, items = unnest(texts)
+    pairs, parts = unnest(pc.split_pattern(items, separator, max_splits=1, reverse=True))
+    firsts, faults = pairs.offsets[:-1], Faults()
+    keys, weights = parts.take(firsts), parts.take(pa.array(firsts + 1, mask=pairs.lengths < 2))
+    reason, fix = "expected a value and its weight", f"Write each as value{excerpt(separator)[1:-1]}weight."
+    for item in np.flatnonzero(~present(trimmed(keys)) | ~present(trimmed(weights))).tolist():
+        faults.setdefault(lists.owner_of(item), Fault(reason, None, excerpt(items[item].as_py()), fix))
+    return lists.holding(keys), lists.holding(weights), faults
 
 
 def number_faults(cells: pa.Array, failed: Sequence[int], type: str, style: CellStyle) -> Faults:
     """Why the cells at these indices are not numbers of this type."""
-    texts = cells.take(pa.array(failed, pa.int64())).cast(pa.binary()).to_pylist()
-    return {index: _number_fault(text, type, style) for index, text in zip(failed, texts, strict=True)}
+    faults, decimals = {}, (style.decimal, *",.")
+    others = [*itertools.product(decimals, [""]), *itertools.product(decimals, ",. '")]
+    for index, cell in zip(failed, cells.take(failed).cast(pa.binary()).to_pylist(), strict=True):
+        reason = "expected a whole number" if type == "int64" else "expected a number"
+        fix = "Correct the cell, list it in --missing, or declare the column as string."
+        if (value := number_in(stripped := cell.strip(PADDING), style.decimal, style.thousands)) is None:
+            if fitting := [(d, t) for d, t in others if d != t and match_number(stripped, d, t)]:
+                decimal, thousands = fitting[0]
+                flag = f' --thousands "{thousands}"' if thousands else ""
+                fix = f'If this is a number, pass --decimal "{decimal}"{flag}.'
+        elif value != value.to_integral_value() and type == "int64":
+            fix = "Correct the cell, or declare the column as float32 or float64."
+        else:
+            reason, fix = f"the number is too large for {type}", "Declare the column as string to keep it."
+        faults[index] = Fault(reason, found=excerpt(cell.decode(errors="replace")), fix=fix)
+    return faults
 
 
-def _number_fault(cell: bytes, type: str, style: CellStyle) -> Fault:
-    reason = "expected a whole number" if type == "int64" else "expected a number"
-    fix = "Correct the cell, list it in --missing, or declare the column as string."
-    stripped = cell.strip(PADDING)
-    if (value := number_in(stripped, style.decimal, style.thousands)) is None:
-        decimals = (style.decimal, *",.")
-        styles = [*itertools.product(decimals, [""]), *itertools.product(decimals, ",. '")]
-        if fitting := [(d, t) for d, t in styles if d != t and match_number(stripped, d, t)]:
-            decimal, thousands = fitting[0]
-            flag = f' --thousands "{thousands}"' if thousands else ""
-            fix = f'If this is a number, pass --decimal "{decimal}"{flag}.'
-    elif value != value.to_integral_value() and type == "int64":
-        fix = "Correct the cell, or declare the column as float32 or float64."
-    else:
-        reason, fix = f"the number is too large for {type}", "Declare the column as string to keep it."
-    return Fault(reason, found=excerpt(cell.decode(errors="replace")), fix=fix)
-
-
-def _parse_scalars(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
+def parse_scalars(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
+    """The typed values, and what is wrong with the cells that have none."""
     if kind := NUMBER_KINDS.get(feature.type):
         ((values, failed, had_markers),) = CellTable.of(cells).convert([0], [kind], style)
         if had_markers:
@@ -141,55 +142,29 @@ def _missing(words: pa.Array, style: CellStyle, notices: Notices) -> Mask:
     return missing
 
 
-def _parse_items(
-    levels: list[Lists], items: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> Converted:
-    values, faults = _parse_scalars(items, feature, style, notices)
-    for lists in reversed(levels):
-        values = lists.holding(values)
-        faults = {lists.owner_of(item): faults[item] for item in sorted(faults, reverse=True)}
-    return values, faults
-
-
-def _parse_weighted(
-    lists: Lists, items: pa.Array, feature: Feature, style: CellStyle, notices: Notices
-) -> Converted:
-    pairs, parts = unnest(pc.split_pattern(items, feature.weight_separator, max_splits=1, reverse=True))
-    firsts = pairs.offsets[:-1]
-    keys, weights = parts.take(firsts), parts.take(pa.array(firsts + 1, mask=pairs.lengths < 2))
-    key_lists, key_faults = _parse_items([lists], keys, feature, style, notices)
-    weight_lists, faults = _parse_items([lists], weights, Feature(feature.name, "float32"), style, notices)
-    faults |= key_faults
-    reason = "expected a value and its weight"
-    fix = f"Write each as value{excerpt(feature.weight_separator)[1:-1]}weight."
-    for item in np.flatnonzero(~present(trimmed(keys)) | ~present(trimmed(weights)))[::-1]:
-        faults[lists.owner_of(item)] = Fault(reason, None, excerpt(items[item].as_py()), fix)
-    return pa.StructArray.from_arrays([key_lists, weight_lists], ["key", "value"]), faults
-
-
-def _split(cells: pa.Array, separator: str, feature: Feature) -> tuple[Lists, pa.Array]:
+def _split(cells: pa.Array, separator: str, feature: Feature) -> pa.Array:
     """An empty item is a null, since leaving it out would move the items after it."""
-    lists, items = unnest(pc.split_pattern(cells, separator))
+    lists, items = unnest(split := pc.split_pattern(cells, separator))
     filled = pc.binary_length(items).to_numpy() > 0
     if filled.all():
-        return lists, items
+        return split
     # Runs of spaces are padding, a weighted value needs no position, and EasyRec skips those of RTP.
     is_rtp = feature.separator is None and feature.item_default is None and feature.parallel_to is None
     if is_rtp or separator == " " or feature.weight_separator is not None:
-        return lists.keeping(filled), items.filter(filled)
+        return lists.keeping(filled).holding(items.filter(filled))
     kept, lengths = np.ones_like(filled), lists.lengths
     lasts = np.cumsum(lengths)[lengths > 0] - 1
     # A separator may also end each item, and an empty cell has no items.
     may_end = lasts if feature.item_default is None else lasts[lengths[lengths > 0] == 1]
     kept[may_end] = filled[may_end]
-    return lists.keeping(kept), without(items, ~filled).filter(kept)
+    return lists.keeping(kept).holding(without(items, ~filled).filter(kept))
 
 
-def _read_bracketed(cells: pa.Array, depth: int) -> tuple[list[Lists], pa.Array, Faults]:
-    """Lists as JSON or Python writes them: their levels from the outside in, items, and bad cells."""
+def _read_bracketed(cells: pa.Array, depth: int) -> Converted:
+    """Lists as JSON or Python writes them, with their items still as text."""
     if depth == 1 and pc.all(pc.match_substring_regex(cells, _FLAT_NUMBERS)).as_py():
         lists, items = unnest(pc.split_pattern(pc.ascii_trim(cells, "[]"), ","))
-        return [lists], pc.ascii_ltrim(items, " "), {}
+        return lists.holding(pc.ascii_ltrim(items, " ")), {}
     values: list[Any] = []
     faults = {}
     for index, cell in enumerate(trimmed(cells).to_pylist()):
@@ -201,11 +176,7 @@ def _read_bracketed(cells: pa.Array, depth: int) -> tuple[list[Lists], pa.Array,
             fix = "For values with a character between them, give the feature a `separator`."
             fix = fix if depth == 1 and "[" not in cell else "Check the cell, and the feature's `shape`."
             faults[index] = Fault(f"expected a list such as {example}", found=excerpt(cell), fix=fix)
-    levels, items = [], pa.array(values, typed_as("string", depth))
-    for _ in range(depth):
-        lists, items = unnest(items)
-        levels.append(lists)
-    return levels, items, faults
+    return pa.array(values, typed_as("string", depth)), faults
 
 
 def _literal(cell: str) -> Any:

@@ -76,6 +76,9 @@ class CellTable:
             converted.append(ConvertedCells(column, failed, bool(flags & numbers.MARKER)))
         return converted
 
+    def texts(self, column: int) -> pa.Array:
+        return self.convert([column], [AS_TEXT], CellStyle())[0].values
+
     def _request(self, columns: Sequence[int]) -> tuple[Any, ...]:
         shape = (self.data, self.edges, self.rows, self.width, self.delimited)
         wrapping = (character_code(self.quote), character_code(self.escape), self.trim)
@@ -93,12 +96,12 @@ class Tallies:
         first, second = map(numbers.separators_of, self._styles)
         _kernel.tally_cells(table._request(self._columns), first, second, self._packed)
 
-    def profiles(self) -> tuple[list[CellProfile], list[CellProfile]]:
-        """Of each column, in the first style and in the second."""
+    def profiles(self) -> list[CellProfile]:
+        """Of each column in turn, in the first style and in the second."""
         tallies = list(_TALLY.iter_unpack(self._packed))
         # Most columns read alike in both, and one object is made and pickled once.
         profiles = {tally: CellProfile.of(*tally) for tally in set(tallies)}
-        return [profiles[each] for each in tallies[::2]], [profiles[each] for each in tallies[1::2]]
+        return [profiles[each] for each in tallies]
 
 
 def character_code(character: str) -> int:

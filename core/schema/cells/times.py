@@ -6,7 +6,7 @@ Arrow's strptime is of no use here: it turns 30 February into March, and has no 
 import functools
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,7 @@ from shardwright.schema.model import Feature
 from shardwright.table.arrays import ARROW_TYPES, Mask, present, to_mask, values_of
 from shardwright.table.rows import Fault, Faults
 
-_SECOND, _DAY = 10**6, 86_400 * 10**6
+_DAY = 86_400 * 10**6
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 _DIRECTIVES = {
     "Y": r"(?P<year>\d{4})",
@@ -65,12 +65,7 @@ _SPELLINGS = {
     ),
 }
 _EXAMPLES = {"timestamp": "2024-01-31 17:30", "date": "2024-01-31", "time": "17:30", "duration": "1:30:00"}
-_MICROSECONDS = {
-    **dict.fromkeys(("second", "seconds", "epoch"), _SECOND),
-    **dict.fromkeys(("minute", "minutes"), 60 * _SECOND),
-    "hours": 3600 * _SECOND,
-    "days": _DAY,
-}
+_SECONDS = {"epoch": 1, "second": 1, "seconds": 1, "minute": 60, "minutes": 60, "hours": 3600, "days": 86_400}
 
 
 class Times(NamedTuple):
@@ -101,14 +96,26 @@ def read_times(cells: pa.Array, feature: Feature) -> Times:
     waiting, day_first = np.flatnonzero(present(cells)), getattr(feature.meaning, "day_first", None)
     for pattern in _patterns(feature):
         matches = pc.extract_regex(cells.take(waiting), pattern)
-        matched = present(matches)
-        if matched.any():
-            fields, rows = _Fields(matches.filter(matched), day_first), waiting[matched]
-            micros[rows] = fields.microseconds()
-            done[rows], unclear[rows] = fields.valid & ~fields.unclear, fields.unclear
-            orders |= fields.orders
-            loses_digits |= fields.loses_digits
-            waiting = waiting[~matched]
+        if not (matched := present(matches)).any():
+            continue
+        rows, waiting, matches = waiting[matched], waiting[~matched], matches.filter(matched)
+        fields = _Fields((field.name, matches.field(field.name)) for field in matches.type)
+        month, day, nanos = fields.number("month", 1), fields.number("day", 1), np.zeros(1, np.int64)
+        if "first" in fields:  # Only a day past the 12th shows which is which.
+            first, other = fields.number("first"), fields.number("other")
+            month, day = np.minimum(first, other), np.maximum(first, other)
+            orders |= {*np.unique((first > other)[(day > 12) & (month <= 12)]).tolist()}
+            if day_first is None:
+                unclear[rows] = (day <= 12) & (month != day) & (month > 0)
+            else:
+                day, month = (first, other) if day_first else (other, first)
+        if "fraction" in fields:
+            nanos = values_of(pc.ascii_rpad(fields["fraction"], 9, "0").cast(pa.int64()))
+            loses_digits |= bool((nanos % 1000).any())
+        clock, is_time = fields.clock(nanos)
+        days, is_date = fields.days(month, day) if fields.keys() & {"year", "short_year"} else (0, True)
+        micros[rows] = (days * _DAY + clock) * np.where(fields.says("sign", "-"), -1, 1)
+        done[rows] = is_time & is_date & ~unclear[rows]
     if feature.type == "date":
         timed = done & (micros % _DAY != 0)
         counts = pa.array((micros // _DAY).astype(np.int32), mask=~done | timed)
@@ -180,68 +187,37 @@ def _fault(cell: str, feature: Feature, unclear: bool, timed: bool) -> Fault:
     return Fault(reason, found=excerpt(cell), fix=fix)
 
 
-class _Fields:
-    """The groups that one pattern matched in some cells. A group that took no part is empty."""
+class _Fields(dict[str, pa.Array]):
+    """The texts of the groups that one pattern matched in some cells. One that took no part is empty."""
 
-    def __init__(self, matches: pa.StructArray, day_first: bool | None) -> None:
-        self._day_first, self.orders = day_first, frozenset[bool]()
-        self._texts = {field.name: matches.field(field.name) for field in matches.type}
-        self._count = len(matches)
-        self.valid: Mask = np.ones(len(matches), bool)
-        self.unclear: Mask = ~self.valid
-        self.loses_digits = False
+    def number(self, name: str, absent: int = 0) -> Any:
+        return values_of(pc.ascii_lpad(self[name], 1, "0").cast(pa.int64())) if name in self else absent
 
-    def microseconds(self) -> Integers:
-        total = self._hours() * 3600 * _SECOND
-        for name in self._texts.keys() & _MICROSECONDS.keys():
-            total += self._number(name) * _MICROSECONDS[name]
-        if "fraction" in self._texts:
-            nanos = values_of(pc.ascii_rpad(self._texts["fraction"], 9, "0").cast(pa.int64()))
-            self.loses_digits = bool((nanos % 1000).any())
-            total += nanos // 1000
-        if self._texts.keys() & {"year", "short_year"}:
-            total += self._days() * _DAY
-        elif "seconds" in self._texts:  # A bare "P" or "PT" is no duration.
-            self.valid &= ~np.all([self._is(name, "") for name in ("days", "hours", "minutes", "seconds")], 0)
-        zone = (self._number("zone_hour") * 60 + self._number("zone_minute")) * 60 * _SECOND
-        total += np.where(self._is("zone_sign", "-"), zone, -zone)
-        return np.where(self._is("sign", "-"), -total, total)
+    def says(self, name: str, text: str) -> Any:
+        return to_mask(pc.equal(pc.ascii_lower(self[name]), text)) if name in self else np.False_
 
-    def _hours(self) -> Integers:
-        hours, afternoon = self._number("hour"), self._is("half", "p")
-        of_twelve = afternoon | self._is("half", "a")
-        self.valid &= ~of_twelve | ((hours >= 1) & (hours <= 12))
-        return np.where(of_twelve, hours % 12 + 12 * afternoon, hours)
+    def clock(self, nanoseconds: Any) -> tuple[Integers, Mask]:
+        """The microseconds of all but the date, and where they are real."""
+        hours, afternoon = self.number("hour"), self.says("half", "p")
+        of_twelve = afternoon | self.says("half", "a")
+        is_real = ~of_twelve | ((hours >= 1) & (hours <= 12))
+        if "seconds" in self:  # A bare "P" or "PT" is no duration.
+            is_real &= ~np.all([self.says(name, "") for name in ("days", "hours", "minutes", "seconds")], 0)
+        seconds = np.where(of_twelve, hours % 12 + 12 * afternoon, hours) * 3600
+        seconds = seconds + sum(self.number(name) * _SECONDS[name] for name in self.keys() & _SECONDS)
+        zone = (self.number("zone_hour") * 60 + self.number("zone_minute")) * 60
+        seconds = seconds + np.where(self.says("zone_sign", "-"), zone, -zone)
+        return seconds * 10**6 + nanoseconds // 1000, is_real
 
-    def _days(self) -> Integers:
-        year, month, day = self._number("year"), self._number("month", 1), self._number("day", 1)
-        if "short_year" in self._texts:
-            year = (self._number("short_year") + 31) % 100 + 1969
-        if "month_name" in self._texts:
-            starts = pc.ascii_lower(pc.utf8_slice_codeunits(self._texts["month_name"], 0, 3))
-            month = values_of(pc.index_in(starts, pa.array([name[:3] for name in _MONTHS]))) + np.int64(1)
-        if "first" in self._texts:  # Only a day past the 12th shows which is which.
-            first, other = self._number("first"), self._number("other")
-            month, day = np.minimum(first, other), np.maximum(first, other)
-            self.orders = frozenset(np.unique((first > other)[(day > 12) & (month <= 12)]).tolist())
-            if self._day_first is None:
-                self.unclear = (day <= 12) & (month != day) & (month > 0)
-            else:
-                day, month = (first, other) if self._day_first else (other, first)
+    def days(self, month: Any, day: Any) -> tuple[Integers, Mask]:
+        """Since 1970, and where the date is real."""
+        year = (self.number("short_year") + 31) % 100 + 1969 if "short_year" in self else self.number("year")
         span = 1
-        if "day_of_year" in self._texts:
-            month, day, span = np.ones_like(month), self._number("day_of_year"), 12
+        if "month_name" in self:
+            starts = pc.ascii_lower(pc.utf8_slice_codeunits(self["month_name"], 0, 3))
+            month = values_of(pc.index_in(starts, pa.array([name[:3] for name in _MONTHS]))) + np.int64(1)
+        if "day_of_year" in self:
+            month, day, span = 1, self.number("day_of_year"), 12
         months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
         start, end = (edge.astype("datetime64[D]").astype(np.int64) for edge in (months, months + span))
-        self.valid &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
-        return np.asarray(start + day - 1)
-
-    def _number(self, name: str, absent: int = 0) -> Integers:
-        if name not in self._texts:
-            return np.full(self._count, absent, np.int64)
-        return values_of(pc.ascii_lpad(self._texts[name], 1, "0").cast(pa.int64()))
-
-    def _is(self, name: str, text: str) -> Mask:
-        if name not in self._texts:
-            return np.zeros(self._count, bool)
-        return to_mask(pc.equal(pc.ascii_lower(self._texts[name]), text))
+        return start + day - 1, (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)

@@ -1,6 +1,5 @@
 """Scalars of any Arrow type as a feature's type. A value that would be harmed is a fault."""
 
-import dataclasses
 import functools
 from contextlib import suppress
 
@@ -10,7 +9,7 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, excerpt
-from shardwright.schema.cells.parse import Converted, is_named_by_numbers, parse_cells
+from shardwright.schema.cells.parse import Converted, is_named_by_numbers, parse_scalars
 from shardwright.schema.cells.table import not_utf8
 from shardwright.schema.conform.stored import rounding_notice
 from shardwright.schema.model import TEMPORAL, Feature
@@ -53,8 +52,7 @@ def cast_scalars(values: pa.Array, feature: Feature, notices: Notices) -> Conver
     text, faults = _as_text(values)
     if target in ("string", "bytes"):
         return (text if target == "string" else text.cast(pa.large_binary())), faults
-    scalar = dataclasses.replace(feature, shape=(), separator=None, weight_separator=None)
-    parsed, more = parse_text(text, scalar, notices)
+    parsed, more = parse_scalars(as_cells(text), feature, CellStyle(), notices)
     return parsed, more | faults
 
 
@@ -68,14 +66,10 @@ def without_nan(column: pa.Array) -> pa.Array:
     return without(column, to_mask(gaps))
 
 
-def parse_text(
-    text: pa.Array, feature: Feature, notices: Notices, style: CellStyle | None = None
-) -> Converted:
-    """Text with no `style` is from a typed source, and is read as the same text in a CSV file would be."""
-    if style is None:
-        text = arrays.decoded(text)
-        text = without(text, to_mask(pc.equal(text, ""))).cast(pa.string())
-    return parse_cells(text, feature, style or CellStyle(), notices)
+def as_cells(text: pa.Array) -> pa.Array:
+    """Text from a typed source, to be read as the same text in a CSV file would be."""
+    text = arrays.decoded(text)
+    return without(text, to_mask(pc.equal(text, ""))).cast(pa.string())
 
 
 def faults_at(values: pa.Array, bad: Mask, reason: str, fix: str = _OTHER_TYPE) -> Faults:

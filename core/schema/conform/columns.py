@@ -1,8 +1,8 @@
 """One column as one feature: its type and shape, nulls inside its lists, its default."""
 
-import dataclasses
 import functools
 import uuid
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,34 +11,50 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
-from shardwright.schema.cells.parse import Converted, parse_cells
-from shardwright.schema.conform.casts import cast_scalars, faults_at, parse_text
+from shardwright.schema.cells.parse import Converted, parse_scalars, split_lists
+from shardwright.schema.conform.casts import as_cells, cast_scalars, faults_at
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, UUID, Feature
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, kind_of, present, typed_as, unnest
 from shardwright.table.files import CellStyle
 from shardwright.table.nested.flatten import rows_from_dicts
-from shardwright.table.rows import Fault, Faults
+from shardwright.table.rows import Fault
 
 _OR_JSON = "If values differ in form, declare their column as `json`, which keeps each as its JSON text."
 _NULL_ITEM_FIX = f"In the schema, give the feature an `item_default`, or `drop_null_items: true`. {_OR_JSON}"
 
 
 def convert_column(
-    column: pa.Array, style: CellStyle | None, feature: Feature, notices: Notices
+    values: pa.Array, style: CellStyle | None, feature: Feature, notices: Notices, level: int = 0
 ) -> Converted:
-    """`style` is given where the column is still cells of text."""
-    faults: Faults = {}
-    if style is not None:
-        column, faults = parse_cells(column, feature, style, notices)
-        if not feature.shape:
-            return column, faults
-        feature = as_parsed(feature)
-    elif feature.meaning == UUID and kind_of(arrays.scalar_type(column.type)) == "string":
-        column = arrays.with_scalars(column, _as_uuids)
-    column, more = _convert(column, feature, 0, notices)
-    return column, more | faults
+    """Convert values that lie `level` lists deep in a column. With a `style`, they are cells of text."""
+    depth, kind = len(feature.shape) - level, kind_of(values.type)
+    if isinstance(values, pa.UnionArray):
+        parts = [convert_column(member, style, feature, notices, level) for member in arrays.members(values)]
+        joined = pc.coalesce(*(_widened(column) for column, _ in parts))
+        return joined, {index: fault for _, faults in parts for index, fault in faults.items()}
+    is_list = isinstance(values.type, LIST_TYPES)
+    if is_list and depth:
+        return _convert_lists(values, style, feature, notices, level)
+    if not is_list and not depth:
+        if style:
+            return parse_scalars(values, feature, style, notices)
+        is_uuid = feature.meaning == UUID and kind == "string"
+        return cast_scalars(_as_uuids(values) if is_uuid else values, feature, notices)
+    nothing = pa.nulls(len(values), typed_as(feature.type, depth))
+    if values.null_count == len(values):
+        return nothing, {}
+    if not level and kind == "string":
+        cells = values if style else as_cells(values)
+        texts, item_style, faults = split_lists(cells, feature, style or CellStyle(), notices)
+        lists, more = _convert_lists(texts, item_style, feature, notices, 0)
+        faults = more | faults
+        unadvised = (index for index in faults if not style and _OR_JSON not in str(faults[index].fix))
+        return lists, faults | {i: replace(faults[i], fix=f"{faults[i].fix} {_OR_JSON}") for i in unadvised}
+    reason = "expected a single value, not a list" if is_list else "expected a list, not a single value"
+    fix = f"Check the feature's `shape` in the schema. {_OR_JSON}"
+    return nothing, faults_at(values, present(values), reason, fix)
 
 
 def _as_uuids(texts: pa.Array) -> pa.Array:
@@ -51,14 +67,6 @@ def _as_uuids(texts: pa.Array) -> pa.Array:
             return text.encode()
 
     return pa.array([text and bytes_of(text) for text in texts.to_pylist()], pa.binary())
-
-
-def as_parsed(feature: Feature) -> Feature:
-    """The feature as it applies to values that were parsed as it already: a label is now an index."""
-    if not feature.names:
-        return feature
-    index = None if feature.item_default is None else typed_item_default(feature)[0].as_py()
-    return dataclasses.replace(feature, type="int64", item_default=index)
 
 
 def fill_gaps(column: pa.Array, feature: Feature) -> Converted:
@@ -79,18 +87,17 @@ def typed_default(feature: Feature) -> pa.Array:
 
 @functools.lru_cache(maxsize=1 << 16)
 def typed_item_default(feature: Feature) -> pa.Array:
-    scalar = dataclasses.replace(feature, shape=(), separator=None, weight_separator=None)
-    return _typed_setting(scalar, "item_default", feature.item_default)
+    return _typed_setting(replace(feature, shape=()), "item_default", feature.item_default)
 
 
 def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
     if feature.type in (*FETCHED, "json"):
-        feature = dataclasses.replace(feature, type="string")
+        feature = replace(feature, type="string")
     # A default may be written in the column's own format or in the standard one.
-    for attempt in (feature, dataclasses.replace(feature, format=None)):
+    for attempt in (feature, replace(feature, format=None)):
         given = rows_from_dicts([{"value": value}])
         if list(given.columns) == ["value"]:
-            typed, faults = _convert(given.columns["value"], attempt, 0, Notices())
+            typed, faults = convert_column(given.columns["value"], None, attempt, Notices())
             if not (faults or typed.null_count or (feature.type == "float32" and overflows(typed))):
                 return typed
     shape = f" with shape {list(feature.shape)}" if feature.shape else ""
@@ -101,14 +108,13 @@ def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
 def _filled(column: pa.Array, value: pa.Array) -> pa.Array:
     column = arrays.decoded(column)
     if column.type != value.type:
-        column, value = _with_one_type([column, value])
+        column, value = _widened(column), _widened(value)
     return pc.fill_null(column, value[0])
 
 
-def _with_one_type(columns: list[pa.Array]) -> list[pa.Array]:
-    """Columns of one feature type may differ in their widths. Give each the widest."""
-    widest = _widest(columns[0].type)
-    return [arrays.decoded(column).cast(widest) for column in columns]
+def _widened(column: pa.Array) -> pa.Array:
+    """Columns of one feature type may differ in their widths, but not in the widest."""
+    return arrays.decoded(column).cast(_widest(column.type))
 
 
 def _widest(type: pa.DataType) -> pa.DataType:
@@ -118,33 +124,11 @@ def _widest(type: pa.DataType) -> pa.DataType:
     return wide.get(str(kind_of(type)), type)
 
 
-def _convert(values: pa.Array, feature: Feature, level: int, notices: Notices) -> Converted:
-    """Convert values that lie `level` lists deep in the column."""
-    depth = len(feature.shape) - level
-    if isinstance(values, pa.UnionArray):
-        parts = [_convert(member, feature, level, notices) for member in arrays.members(values)]
-        joined = pc.coalesce(*_with_one_type([column for column, _ in parts]))
-        return joined, {index: fault for _, faults in parts for index, fault in faults.items()}
-    is_list = isinstance(values.type, LIST_TYPES)
-    if not is_list and not depth:
-        return cast_scalars(values, feature, notices)
-    if is_list and depth:
-        return _convert_lists(values, feature, level, notices)
-    nothing = pa.nulls(len(values), typed_as(feature.type, depth))
-    if values.null_count == len(values):
-        return nothing, {}
-    if not is_list and not level and kind_of(values.type) == "string":
-        parsed, faults = parse_text(values, feature, notices)
-        lists, more = _convert_lists(parsed, as_parsed(feature), 0, notices)
-        return lists, more | {i: dataclasses.replace(f, fix=f"{f.fix} {_OR_JSON}") for i, f in faults.items()}
-    reason = "expected a single value, not a list" if is_list else "expected a list, not a single value"
-    fix = f"Check the feature's `shape` in the schema. {_OR_JSON}"
-    return nothing, faults_at(values, present(values), reason, fix)
-
-
-def _convert_lists(values: pa.Array, feature: Feature, level: int, notices: Notices) -> Converted:
+def _convert_lists(
+    values: pa.Array, style: CellStyle | None, feature: Feature, notices: Notices, level: int
+) -> Converted:
     lists, items = unnest(values)
-    typed, item_faults = _convert(items, feature, level + 1, notices)
+    typed, item_faults = convert_column(items, style, feature, notices, level + 1)
     faults = {lists.owner_of(item): item_faults[item] for item in sorted(item_faults, reverse=True)}
     if typed.null_count and feature.item_default is not None:
         inner = len(feature.shape) - level - 1

@@ -1,8 +1,7 @@
 """Rows as a source gives them, turned into one typed column for each feature."""
 
-import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +9,16 @@ import pyarrow as pa
 from shardwright.base import MAX_NESTING, lazy
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
-from shardwright.schema.cells.parse import Converted
+from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.boxes import corners_of
-from shardwright.schema.conform.casts import parse_text, without_nan
-from shardwright.schema.conform.columns import as_parsed, convert_column, fill_gaps
+from shardwright.schema.conform.casts import as_cells, without_nan
+from shardwright.schema.conform.columns import convert_column, fill_gaps
 from shardwright.schema.conform.json_features import at_depth, checked_json
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
+from shardwright.table.files import CellStyle
 from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.nested.nesting import json_texts, plain_values
 from shardwright.table.rows import Fault, Faults, Rows
@@ -46,16 +46,13 @@ def conform(rows: Rows, schema: Schema, notices: Notices) -> Rows:
     for feature in schema.features:
         batch.add(feature)
     for feature in schema.features:
-        if feature.parallel_to is not None:
-            batch.check_parallel(feature)
-        if feature.type in ("float32", "boxes") or feature.weight_separator is not None:
-            batch.check_floats(feature)
+        batch.check(feature)
     typed = batch.typed
     if batch.faults:
         kept = np.delete(np.arange(len(rows)), list(batch.faults))
         typed = {name: column.take(kept) for name, column in typed.items()}
         rows = rows.reject(batch.faults)
-    same = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Rows)}
+    same = {field.name: getattr(rows, field.name) for field in fields(Rows)}
     same.update(columns=typed, cells={}, schema=schema)
     return TypedRows(**same)
 
@@ -96,15 +93,17 @@ class _Conforming:
         else:
             self.typed[feature.name] = self._filled(self._convert(source, feature), feature)
 
-    def check_parallel(self, feature: Feature) -> None:
-        other = next(other for other in self.schema.features if other.name == feature.parallel_to)
-        mine, theirs = (self.typed.get(f.name, self.typed.get(f.fields()[0].key)) for f in (feature, other))
-        self._check_lengths(feature.source, mine, theirs, f"feature {other.name!r}")
-
-    def check_floats(self, feature: Feature) -> None:
-        keys = (field.key for field in feature.fields() if field.dtype == "float32")
-        for key in [feature.name] if feature.name in self.typed else keys:
-            self._note(feature.sources[0], overflows(self.typed[key]))
+    def check(self, feature: Feature) -> None:
+        if feature.parallel_to is not None:
+            other = next(other for other in self.schema.features if other.name == feature.parallel_to)
+            mine, theirs = (
+                self.typed.get(f.name, self.typed.get(f.fields()[0].key)) for f in (feature, other)
+            )
+            self._check_lengths(feature.source, mine, theirs, f"feature {other.name!r}")
+        if feature.type in ("float32", "boxes") or feature.weight_separator is not None:
+            keys = (field.key for field in feature.fields() if field.dtype == "float32")
+            for key in [feature.name] if feature.name in self.typed else keys:
+                self._note(feature.sources[0], overflows(self.typed[key]))
 
     def _find(self, source: str) -> str | None:
         if source in self.rows.columns:
@@ -138,14 +137,14 @@ class _Conforming:
     def _outlined(self, column: pa.Array, source: str, most_depth: int) -> pa.Array:
         """A list of objects none of which has this key still says how many items there are."""
         while source := source.rpartition("/")[0]:
-            outline = self.rows.columns.get(self._find(source) or source)
-            if outline is not None and _is_outline(outline.type, most_depth) and not self._is_read(source):
+            if (outline := self.rows.columns.get(self._find(source) or source)) is None:
+                continue
+            kinds, shapes = zip(*arrays.value_types(outline.type), strict=True)
+            # Where the column has a feature of its own, its empty lists are values and no outline.
+            own = ([*map(str.casefold, f.sources)] == [source.casefold()] for f in self.schema.features)
+            if not any(kinds) and 0 < max(map(len, shapes)) <= most_depth and not any(own):
                 column = arrays.either(column, arrays.without(outline, present(column)))
         return column
-
-    def _is_read(self, source: str) -> bool:
-        """Whether a column has a feature of its own, so that its empty lists are values and no outline."""
-        return any([*map(str.casefold, f.sources)] == [source.casefold()] for f in self.schema.features)
 
     def _filled(self, column: pa.Array, feature: Feature) -> pa.Array:
         return self._noted(feature.source, fill_gaps(column, feature))
@@ -158,7 +157,7 @@ class _Conforming:
         column = self._find(source) or source if faults else None
         for index, fault in faults.items():
             if index not in self.faults:
-                self.faults[index] = dataclasses.replace(fault, column=column)
+                self.faults[index] = replace(fault, column=column)
 
     def _check_lengths(self, source: str, first: pa.Array, second: pa.Array, other: str) -> None:
         mine, theirs = unnest(first)[0].lengths, unnest(second)[0].lengths
@@ -180,18 +179,22 @@ class _Conforming:
         else:
             texts = json_texts(plain_values(self._column(source)))
         texts = self._noted(source, at_depth(self._outlined(texts, source, MAX_NESTING), len(feature.shape)))
-        converted = convert_column(texts, None, dataclasses.replace(feature, type="string"), self.notices)
+        converted = convert_column(texts, None, replace(feature, type="string"), self.notices)
         self.typed[feature.name] = self._filled(self._noted(source, converted), feature)
 
     def _add_weighted(self, feature: Feature) -> None:
         source = feature.source
-        keys = dataclasses.replace(feature, weight_separator=None, default=None)
+        keys = replace(feature, weight_separator=None, default=None)
         weights = Feature(f"{feature.name}/value", "float32", feature.shape)
         if (name := self._find(source)) is not None and kind_of(self._column(source).type) == "string":
             column, style = self.rows.columns[name], self.rows.cells.get(name)
-            pairs = self._noted(source, parse_text(column, feature, self.notices, style))
-            key = self._noted(source, convert_column(pairs.field("key"), None, as_parsed(keys), self.notices))
-            value = self._noted(source, convert_column(pairs.field("value"), None, weights, self.notices))
+            cells = column if style else as_cells(column)
+            pairs, style, _ = split_lists(cells, feature, style or CellStyle(), self.notices)
+            key, value, faults = split_weights(pairs, str(feature.weight_separator))
+            self._note(source, faults)
+            style = replace(style, markers=False)
+            key = self._noted(source, convert_column(key, style, keys, self.notices))
+            value = self._noted(source, convert_column(value, style, weights, self.notices))
         else:
             key, value = self._convert(f"{source}/key", keys), self._convert(f"{source}/value", weights)
         self._check_lengths(source, value, key, "its keys")
@@ -201,8 +204,8 @@ class _Conforming:
     def _add_fetched(self, feature: Feature) -> None:
         """Paths and contents as two columns, which is how Hugging Face's structs hold them."""
         source = feature.source
-        paths = dataclasses.replace(feature, type="string")
-        contents = dataclasses.replace(feature, type="bytes", default=None)
+        paths = replace(feature, type="string")
+        contents = replace(feature, type="bytes", default=None)
         if self._find(f"{source}/bytes") or self._find(f"{source}/path"):
             path, content = self._convert(f"{source}/path", paths), self._convert(f"{source}/bytes", contents)
         elif any(kind == "bytes" for kind, _ in arrays.value_types(self._column(source).type)):
@@ -226,8 +229,8 @@ class _Conforming:
             for source, column in zip(feature.columns[1:], columns[1:], strict=True):
                 self._check_lengths(source, column, columns[0], f"column {feature.columns[0]!r}")
         else:
-            columns = [self._convert(feature.source, dataclasses.replace(numbers, shape=(VARIABLE, 4)))]
-        self._filled(columns[0], dataclasses.replace(feature, column=feature.sources[0]))
+            columns = [self._convert(feature.source, replace(numbers, shape=(VARIABLE, 4)))]
+        self._filled(columns[0], replace(feature, column=feature.sources[0]))
         if self.faults:  # Lists of the wrong length must not shift the numbers of other rows.
             bad = np.isin(np.arange(len(self.rows)), list(self.faults))
             columns = [arrays.without(column, bad) for column in columns]
@@ -240,8 +243,3 @@ class _Conforming:
         self._note(feature.sources[0], {lists.owner_of(box): fault for box, fault in faults.items()})
         for field, side in zip(feature.fields(), corners.T, strict=True):
             self.typed[field.key] = lists.holding(pa.array(side))
-
-
-def _is_outline(type: pa.DataType, most_depth: int) -> bool:
-    found = arrays.value_types(type)
-    return all(kind is None for kind, _ in found) and 0 < max(len(shape) for _, shape in found) <= most_depth

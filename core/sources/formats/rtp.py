@@ -6,8 +6,9 @@ Where EasyRec would shift, cut or round a value in silence, the row is bad here.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import compress, islice
+from statistics import mode
 
 import numpy as np
 import pyarrow as pa
@@ -16,24 +17,19 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, counted, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
+from shardwright.schema.conform.casts import faults_at
 from shardwright.sources.formats.text import chunks
 from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
-from shardwright.sources.options import spell
+from shardwright.sources.options import ReadOptions, spell
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import present, to_mask
 from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import Fault, Faults, Rows
 
 _LINES_FOR_WIDTH = 11
-_JOINER = ","  # Of the values of a repeated key, in a feature that is one string.
-
-
-@dataclass(frozen=True, kw_only=True)
-class _PackedLayout(TextLayout):
-    selected: tuple[int, ...]  # The labels' columns, then the packed one.
 
 
 class RtpSource(TextSource):
@@ -46,9 +42,8 @@ class RtpSource(TextSource):
             if widths or not head.grow():
                 break
         least = max(*options.selected_columns, len(options.labels), 0) + 1
-        width = Counter(widths).most_common(1)[0][0] if widths else least
-        selected = options.selected_columns or (*range(len(options.labels)), width - 1)
-        if len(selected) != len(options.labels) + 1:
+        width = mode(widths or [least])
+        if len(selected := _selected(width, options)) != len(options.labels) + 1:
             raise UsageError(
                 f"--selected-columns lists {counted(len(selected), 'column')}, but needs "
                 f"{len(options.labels) + 1}: one for each name in --labels, then the packed feature column."
@@ -60,33 +55,34 @@ class RtpSource(TextSource):
                 "Check --column-separator, --labels and --selected-columns."
             )
         grammar = grammar._replace(keep_blank=width > 1, fewest=width, width=width)
-        layout = _PackedLayout(form=head.form, grammar=grammar, columns=columns, selected=selected)
-        return layout.chunks(file, "rtp", reading)
+        return TextLayout(form=head.form, grammar=grammar, columns=columns).chunks(file, "rtp", reading)
 
     def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
-        surveyed = super().combine(surveys, reading)
-        surveyed.guesses["selected_columns"] = ",".join(map(str, surveys[0][0].layout.selected))
+        surveyed, width = super().combine(surveys, reading), surveys[0][0].layout.grammar.width
+        surveyed.guesses["selected_columns"] = ",".join(map(str, _selected(width, reading.options)))
         return surveyed
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        layout, options = chunk.layout, reading.options
-        (*label_places, packed_place), names = layout.selected, layout.columns[len(options.labels) :]
+        layout, options, width = chunk.layout, reading.options, chunk.layout.grammar.width
+        (*label_places, packed_place), names = (
+            _selected(width, options),
+            layout.columns[len(options.labels) :],
+        )
         style = CellStyle(markers=False, separator=options.value_separator)
         labels = Selection(dict(zip(label_places, options.labels, strict=True)), reading)
         fields = Selection(dict(enumerate(names)), reading)
-        wrong_count = f"expected {counted(len(names), 'field')}"
-        wrong_width = f"expected {counted(layout.grammar.width, 'column')}, as in the file's first lines"
-        for rows, table, widths in chunks.read_cell_batches(chunk, reading, len(fields.names)):
+        for rows, table, widths in chunks.read_cell_batches(chunk, len(fields.names)):
             counts, packed = split_column(table, packed_place, options.feature_separator, len(names))
             faults = fields.add_to(rows, packed, style, notices) | labels.add_to(rows, table, style, notices)
             faults |= chunks.encoding_faults(rows.columns, layout)
             faults = _apply_defaults(rows, reading) | faults
-            for index in np.flatnonzero(counts).tolist():
+            for index, count in chunks.nonzero(counts).items():
                 fix = "Check --labels and --feature-separator. List every field in the schema or in --fields."
-                faults[index] = Fault(wrong_count, None, f"{counts[index]:,}", fix)
-            for index in np.flatnonzero(widths).tolist():
+                faults[index] = Fault(f"expected {counted(len(names), 'field')}", None, f"{count:,}", fix)
+            for index, count in widths.items():
+                reason = f"expected {counted(width, 'column')}, as in the file's first lines"
                 fix = f"RTP has no quoting, so no value may hold {spell(options.column_separator)!r}."
-                faults[index] = Fault(wrong_width, None, f"{widths[index]:,}", fix)
+                faults[index] = Fault(reason, None, f"{count:,}", fix)
             yield rows.reject(faults)
 
 
@@ -101,7 +97,7 @@ class RtpKeyValueSource(TextSource):
         names, style = chunk.layout.columns, CellStyle(markers=False, separator=after_key)
         selection, keys = Selection(dict(enumerate(names)), reading), [name.encode() for name in names]
         features = {f.source: f for f in reading.declared.features} if reading.declared else {}
-        for rows, lines, _ in chunks.read_cell_batches(chunk, reading, len(names)):
+        for rows, lines, _ in chunks.read_cell_batches(chunk, len(names)):
             strays, table, seen = arrange_pairs(lines, keys, between, after_key)
             faults = selection.add_to(rows, table, style, notices)
             faults |= chunks.encoding_faults(rows.columns, chunk.layout)
@@ -109,16 +105,21 @@ class RtpKeyValueSource(TextSource):
                 notices.add("Some rtp-kv keys are not in the schema, and were left out.")
             for name in compress(names, seen):
                 if (feature := features.get(name)) and rows.columns[name].type == pa.string():
-                    joiner = (feature.separator or after_key) if feature.shape else _JOINER
+                    # The values of a repeated key are a list, or else one string with commas.
+                    joiner = (feature.separator or after_key) if feature.shape else ","
                     rows.columns[name] = pc.replace_substring(rows.columns[name], after_key, joiner)
             faults = _apply_defaults(rows, reading) | faults
-            for index in np.flatnonzero(strays).tolist():
-                text = str(lines.data[strays[index] - 1 :][:200], errors="replace")
-                pair = re.split(f"[\r\n{re.escape(between)}]", text)[0]
+            for index, place in chunks.nonzero(strays).items():
+                text = str(lines.data[place - 1 :][:200], errors="replace")
+                pair = excerpt(re.split(f"[\r\n{re.escape(between)}]", text)[0])
                 fix = "Check --format, --feature-separator and --value-separator."
-                reason = f"expected a key, {spell(after_key)} and a value"
-                faults[index] = Fault(reason, None, excerpt(pair), fix)
+                faults[index] = Fault(f"expected a key, {spell(after_key)} and a value", None, pair, fix)
             yield rows.reject(faults)
+
+
+def _selected(width: int, options: ReadOptions) -> tuple[int, ...]:
+    """The labels' columns, then the packed one."""
+    return options.selected_columns or (*range(len(options.labels)), width - 1)
 
 
 def _fields(file: InputFile, reading: Reading) -> tuple[str, ...]:
@@ -157,12 +158,9 @@ def _apply_defaults(rows: Rows, reading: Reading) -> Faults:
         if feature.type == "bool" and not feature.shape:
             is_true = to_mask(pc.match_substring_regex(column, r"(?i)^\s*(t|true|1|1\.0|y|yes)\s*$"))
             misread = is_true & ~to_mask(pc.is_in(column, pa.array(["true", "True"])))
-            reason, fix = (
-                "EasyRec would read this as false",
-                "Write true or True, or declare the field as int64.",
-            )
-            for index in np.flatnonzero(misread).tolist():
-                faults[index] = Fault(reason, name, excerpt(column[index].as_py()), fix)
+            fix = "Write true or True, or declare the field as int64."
+            wrong = faults_at(column, misread, "EasyRec would read this as false", fix)
+            faults |= {index: replace(fault, column=name) for index, fault in wrong.items()}
         if not column.null_count or feature.default is not None or feature.required:
             continue
         is_text = feature.shape == (VARIABLE,) or (not feature.shape and feature.type in ("string", "bytes"))

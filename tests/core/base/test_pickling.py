@@ -30,10 +30,10 @@ def test_files_of_one_form_share_their_layout(tmp_path):
     assert first is second and first != third
 
 
-def test_layouts_that_hash_alike_are_told_apart(tmp_path):
+def test_layouts_that_differ_only_once_surveyed_are_told_apart(tmp_path):
     (layout,) = layouts_of(tmp_path, ["a,b\n1,2\n"])
-    settled = [dataclasses.replace(layout, names=names) for names in ({0: "a"}, {0: "a", 1: "b"})]
-    assert [shipped(each).names for each in settled] == [{0: "a"}, {0: "a", 1: "b"}]
+    settled = [dataclasses.replace(layout, columns=names) for names in (("a",), ("a", "b"))]
+    assert [shipped(each).columns for each in settled] == [("a",), ("a", "b")]
 
 
 def test_more_layouts_than_are_remembered(tmp_path):

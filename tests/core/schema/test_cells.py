@@ -8,9 +8,12 @@ import pytest
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.numbers import CellProfile
-from shardwright.schema.cells.parse import parse_cells, profile_cells
-from shardwright.schema.model import Feature
+from shardwright.schema.cells.parse import profile_cells
+from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.rows import conform
+from shardwright.schema.model import Feature, Schema
 from shardwright.table.files import CellStyle
+from shardwright.table.nested.flatten import rows_from_dicts
 
 
 def profile(cells):
@@ -19,7 +22,7 @@ def profile(cells):
 
 def parse(cells, type, notices=None, **settings):
     feature = Feature("x", type, **settings)
-    values, faults = parse_cells(pa.array(cells, pa.string()), feature, CellStyle(), notices or Notices())
+    values, faults = convert_column(pa.array(cells, pa.string()), CellStyle(), feature, notices or Notices())
     return values.to_pylist(), faults
 
 
@@ -203,16 +206,19 @@ def test_separated_values():
     assert values[:2] == [[1, 2], None]
     assert {index: fault.found for index, fault in faults.items()} == {2: "'x'"}
     cells, listed = ["a||b|", None, "", "|a"], {"shape": (-1,), "separator": "|"}
-    assert parsed(cells, "string", **listed) == [["a", None, "b"], None, [], [None, "a"]]
-    assert parsed(["1|", ""], "int64", item_default=0, **listed) == [[1, None], []]
+    assert sorted(parse(cells, "string", **listed)[1]) == [0, 3]
+    assert parsed(cells, "string", drop_null_items=True, **listed) == [["a", "b"], None, [], ["a"]]
+    assert parsed(["1|", "", "|2||3"], "int64", item_default=0, **listed) == [[1, 0], [], [0, 2, 0, 3]]
     assert parsed([" a  b "], "string", shape=(-1,), separator=" ") == [["a", "b"]]
 
 
 def test_weighted_values():
     cells = ["a:0.5|http://b:2", None, "a:1|b", "a:heavy", ":1"]
-    values, faults = parse(cells, "string", shape=(-1,), separator="|", weight_separator=":")
-    assert values[:2] == [{"key": ["a", "http://b"], "value": [0.5, 2]}, {"key": None, "value": None}]
-    assert {index: fault.found for index, fault in faults.items()} == {2: "'b'", 3: "'heavy'", 4: "':1'"}
+    feature = Feature("x", "string", (-1,), separator="|", weight_separator=":")
+    rows = conform(rows_from_dicts([{"x": cell} for cell in cells]), Schema((feature,)), Notices())
+    assert rows.columns["x/key"].to_pylist() == [["a", "http://b"], None]
+    assert rows.columns["x/value"].to_pylist() == [[0.5, 2], None]
+    assert {bad.row: bad.fault.found for bad in rows.rejected} == {2: "'b'", 3: "'heavy'", 4: "':1'"}
 
 
 def test_bracketed_lists():

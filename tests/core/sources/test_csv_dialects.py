@@ -117,13 +117,13 @@ def test_damaged_files_read_alike_at_any_chunk_and_block_size(seed, tmp_path, mo
 
 
 def test_chunks_inside_long_quoted_text_are_surveyed_once(tmp_path, monkeypatch):
-    surveyed_again, survey = [], text_chunks.survey_text
+    surveyed_again, survey = [], text_chunks.TextSource.survey
 
-    def spy(chunk, reading, start=None):
+    def spy(source, chunk, reading, start=None):
         surveyed_again.append(start is not None)
-        return survey(chunk, reading, start)
+        return survey(source, chunk, reading, start)
 
-    monkeypatch.setattr(text_chunks, "survey_text", spy)
+    monkeypatch.setattr(text_chunks.TextSource, "survey", spy)
     story = 'Once, she said ""go"".\nThen it rained.\n' * 20
     table = read_text(
         tmp_path, "id,story\n" + "".join(f'{n},"{story}End"\n' for n in range(100)), chunk_bytes=3001

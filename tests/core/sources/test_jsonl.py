@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import DataError
-from shardwright.sources.formats.jsonl import parse as jsonl_parse
-from shardwright.sources.formats.jsonl import source as jsonl
+from shardwright.sources.formats import jsonl
 from shardwright.sources.formats.text import stream as text_stream
 from shardwright.table.nested import flatten_python
 from tests.oracles import declining
@@ -140,8 +139,8 @@ def test_limits(tmp_path, monkeypatch):
 
 def test_sparse_lines_come_in_smaller_batches_and_one_alone_has_a_limit(tmp_path, monkeypatch):
     declining.replace_kernel(monkeypatch)
-    monkeypatch.setattr(jsonl_parse, "BATCH_CELLS", 100)
-    monkeypatch.setattr(jsonl_parse, "_ROW_CELLS", 400)
+    monkeypatch.setattr(jsonl, "BATCH_CELLS", 100)
+    monkeypatch.setattr(jsonl, "_ROW_CELLS", 400)
     objects = [{f"k{n}": n} for n in range(40)]
     result = convert_lines(tmp_path, *map(json.dumps, objects))
     assert result.records == [{f"k{n}": [n]} for n in range(40)] and len(result.batches) >= 4

@@ -5,9 +5,8 @@ import random
 
 import pytest
 
-from shardwright.sources.formats.jsonl import parse as jsonl_parse
-from shardwright.sources.formats.jsonl import source as jsonl
-from shardwright.sources.formats.jsonl.parse import parse_lines, scan_lines
+from shardwright.sources.formats import jsonl
+from shardwright.sources.formats.jsonl import parse_lines, scan_lines
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import USUAL
 from tests.oracles import declining
@@ -128,7 +127,7 @@ def test_a_file_converts_alike_on_both_paths_however_it_is_cut(tmp_path, monkeyp
         careful, types = _outcome(regular), convert_files(wild).types
     monkeypatch.setattr(jsonl, "_FEW_LINES", 2)
     monkeypatch.setattr(jsonl, "_BLOCK_BYTES", 300)
-    monkeypatch.setattr(jsonl_parse, "BATCH_CELLS", 50)
+    monkeypatch.setattr(jsonl, "BATCH_CELLS", 50)
     chunk_bytes = rng.choice([97, 10_000])
     assert _outcome(regular, chunk_bytes=chunk_bytes) == careful
     assert convert_files(wild, chunk_bytes=chunk_bytes).types == types
@@ -147,6 +146,6 @@ def test_errors_are_the_same_on_both_paths(tmp_path, monkeypatch):
 
 
 def test_a_batch_of_sparse_rows_ends_before_it_is_large(monkeypatch):
-    monkeypatch.setattr(jsonl_parse, "BATCH_CELLS", 10_000)
+    monkeypatch.setattr(jsonl, "BATCH_CELLS", 10_000)
     scanned = scan_lines("".join(json.dumps({f"k{n}": n}) + "\n" for n in range(1000)).encode())
     assert scanned.lines == len(scanned.columns) == 100

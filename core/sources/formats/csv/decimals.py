@@ -13,7 +13,7 @@ from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import DECIMAL_COMMAS, GROUPS, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS
 from shardwright.schema.model import AUTO
-from shardwright.sources.formats.csv.sample import Sample
+from shardwright.sources.formats.csv.dialect import Sample
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions, spell
 from shardwright.table.files import CellStyle

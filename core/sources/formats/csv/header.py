@@ -3,21 +3,24 @@
 import itertools
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from statistics import mode
 
 from shardwright.base import MAX_COLUMNS
+from shardwright.base.pickling import PickledOnce
 from shardwright.errors import DataError, excerpt
 from shardwright.schema.infer.profile import Profile
-from shardwright.sources.formats.csv import sample as sampling
-from shardwright.sources.formats.csv.dialect import too_wide_error
-from shardwright.sources.formats.csv.sample import are_numbers, columns_of, heads_numbers, is_number, is_word
+from shardwright.sources.formats.csv import decimals, dialect
+from shardwright.sources.formats.csv.dialect import are_numbers, columns_of, heads_numbers, is_number, is_word
+from shardwright.sources.formats.csv.totals import LABEL
+from shardwright.sources.formats.text.chunks import TextLayout
 from shardwright.sources.formats.text.records import MALFORMED, Record, records
 from shardwright.sources.formats.text.stream import Head
 from shardwright.sources.model import Reading
 from shardwright.sources.options import spell
 from shardwright.sources.registry import format_by_name
+from shardwright.table.files import CellStyle
 
 _DATE = re.compile(
     rb"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|(\d\d?[- ])?[A-Z][a-z]{2,8}\.?[- ](\d\d?,? )?\d{4}"
@@ -38,38 +41,68 @@ _SYMBOL, _DIGITS = "[$€£¥%]", r"\d[\d.,' ]*"
 _MONEY = re.compile(rf"-?{_SYMBOL} ?-?{_DIGITS}|-?{_DIGITS}\s?{_SYMBOL}|\({_SYMBOL}?{_DIGITS}\)|{_DIGITS}-")
 
 
-class Header(NamedTuple):
-    names: tuple[bytes, ...]  # Not decoded yet. Empty where a column has none, or where options give them.
-    fewest: int  # Rows have from this many cells to one for each name.
-    line: int  # Of the header, or of the first row where there is none.
-    start: int  # Of the first row.
-    present: bool = False
-    headings: tuple[bytes, ...] = ()  # Its records, as they would be written if they came again.
+@dataclass(frozen=True, kw_only=True)
+class CsvLayout(TextLayout, PickledOnce):
+    """Most files of a job have the same, and each chunk carries it through three shuffles."""
+
+    written: tuple[bytes, ...]  # The names. Empty where a column has none, or where options give them.
+    has_header: bool = False
+    header_line: int = 1  # Or that of the first row.
     notices: tuple[str, ...] = ()  # On what was guessed from the file's start.
+    labelled_first: bytes = b""  # The first row, if its label is that of a total.
+    plain_escape: str | None = None  # As the sample has it, until it is known whether the file is a dump.
+    style: CellStyle = field(default_factory=CellStyle)  # Known once the file is surveyed.
 
 
-def read_header(head: Head, sample: sampling.Sample, reading: Reading) -> Header:
-    if sample.rows:
-        return _FirstRows(head, sample, reading).header()
-    width = len(reading.options.columns)
-    return Header((b"",) * width, max(width, 1), 1, len(head.data))
-
-
-class _FirstRows:
-    def __init__(self, head: Head, sample: sampling.Sample, reading: Reading) -> None:
-        self.head, self.sample, self.options = head, sample, reading.options
-        self.rows, self.first = sample.rows, sample.rows[0]
+class FirstRows:
+    def __init__(self, head: Head, sample: dialect.Sample, reading: Reading) -> None:
+        self.head, self.sample, self.reading, self.options = head, sample, reading, reading.options
         self.declared = reading.declared.sources if reading.declared else frozenset()
-        self.infers_numbers = reading.declared is None and not reading.options.all_text
+        # A file with no rows is read as one whose first row starts at its end.
+        end = len(sample.data)
+        self.rows, self.first = (
+            sample.rows,
+            (sample.rows or [Record(sample.grammar, b"", end, end, 0, [])])[0],
+        )
 
-    def header(self) -> Header:
-        sample, first, given = self.sample, self.first, len(self.options.columns)
-        self._refuse_prose()
-        present = self._is_header()
-        rows, values = self.rows[present:], first.values
-        if row_names := present and sample.has_row_names and given in (0, len(values) + 1):
+    def layout(self) -> CsvLayout:
+        sample, first, options = self.sample, self.first, self.options
+        if self.rows:
+            self._refuse_prose()
+        present = bool(self.rows) and self._is_header()
+        rows, (names, fewest) = self.rows[present:], self._names(present)
+        start, rules = 0 if options.keep_blank_rows and rows else first.start, []
+        if present:
+            below = rows[0].start if rows else len(sample.data)
+            rules = [rule for rule in sample.rules if first.start < rule.start < below][:1]
+            start = max(record.following for record in (first, *sample.extra_headers, *rules))
+        self._refuse_comments(rows, len(names))
+        grammar = sample.grammar._replace(keep_blank=options.keep_blank_rows, width=len(names) or 1)
+        return CsvLayout(
+            form=self.head.form,
+            grammar=grammar._replace(fewest=fewest or 1, headings=self._headings(rules) if present else ()),
+            start=sample.start + start,
+            first_line=self.head.line_at(sample.start + start),
+            tallied=decimals.columns_to_tally(sample, names, self.reading),
+            styles=decimals.candidate_styles(options),
+            tail_bytes=0 if options.totals == "keep" else max(512, 64 * len(names)),
+            doubts_quotes=options.quote is None and bool(grammar.quote) and len(names) > 1,
+            nulls=options.escape != "",
+            written=names,
+            has_header=present,
+            header_line=self._line(first) if self.rows else 1,
+            notices=tuple(self._notices(names, present, rules)) if self.rows else (),
+            labelled_first=rows[0].text if rows and LABEL.search(rows[0].text) else b"",
+            plain_escape=sample.plain_escape,
+        )
+
+    def _names(self, present: bool) -> tuple[tuple[bytes, ...], int]:
+        """One for each cell that a row may have, and the fewest cells that it must have."""
+        first, rows, values = self.first, self.rows[present:], self.first.values
+        given = len(self.options.columns)
+        if row_names := present and self.sample.has_row_names and given in (0, len(values) + 1):
             values = [b"", *values]
-        usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0] if rows else len(values)
+        usual = mode([len(row.cells) for row in rows] or [len(values)])
         named, width = (first.filled + row_names, len(values)) if present else (usual, usual)
         if given and present and not first.filled <= given <= width:
             raise self._error(first, f"the header has {width:,} columns, but --columns names {given:,}.")
@@ -79,18 +112,9 @@ class _FirstRows:
             # Rows end with a delimiter that the header lacks. One that does not may have lost a cell.
             fewest, width = usual if named == width else fewest, usual
         if width > MAX_COLUMNS:
-            raise too_wide_error(self.head)
+            raise dialect.too_wide_error(self.head)
         written = values if present and not given else []
-        names = (*written, *[b""] * (width - len(written)))
-        start, rules, headings = 0 if self.options.keep_blank_rows else first.start, [], tuple[bytes, ...]()
-        if present:
-            below = rows[0].start if rows else len(sample.data)
-            rules = [rule for rule in sample.rules if first.start < rule.start < below][:1]
-            start = max(record.following for record in (first, *sample.extra_headers, *rules))
-            headings = self._headings(rules)
-        self._refuse_comments(rows, width)
-        line, notices = self._line(first), tuple(self._notices(names, present, rules))
-        return Header(names, max(fewest, 1), line, sample.start + start, present, headings, notices)
+        return (*written, *[b""] * (width - len(written))), fewest
 
     def _line(self, record: Record) -> int:
         return self.head.line_at(self.sample.start + record.start)
@@ -106,7 +130,7 @@ class _FirstRows:
             raise self._error(
                 row,
                 f"this looks like a row of a header: {excerpt(_decoded(row.text))}. Pass "
-                f"{'' if sampling.has_gap_above(self.rows, at) else units}--skip-rows {self._line(row) - 1} "
+                f"{'' if dialect.has_gap_above(self.rows, at) else units}--skip-rows {self._line(row) - 1} "
                 "if it has the names; or --header-rows 1 to keep it as data.",
             )
         present = options.has_more_headers or options.header
@@ -149,7 +173,7 @@ class _FirstRows:
 
     def _headings(self, rules: list[Record]) -> tuple[bytes, ...]:
         """What joined files repeat, unless a true row could be the same: one word among words, or numbers."""
-        values, spellings = self.first.values, sampling.spellings_of(self.first)
+        values, spellings = self.first.values, dialect.spellings_of(self.first)
         if not (any(map(is_word, values)) if len(values) > 1 else heads_numbers(self.rows[:11])):
             return ()
         delimiter, quote = self.sample.grammar.delimiter.encode(), self.sample.grammar.quote.encode()
@@ -199,7 +223,8 @@ class _FirstRows:
             yield f"read as one column. If its cells are parted by {other!r}, say so with --delimiter."
         rows = [row.values for row in self.rows[present:][:10] if len(row.cells) == len(names)]
         has_signs = any(re.search(rb"[$%(\xc2\xe2]|-(?!\d)", row.text) for row in self.rows[:11])  # Few do.
-        for place, cells in enumerate(zip(*rows, strict=True) if has_signs and self.infers_numbers else ()):
+        infers = self.reading.declared is None and not options.all_text
+        for place, cells in enumerate(zip(*rows, strict=True) if has_signs and infers else ()):
             others = (_decoded(cell) for cell in cells if cell and not cell.isdigit() and not is_number(cell))
             if _MONEY.fullmatch(next(others, "")) and all(map(_MONEY.fullmatch, others)):
                 yield (
@@ -251,9 +276,9 @@ def _could_be_among(name: bytes, cells: list[bytes]) -> bool:
 def _later_heading(rows: list[Record]) -> int:
     """The place of a row, below the first, that holds units or the true names. It is 0 where none does."""
     gaps = [
-        at for at in range(1, min(len(rows), sampling.MOST_TITLES + 10)) if sampling.has_gap_above(rows, at)
+        at for at in range(1, min(len(rows), dialect.MOST_TITLES + 10)) if dialect.has_gap_above(rows, at)
     ]
-    for at, row in enumerate(rows[:-1][1 : sampling.MOST_TITLES], 1):
+    for at, row in enumerate(rows[:-1][1 : dialect.MOST_TITLES], 1):
         if any(map(is_number, row.values)) or row.text.startswith(b"#"):
             continue
         columns = [(cell, below) for cell, below in columns_of(rows[at : at + 11]) if below]

@@ -1,170 +1,110 @@
 """CSV and TSV files."""
 
-import dataclasses
-import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-
-import numpy as np
+from dataclasses import replace
 
 from shardwright.base.notices import Notices
-from shardwright.base.pickling import PickledOnce
 from shardwright.errors import DataError, counted, excerpt
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.table import DUMP
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.csv import decimals
 from shardwright.sources.formats.csv.dialect import sniff
-from shardwright.sources.formats.csv.header import Header, read_header
-from shardwright.sources.formats.csv.totals import LABEL, Total, find_total
+from shardwright.sources.formats.csv.header import CsvLayout, FirstRows
+from shardwright.sources.formats.csv.totals import total_to_drop
 from shardwright.sources.formats.text import chunks as text_chunks
 from shardwright.sources.formats.text import records
-from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource, TextSurvey
+from shardwright.sources.formats.text.chunks import Selection, Surveys, TextSource, TextSurvey
 from shardwright.sources.formats.text.records import ESCAPES, MALFORMED, NULLS, STRAY, Grammar
-from shardwright.sources.formats.text.stream import Head
+from shardwright.sources.formats.text.stream import Head, problem_error
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.sources.options import ReadOptions, spell
-from shardwright.table.files import CellStyle, InputFile
+from shardwright.table.files import InputFile
 from shardwright.table.rows import BadRow, Fault, Rows
 
 _NO_ROW = re.compile(r" *#|//|```|\((?=\d+ rows?\b)")  # The last is how psql and sqlcmd count their rows.
-_SHOWS_DECIMAL = FRACTION | WHOLE | BY_POINT | BY_COMMA
-
-
-@dataclass(frozen=True, kw_only=True)
-class CsvLayout(TextLayout, PickledOnce):
-    """Most files of a job have the same, and each chunk carries it through three shuffles."""
-
-    header: Header
-    labelled_first: bytes = b""  # The first row, if its label is that of a total.
-    plain_escape: str | None = None  # As the sample has it, until it is known whether the file is a dump.
-    # Known once the file is surveyed:
-    names: dict[int, str] = field(default_factory=dict, hash=False)
-    style: CellStyle = field(default_factory=CellStyle)
+_SHOWS_MARK = FRACTION | WHOLE | BY_POINT | BY_COMMA
 
 
 class CsvSource(TextSource):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        options, head = reading.options, Head(file, reading.options.encoding)
-        sample = sniff(head, options)
-        header = read_header(head, sample, reading)
-        first, width = b"".join(row.text for row in sample.rows[header.present :][:1]), len(header.names)
-        grammar = sample.grammar._replace(fewest=header.fewest, width=width or 1, headings=header.headings)
-        return CsvLayout(
-            form=head.form,
-            grammar=grammar._replace(keep_blank=options.keep_blank_rows),
-            start=header.start,
-            first_line=head.line_at(header.start),
-            tallied=decimals.columns_to_tally(sample, header.names, reading),
-            styles=decimals.candidate_styles(options),
-            tail_bytes=0 if options.totals == "keep" else max(512, 64 * width),
-            doubts_quotes=options.quote is None and bool(grammar.quote) and width > 1,
-            labelled_first=first if LABEL.search(first) else b"",
-            nulls=options.escape != "",
-            plain_escape=sample.plain_escape,
-            header=header,
-        ).chunks(file, "csv", reading)
+        head = Head(file, reading.options.encoding)
+        return FirstRows(head, sniff(head, reading.options), reading).layout().chunks(file, "csv", reading)
 
     def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
         file, options = surveys[0][0].file, reading.options
-        chunks, whole, layout = self._joined(surveys, reading)
-        text_chunks.refuse_problem(file, layout, whole)
-        written = _written_names(file, layout, options)
-        names = dict(enumerate(_unique_names(written)))
-        tallied = zip(map(names.__getitem__, layout.tallied), *whole.profiles, strict=True)
-        numbers = decimals.NumberFormat(file.url, tallied, layout.grammar.delimiter, reading)
-        renamed = []
-        if layout.header.present or options.columns:
-            seen = dict(zip(layout.tallied, whole.profiles[0], strict=True))
-            while names and not written[last := len(names) - 1] and seen[last] == CellProfile():
-                del names[last]
-            renamed = [name for place, name in names.items() if name != written[place]]
-        found = dataclasses.replace(layout, names=names, style=numbers.style)
-        chunks = text_chunks.with_layout(chunks, found, whole)
-        is_whole = chunks and layout.tail_bytes and whole.rows < (reading.most_rows or math.inf)
-        if is_whole and (total := find_total(chunks, whole.tail, reading)):
-            # The file is surveyed again, since the total's label may have made a column text.
-            layout = _without(total, surveys[0][0], options)
-            return self.combine(self._again(surveys, layout, reading), reading)
-        notices, profiles = Notices(), numbers.profiles
-        for notice in (*layout.header.notices, *numbers.notices, *_notices(layout, whole, renamed, options)):
-            notices.add_for_file(file.url, notice)
-        columns = dict.fromkeys(names.values(), ALL_TEXT)
-        columns |= {name: profiles[name] for name in profiles.keys() & columns if reading.infers}
-        guesses = _guesses(found, whole, any(profile.is_in_doubt for profile in profiles.values()))
-        shown = ((name, found.style.decimal) for name, p in profiles.items() if p.flags & _SHOWS_DECIMAL)
-        return SurveyedFile(
-            chunks, Profile.of_columns(file, columns), notices, guesses, marks=frozenset(shown)
-        )
-
-    def _joined(self, surveys: Surveys, reading: Reading) -> tuple[list[Chunk], TextSurvey, CsvLayout]:
-        """A file is a dump if it has \\N, and no backslash that a dump would have escaped."""
         layout: CsvLayout = surveys[0][0].layout
-        chunks, whole = text_chunks.join_surveys(surveys, reading)
+        chunks, whole = self.joined(surveys, reading)
+        # A file is a dump if it has \N, and no backslash that a dump would have escaped.
         escape = DUMP if whole.backslashes & (NULLS | STRAY) == NULLS else layout.plain_escape or ""
         if layout.plain_escape is not None and escape != layout.grammar.escape:
-            grammar = layout.grammar._replace(escape=escape)
-            layout = dataclasses.replace(layout, grammar=grammar, plain_escape=None)
+            layout = replace(layout, grammar=layout.grammar._replace(escape=escape), plain_escape=None)
             if whole.problem or whole.backslashes & (records.AT_EDGES | records.AT_BREAKS):  # Cells may move.
-                chunks, whole = text_chunks.join_surveys(self._again(surveys, layout, reading), reading)
-        return chunks, whole, layout
+                return self._again(surveys, layout, reading)
+        if whole.problem:
+            raise problem_error(file, layout.first_line + whole.lines, whole.problem)
+        written = _written_names(file, layout, options)
+        names, points, commas = _unique_names(written), whole.profiles[::2], whole.profiles[1::2]
+        tallied = zip(map(names.__getitem__, layout.tallied), points, commas, strict=True)
+        numbers = decimals.NumberFormat(file.url, tallied, layout.grammar.delimiter, reading)
+        renamed = []
+        if layout.has_header or options.columns:
+            seen = dict(zip(layout.tallied, points, strict=True))
+            while names and not written[last := len(names) - 1] and seen[last] == CellProfile():
+                names.pop()
+            renamed = [name for name, before in zip(names, written, strict=False) if name != before]
+        found = replace(layout, columns=tuple(names), style=numbers.style)
+        chunks = text_chunks.with_layout(chunks, found, whole)
+        is_whole = chunks and layout.tail_bytes and whole.rows < (reading.most_rows or math.inf)
+        if is_whole and (total := total_to_drop(chunks, whole.tail, options)):
+            # The file is surveyed again, since the total's label may have made a column text.
+            grammar = layout.grammar._replace(headings=(*layout.grammar.headings, total))
+            return self._again(surveys, replace(layout, grammar=grammar, tail_bytes=0), reading)
+        notices, profiles = Notices(), numbers.profiles
+        for notice in (*layout.notices, *numbers.notices, *_notices(layout, whole, renamed, options)):
+            notices.add_for_file(file.url, notice)
+        columns = {name: profiles.get(name, ALL_TEXT) if reading.infers else ALL_TEXT for name in names}
+        guesses = _guesses(found, whole, any(profile.is_in_doubt for profile in profiles.values()))
+        marks = frozenset(
+            (name, found.style.decimal) for name, p in profiles.items() if p.flags & _SHOWS_MARK
+        )
+        return SurveyedFile(chunks, Profile.of_columns(file, columns), notices, guesses, marks=marks)
 
-    def _again(self, surveys: Surveys, layout: CsvLayout, reading: Reading) -> Surveys:
-        chunks = (dataclasses.replace(chunk, layout=layout) for chunk, _ in surveys)
-        return [(chunk, self.survey(chunk, reading)) for chunk in chunks]
+    def _again(self, surveys: Surveys, layout: CsvLayout, reading: Reading) -> SurveyedFile:
+        chunks = (replace(chunk, layout=layout) for chunk, _ in surveys)
+        return self.combine([(chunk, self.survey(chunk, reading)) for chunk in chunks], reading)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout: CsvLayout = chunk.layout
-        selection = Selection(layout.names, reading)
-        for rows, table, counts in text_chunks.read_cell_batches(chunk, reading, len(selection.names)):
+        selection = Selection(dict(enumerate(layout.columns)), reading)
+        for rows, table, counts in text_chunks.read_cell_batches(chunk, len(selection.names)):
             faults = selection.add_to(rows, table, layout.style, notices)
             faults |= text_chunks.encoding_faults(rows.columns, layout)
-            for index in np.flatnonzero(counts).tolist():
-                faults[index] = _shape_fault(int(counts[index]), layout.grammar, reading.options)
+            faults |= {row: _shape_fault(n, layout.grammar, reading.options) for row, n in counts.items()}
             rows = rows.reject(faults)
             rows.rejected = [_with_likely_fix(bad) for bad in rows.rejected]
             yield rows
 
 
-def _without(total: Total, chunk: Chunk, options: ReadOptions) -> CsvLayout:
-    """The layout that skips a total, if the options allow that."""
-    if options.totals != "drop" or total.has_subtotals:
-        drop = "--comment TEXT for rows that start so" if total.has_subtotals else "--totals drop"
-        raise DataError(
-            f"{chunk.file.url}, line {total.line}: this row is a total, with the sums of the other "
-            f"rows{' and of their subtotals' * total.has_subtotals}. To leave it out, pass {drop}. "
-            "To keep it, pass --totals keep."
-        )
-    layout: CsvLayout = chunk.layout
-    grammar = layout.grammar._replace(headings=(*layout.grammar.headings, total.text))
-    return dataclasses.replace(layout, grammar=grammar, tail_bytes=0)
-
-
 def _written_names(file: InputFile, layout: CsvLayout, options: ReadOptions) -> list[str]:
-    if given := options.columns:
-        return [*given, *[""] * (len(layout.header.names) - len(given))]
     try:
-        return list(_decode(layout.header.names))
+        names = options.columns or [name.decode().strip().strip("\ufeff\u200b") for name in layout.written]
     except UnicodeDecodeError as error:
         raise DataError(
-            f"{file.url}, line {layout.header.line}: the name {excerpt(error.object)} is not valid "
+            f"{file.url}, line {layout.header_line}: the name {excerpt(error.object)} is not valid "
             f"{layout.form.encoding.upper()}. Name the file's encoding with --encoding."
         ) from None
-
-
-@functools.lru_cache(maxsize=16)
-def _decode(names: tuple[bytes, ...]) -> tuple[str, ...]:
-    return tuple(name.decode().strip().strip("\ufeff\u200b") for name in names)
+    return [*names, *[""] * (len(layout.written) - len(names))]
 
 
 def _unique_names(names: list[str]) -> list[str]:
     """A blank name becomes column_N, from 1, and a repeated one NAME_2, NAME_3 and so on."""
     taken = set(names)
     if len(taken) == len(names) and "" not in taken:
-        return names
+        return list(names)
     seen: Counter[str] = Counter()
     unique = []
     for place, name in enumerate(names, 1):
@@ -207,8 +147,8 @@ def _guesses(layout: CsvLayout, whole: TextSurvey, numbers_in_doubt: bool) -> di
         "encoding": layout.form.encoding,
         **{name: spell(getattr(grammar, name)) for name in ("delimiter", "quote", "escape")},
         "trim": str(grammar.trim).lower(),
-        "skip_rows": str(layout.header.line - 1),
-        "header": str(layout.header.present).lower(),
+        "skip_rows": str(layout.header_line - 1),
+        "header": str(layout.has_header).lower(),
         "decimal": style.decimal,
         "thousands": " and ".join(map(spell, style.thousands)) or spell(""),
     }
@@ -224,7 +164,7 @@ def _with_likely_fix(bad: BadRow) -> BadRow:
     if not (found := _NO_ROW.match(bad.raw)):
         return bad
     fix = f"If the line is no row, skip it with --comment '{found[0]}'."
-    return dataclasses.replace(bad, fault=dataclasses.replace(bad.fault, fix=f"{fix} {bad.fault.fix}"))
+    return replace(bad, fault=replace(bad.fault, fix=f"{fix} {bad.fault.fix}"))
 
 
 def _shape_fault(count: int, grammar: Grammar, options: ReadOptions) -> Fault:

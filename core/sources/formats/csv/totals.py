@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -11,11 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base import lazy
+from shardwright.errors import DataError
 from shardwright.schema.cells.numbers import number_in
-from shardwright.schema.cells.table import AS_FLOAT64, AS_TEXT, CellTable
+from shardwright.schema.cells.table import AS_FLOAT64, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
 from shardwright.sources.formats.text.records import Grammar, records
-from shardwright.sources.model import Chunk, Reading
+from shardwright.sources.model import Chunk
+from shardwright.sources.options import ReadOptions
 from shardwright.table.files import CellStyle
 
 LABEL = re.compile(r"(?i)totaa?l|gesamt|\b(sum|summ?[ae]|somme|all|overall)\b|合计|合計|Итого".encode())
@@ -23,12 +24,6 @@ LABEL = re.compile(r"(?i)totaa?l|gesamt|\b(sum|summ?[ae]|somme|all|overall)\b|�
 _SYMBOLS = re.compile("[$%]|€|£|¥".encode())
 _LAST_ROWS = 3  # An average or a count may follow the total.
 _ROUNDING = 0.005  # Parts that were rounded need not add up exactly.
-
-
-class Total(NamedTuple):
-    line: int
-    text: bytes
-    has_subtotals: bool
 
 
 @dataclass
@@ -51,8 +46,8 @@ class _Row:
         return any(len(cell) < 30 and LABEL.search(cell) for cell in self.cells)
 
 
-def find_total(chunks: Sequence[Chunk], tail: bytes, reading: Reading) -> Total | None:
-    """`tail` is the last bytes of the rows. Most files need no more reading."""
+def total_to_drop(chunks: Sequence[Chunk], tail: bytes, options: ReadOptions) -> bytes | None:
+    """The text of a total, which stops the job unless options drop it. `tail` is the rows' last bytes."""
     layout = chunks[0].layout
     grammar, decimal = layout.grammar, layout.style.decimal
     style = CellStyle(decimal, ", '" if decimal == "." else ". '")  # A sum may be the first in thousands.
@@ -64,7 +59,7 @@ def find_total(chunks: Sequence[Chunk], tail: bytes, reading: Reading) -> Total 
     suspects += [(last, at) for at in range(len(last))[-_LAST_ROWS:] if last[at].is_labelled]
     if last and not last[-1].is_labelled and _may_be_sums(last[-1], last[:-1], chunks[0].file_rows):
         suspects.append((last, len(last) - 1))
-    return next(filter(None, (_checked(near, at, chunks, style, reading) for near, at in suspects)), None)
+    return next((near[at].text for near, at in suspects if _is_total(near, at, chunks, options)), None)
 
 
 def _row(line: bytes, grammar: Grammar, style: CellStyle) -> _Row | None:
@@ -86,17 +81,15 @@ def _may_be_sums(row: _Row, above: list[_Row], rows: int) -> bool:
     return rows > 3 and sum(len(each.strip(b"0")) for each in digits) > 3
 
 
-def _numbers_in(table: CellTable, place: int, style: CellStyle, has_symbols: bool) -> npt.NDArray[np.float64]:
-    if has_symbols:
-        cells = table.convert([place], [AS_TEXT], style)[0].values.view(pa.binary())
+def _numbers_in(table: CellTable, place: int, like: _Row) -> npt.NDArray[np.float64]:
+    if _SYMBOLS.search(like.text):
+        cells = table.texts(place).view(pa.binary())
         table, place = CellTable.of(pc.replace_substring_regex(cells, "[^-0-9.,]", "")), 0
-    values = table.convert([place], [AS_FLOAT64], style)[0].values.to_numpy(zero_copy_only=False)
+    values = table.convert([place], [AS_FLOAT64], like.style)[0].values.to_numpy(zero_copy_only=False)
     return np.asarray(values[np.isfinite(values)])
 
 
-def _checked(
-    near: list[_Row], index: int, chunks: Sequence[Chunk], style: CellStyle, reading: Reading
-) -> Total | None:
+def _is_total(near: list[_Row], index: int, chunks: Sequence[Chunk], options: ReadOptions) -> bool:
     """A labelled row needs one sum, and any other needs each of its numbers to be one."""
     above, row, below = near[:index], near[index], near[index + 1 :]
     before = above[-1].numbers if above else {}
@@ -105,26 +98,33 @@ def _checked(
     places = [place for place, n in row.numbers.items() if not (may_count and n - 1 == before.get(place))]
     needed = 1 if row.is_labelled else len(row.numbers)
     if len(places) < needed:
-        return None
+        return False
     claimed = np.array([row.numbers[place] for place in places])
     sums = -np.array([sum(each.numbers.get(place, 0.0) for each in below) for place in places], float)
     least, line = np.zeros(len(places)), 0
     ends = np.zeros((len(places), 3))  # Each column's last values.
-    for rows, table, _ in (batch for chunk in chunks for batch in read_cell_batches(chunk, reading, 1)):
+    for rows, table, _ in (batch for chunk in chunks for batch in read_cell_batches(chunk, 1)):
         for at, place in enumerate(places):
-            values = _numbers_in(table, place, style, bool(_SYMBOLS.search(row.text)))
+            values = _numbers_in(table, place, row)
             sums[at], least[at] = sums[at] + values.sum(), values.min(initial=least[at])
             ends[at] = np.append(ends[at], values[-3:])[-3:]
         if np.sum((least < 0) | (sums <= 4 * claimed)) < needed:
-            return None
+            return False
         assert rows.raw is not None and rows.lines is not None
         for at in (0, *range(len(rows))[-_LAST_ROWS:]):
             if rows.raw(int(rows.numbers[at])) == row.text.decode(errors="backslashreplace"):
                 line = int(rows.lines[at])
     if not row.is_labelled and row.cells[0] and np.isclose(np.diff(ends, 2), 0).any():
-        return None  # It only goes on in even steps, as 0, 7, 14 and 21 do.
+        return False  # It only goes on in even steps, as 0, 7, 14 and 21 do.
     for times in (1, 2) if row.is_labelled else (1,):  # Subtotals count each row again.
         fits = np.isclose(sums - claimed, times * claimed, _ROUNDING if row.is_labelled else 1e-9, 0)
         if line and fits.sum() >= needed and (times == 1 or any(each.is_labelled for each in above)):
-            return Total(line, row.text, times > 1)
-    return None
+            if options.totals == "drop" and times == 1:
+                return True
+            drop = "--totals drop" if times == 1 else "--comment TEXT for rows that start so"
+            raise DataError(
+                f"{chunks[0].file.url}, line {line}: this row is a total, with the sums of the other "
+                f"rows{' and of their subtotals' * (times - 1)}. To leave it out, pass {drop}. "
+                "To keep it, pass --totals keep."
+            )
+    return False

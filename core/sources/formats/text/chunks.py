@@ -4,10 +4,9 @@ A chunk owns the records that start inside its range. Where its first record sta
 is checked against where the previous chunk ended. A wrong guess costs a second survey, never a row.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -40,18 +39,21 @@ class TextLayout:
     grammar: Grammar
     start: int = 0  # Of the first row.
     first_line: int = 1
-    columns: tuple[str, ...] = ()  # Where the format names them. They are text unless they are declared.
+    columns: tuple[str, ...] = ()  # A CSV file's are known once it is surveyed.
     tallied: Sequence[int] = ()  # The columns that the survey profiles, in both `styles`.
     styles: tuple[CellStyle, CellStyle] = (CellStyle(), CellStyle())
     tail_bytes: int = 0  # How much of the file's end the survey keeps.
     doubts_quotes: bool = False  # Whether the survey looks for rows between two stray quotes.
+    missing: tuple[bytes, ...] = ()
     is_utf8: bool = True  # Known once the file is surveyed.
     nulls: bool = False  # Whether \N is missing, and backslashes are weighed.
 
     def chunks(self, file: InputFile, format: str, reading: Reading) -> list[Chunk]:
         ranges = reading.byte_ranges(self.start, file.size - self.form.bom_bytes)
         ranges = ranges if self.form.is_seekable else [(self.start, TO_THE_END)]
-        return [Chunk(file, format, start, end, self) for start, end in ranges]
+        missing = {text.encode(errors="backslashreplace") for text in reading.options.missing} - {b""}
+        layout = replace(self, missing=tuple(sorted(missing))) if missing else self
+        return [Chunk(file, format, start, end, layout) for start, end in ranges]
 
 
 @dataclass
@@ -66,7 +68,7 @@ class TextSurvey:
     backslashes: int = 0
     is_utf8: bool = True
     tail: bytes = b""
-    profiles: tuple[list[CellProfile], list[CellProfile]] = field(default_factory=lambda: ([], []))
+    profiles: Sequence[CellProfile] = ()  # Of each tallied column, one for each style.
 
     def extend(self, more: "TextSurvey", layout: TextLayout) -> None:
         self.end, self.problem = more.end, more.problem
@@ -75,19 +77,70 @@ class TextSurvey:
         self.backslashes |= more.backslashes
         self.is_utf8 &= more.is_utf8
         self.tail = (self.tail + more.tail)[-layout.tail_bytes :]
+        self.profiles = list(map(CellProfile.merge, self.profiles, more.profiles)) or more.profiles
 
 
 Surveys = Sequence[tuple[Chunk, TextSurvey]]
 
 
 class TextSource(Source):
-    def survey(self, chunk: Chunk, reading: Reading) -> TextSurvey:
-        return survey_text(chunk, reading)
+    def survey(self, chunk: Chunk, reading: Reading, start: int | None = None) -> TextSurvey:
+        layout: TextLayout = chunk.layout
+        if start is None:
+            start = chunk.start if chunk.start == layout.start else _guess_start(chunk)
+        survey, tallies = TextSurvey(start, start), Tallies(layout.tallied, layout.styles)
+        grammar, size = layout.grammar, BATCH_BYTES if is_local(chunk.file.url) else 2 * BATCH_BYTES
+        try:
+            for block in read_blocks(layout.form, chunk.file, start, chunk.end, size):
+                stop = block.stop
+                if reading.most_rows is not None:
+                    scan, places, _ = find_cells(block.data, grammar, block.final, stop)
+                    if (wanted := reading.most_rows - survey.rows) <= scan.rows:
+                        stop = int(places[wanted - 1, START]) + 1 if wanted else 0
+                if not layout.tallied:  # Counting alone is faster.
+                    scan = records.count_rows(block.data, grammar, block.final, stop)
+                if layout.tallied or (layout.doubts_quotes and scan.lines > scan.rows):
+                    scan, places, table = find_cells(block.data, grammar, block.final, stop, layout.missing)
+                if layout.doubts_quotes and scan.lines > scan.rows:
+                    line = records.first_swallowing(block.data, places, scan.lines, grammar)
+                    scan = scan if line is None else scan._replace(lines=line, problem=records.SWALLOWED)
+                text, block.used = block.data[: scan.size], scan.size
+                signs = records.weigh_backslashes(text, grammar) if layout.nulls else 0
+                if layout.tallied:
+                    tallies.add(replace(table, nulls=True) if signs & NULLS else table)
+                counts = (scan.rows, scan.lines, scan.blanks, scan.repeats, scan.problem)
+                tail = bytes(text[-layout.tail_bytes :]) if layout.tail_bytes else b""
+                is_utf8, end = _kernel.is_utf8(text), survey.end + scan.size
+                survey.extend(TextSurvey(survey.end, end, *counts, signs, is_utf8, tail), layout)
+                if survey.problem or survey.rows == reading.most_rows:
+                    break
+        except stream.LongRecordError:
+            survey.problem = records.TOO_LONG
+        survey.profiles = tallies.profiles()
+        return survey
+
+    def joined(self, surveys: Surveys, reading: Reading) -> tuple[list[Chunk], TextSurvey]:
+        """The exact chunks, and the survey of the whole file as far as its first problem."""
+        first, chunks = surveys[0][0], []
+        whole = TextSurvey(first.layout.start, first.layout.start)
+        for chunk, survey in surveys:
+            if whole.problem or (whole.end >= chunk.end and chunk is not first):
+                continue
+            if survey.start != whole.end or survey.rows > (reading.most_rows or TO_THE_END) - whole.rows:
+                most = reading.most_rows and max(reading.most_rows - whole.rows, 0)
+                survey = self.survey(chunk, replace(reading, most_rows=most), whole.end)
+            if survey.rows:
+                place = (survey.start, survey.end, None, whole.rows, survey.rows)
+                line = first.layout.first_line + whole.lines
+                chunks.append(Chunk(first.file, chunk.format, *place, first_line=line))
+            whole.extend(survey, first.layout)
+        return chunks, whole
 
     def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
         file, layout = surveys[0][0].file, surveys[0][0].layout
-        chunks, whole = join_surveys(surveys, reading)
-        refuse_problem(file, layout, whole)
+        chunks, whole = self.joined(surveys, reading)
+        if whole.problem:
+            raise stream.problem_error(file, layout.first_line + whole.lines, whole.problem)
         profile = Profile.of_columns(file, dict.fromkeys(layout.columns, ALL_TEXT))
         guesses = {"encoding": layout.form.encoding}
         return SurveyedFile(with_layout(chunks, layout, whole), profile, guesses=guesses)
@@ -101,46 +154,9 @@ class LinesSource(TextSource):
         return TextLayout(form=form, grammar=grammar, columns=("text",)).chunks(file, "text", reading)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        for rows, table, _ in read_cell_batches(chunk, reading, 1):
-            rows.columns["text"] = table.convert([0], [AS_TEXT], CellStyle())[0].values.fill_null("")
+        for rows, table, _ in read_cell_batches(chunk, 1):
+            rows.columns["text"] = table.texts(0).fill_null("")
             yield rows.reject(encoding_faults(rows.columns, chunk.layout))
-
-
-def survey_text(chunk: Chunk, reading: Reading, start: int | None = None) -> TextSurvey:
-    layout: TextLayout = chunk.layout
-    if start is None:
-        start = chunk.start if chunk.start == layout.start else _guess_start(chunk)
-    survey, tallies = TextSurvey(start, start), Tallies(layout.tallied, layout.styles)
-    grammar, missing = layout.grammar, _missing(reading)
-    size = BATCH_BYTES if is_local(chunk.file.url) else 2 * BATCH_BYTES
-    try:
-        for block in read_blocks(layout.form, chunk.file, start, chunk.end, size):
-            stop = block.stop
-            if reading.most_rows is not None:
-                scan, places, _ = find_cells(block.data, grammar, block.final, stop)
-                if (wanted := reading.most_rows - survey.rows) <= scan.rows:
-                    stop = int(places[wanted - 1, START]) + 1 if wanted else 0
-            if not layout.tallied:  # Counting alone is faster.
-                scan = records.count_rows(block.data, grammar, block.final, stop)
-            if layout.tallied or (layout.doubts_quotes and scan.lines > scan.rows):
-                scan, places, table = find_cells(block.data, grammar, block.final, stop, missing)
-            if layout.doubts_quotes and scan.lines > scan.rows:
-                line = records.first_swallowing(block.data, places, scan.lines, grammar)
-                scan = scan if line is None else scan._replace(lines=line, problem=records.SWALLOWED)
-            text, block.used = block.data[: scan.size], scan.size
-            signs = records.weigh_backslashes(text, grammar) if layout.nulls else 0
-            if layout.tallied:
-                tallies.add(dataclasses.replace(table, nulls=True) if signs & NULLS else table)
-            counts = (scan.rows, scan.lines, scan.blanks, scan.repeats, scan.problem)
-            tail = bytes(text[-layout.tail_bytes :]) if layout.tail_bytes else b""
-            is_utf8, end = _kernel.is_utf8(text), survey.end + scan.size
-            survey.extend(TextSurvey(survey.end, end, *counts, signs, is_utf8, tail), layout)
-            if survey.problem or survey.rows == reading.most_rows:
-                break
-    except stream.LongRecordError:
-        survey.problem = records.TOO_LONG
-    survey.profiles = tallies.profiles()
-    return survey
 
 
 def _guess_start(chunk: Chunk) -> int:
@@ -168,46 +184,17 @@ def _guess_start(chunk: Chunk) -> int:
     return start
 
 
-def join_surveys(surveys: Surveys, reading: Reading) -> tuple[list[Chunk], TextSurvey]:
-    """The exact chunks, and the survey of the whole file as far as its first problem."""
-    first = surveys[0][0]
-    layout = first.layout
-    chunks, whole = [], TextSurvey(layout.start, layout.start)
-    for chunk, survey in surveys:
-        if whole.end >= chunk.end and chunk is not first:
-            continue
-        if survey.start != whole.end or survey.rows > (reading.most_rows or TO_THE_END) - whole.rows:
-            most = reading.most_rows and max(reading.most_rows - whole.rows, 0)
-            survey = survey_text(chunk, dataclasses.replace(reading, most_rows=most), whole.end)
-        if survey.rows:
-            place = (survey.start, survey.end, None, whole.rows, survey.rows)
-            chunks.append(Chunk(first.file, chunk.format, *place, first_line=layout.first_line + whole.lines))
-        whole.extend(survey, layout)
-        if whole.problem:
-            break
-        for merged, more in zip(whole.profiles, survey.profiles, strict=True):
-            merged[:] = map(CellProfile.merge, merged, more) if merged else more
-    return chunks, whole
-
-
-def refuse_problem(file: InputFile, layout: TextLayout, whole: TextSurvey) -> None:
-    if whole.problem:
-        raise stream.problem_error(file, layout.first_line + whole.lines, whole.problem)
-
-
 def with_layout(chunks: list[Chunk], layout: TextLayout, whole: TextSurvey) -> list[Chunk]:
     """The chunks, with what only the whole file can tell."""
-    layout = dataclasses.replace(layout, is_utf8=whole.is_utf8, nulls=bool(whole.backslashes & NULLS))
-    return [dataclasses.replace(chunk, layout=layout, file_rows=whole.rows) for chunk in chunks]
+    layout = replace(layout, is_utf8=whole.is_utf8, nulls=bool(whole.backslashes & NULLS))
+    return [replace(chunk, layout=layout, file_rows=whole.rows) for chunk in chunks]
 
 
-def read_cell_batches(
-    chunk: Chunk, reading: Reading, columns: int
-) -> Iterator[tuple[Rows, CellTable, Edges]]:
+def read_cell_batches(chunk: Chunk, columns: int) -> Iterator[tuple[Rows, CellTable, dict[int, int]]]:
     """Rows with no columns yet, their cells, and the scanner's faults. Batches suit this many columns."""
     layout: TextLayout = chunk.layout
     size = min(max(BATCH_BYTES, columns * _BYTES_PER_COLUMN), 4 * BATCH_BYTES)
-    row, line, grammar, missing = chunk.first_row, chunk.first_line, layout.grammar, _missing(reading)
+    row, line, grammar, missing = chunk.first_row, chunk.first_line, layout.grammar, layout.missing
     for block in read_blocks(layout.form, chunk.file, chunk.start, chunk.end, size):
         scan, places, table = find_cells(block.data, grammar, block.final, block.stop, missing, columns)
         if scan.problem or row + scan.rows > chunk.first_row + chunk.rows:
@@ -215,10 +202,15 @@ def read_cell_batches(
         if scan.rows:
             numbers, lines = np.arange(row, row + scan.rows), places[:, LINE].astype(np.int64) + line
             rows = Rows({}, numbers, chunk.file, lines, raw=functools.partial(_raw, block.data, places, row))
-            yield rows, dataclasses.replace(table, nulls=layout.nulls), places[:, FAULT]
+            yield rows, replace(table, nulls=layout.nulls), nonzero(places[:, FAULT])
         row, line, block.used = row + scan.rows, line + scan.lines, scan.size
     if row != chunk.first_row + chunk.rows:
         raise changed_error(chunk.file)
+
+
+def nonzero(faults: Edges) -> dict[int, int]:
+    """The kernel's faults, by the index of their row."""
+    return {index: int(faults[index]) for index in np.flatnonzero(faults).tolist()}
 
 
 class Selection:
@@ -246,9 +238,8 @@ class Selection:
             if column.had_markers:
                 notices.add(MARKER_NOTICE)
             if column.failed:
-                cells = table.convert([place], [AS_TEXT], style)[0].values
-                for index, fault in number_faults(cells, column.failed, type, style).items():
-                    faults.setdefault(index, dataclasses.replace(fault, column=name))
+                for index, fault in number_faults(table.texts(place), column.failed, type, style).items():
+                    faults.setdefault(index, replace(fault, column=name))
         return faults
 
 
@@ -269,7 +260,3 @@ def encoding_faults(columns: dict[str, pa.Array], layout: TextLayout) -> Faults:
 def _raw(data: memoryview, places: Edges, first_row: int, row: int) -> str:
     place = places[row - first_row]
     return str(data[place[START] : place[END]], "utf-8", "backslashreplace")
-
-
-def _missing(reading: Reading) -> tuple[bytes, ...]:
-    return tuple(sorted({text.encode(errors="backslashreplace") for text in reading.options.missing} - {b""}))

@@ -1,33 +1,46 @@
-"""JSON Lines, or one array of objects. A chunk owns the lines that start in its byte range."""
+"""JSON Lines, or one array of objects. A chunk owns the lines that start in its byte range.
 
-import dataclasses
+The kernel's scanner takes the usual lines, and gives just what Python would. The careful path, in Python,
+takes any line, and says what is wrong with a bad one.
+"""
+
 import functools
 import itertools
+import json
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, BinaryIO, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base import MAX_COLUMNS
+from shardwright import _kernel
+from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import DataError
+from shardwright.errors import DataError, excerpt
 from shardwright.schema.conform.json_features import nesting_of
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.sources.formats.compression import Pieces
-from shardwright.sources.formats.jsonl.parse import parse_lines, scan_lines
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.files import InputFile
-from shardwright.table.nested.flatten_python import TooSparseError, too_many_keys
+from shardwright.table.nested.flatten import rows_from_dicts
+from shardwright.table.nested.flatten_python import (
+    Columns,
+    TooSparseError,
+    column_for_objects,
+    join_columns,
+    too_many_keys,
+)
 from shardwright.table.nested.names import by_object, paths_to
 from shardwright.table.nested.nesting import Nesting
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Fault, Rows
 
 _BLOCK_BYTES = 4 << 20
 _CAREFUL_BYTES = _REWRITE_BYTES = 1 << 20
@@ -38,20 +51,29 @@ _BREAK, _WHOLE_LINES, _ROW = map(re.compile, (rb"\n", rb"(?s).*\n", rb"\S[^\n]*\
 _STEPS = np.zeros(256, np.int8)  # How each byte changes the depth.
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _MATTERS = bytes(byte in b'[]{},"\r\n' for byte in range(256))
+BATCH_CELLS = 4 << 20  # Nulls included.
+_ROW_CELLS = 64 << 20  # One row cannot be cut in two. The scanner leaves such a large one to us.
+
+_DECODER = msgspec.json.Decoder()
+_FIXES = {
+    r"^\s*```": "Remove the lines with ``` on them.",
+    r"^\s*(//|/\*|#)": "JSON has no comments, so remove the line.",
+    r",\s*[]}]\s*$|\}\s*,\s*$": "Remove the last comma.",
+}
+_FLAG, _REAL, _INTEGRAL, _LIST, _STRING = range(5)
+_TYPES = {_FLAG: pa.bool_(), _REAL: pa.float64(), _INTEGRAL: pa.int64(), _STRING: pa.string()}
 
 
-@dataclass(frozen=True)
-class _JsonLayout:
+class _JsonLayout(NamedTuple):
     form: TextForm
     nesting: Nesting
     twins: tuple[str, ...] = ()  # Keys that differ from another in letter case alone.
 
 
-@dataclass
-class _JsonSurvey:
+class _JsonSurvey(NamedTuple):
     rows: int = 0
     lines: int = 0
-    profile: Profile = field(default_factory=Profile)
+    profile: Profile = Profile()
 
 
 class JsonLinesSource(Source):
@@ -65,9 +87,9 @@ class JsonLinesSource(Source):
                 "data beside it, name the data with a glob."
             )
         if text.startswith(b"["):
-            form = dataclasses.replace(form, rewrite=items_as_lines)
+            form = replace(form, rewrite=items_as_lines)
         elif b"\r" in text and b"\n" not in text:
-            form = dataclasses.replace(form, rewrite=_with_line_feeds)
+            form = replace(form, rewrite=_with_line_feeds)
         layout = _JsonLayout(form, nesting_of(reading.declared, reading.also))
         ranges = reading.byte_ranges(0, file.size - form.bom_bytes) if form.is_seekable else [(0, file.size)]
         return [Chunk(file, "jsonl", start, end, layout) for start, end in ranges]
@@ -87,35 +109,32 @@ class JsonLinesSource(Source):
         chunks, names, values, row, line = [], [], Profile(), 0, 1
         for chunk, survey in surveys:
             if reading.most_rows and row + survey.rows > reading.most_rows:  # Each survey went as far.
-                survey = self.survey(chunk, dataclasses.replace(reading, most_rows=reading.most_rows - row))
+                survey = self.survey(chunk, replace(reading, most_rows=reading.most_rows - row))
             if bad := survey.profile.first_bad:
-                bad = dataclasses.replace(bad, row=bad.row + row, line=bad.line and bad.line + line - 1)
+                bad = replace(bad, row=bad.row + row, line=bad.line and bad.line + line - 1)
             values = values.merge(Profile(survey.profile.contents, first_bad=bad))
             names += survey.profile.names()
-            chunks.append(dataclasses.replace(chunk, first_row=row, rows=survey.rows, first_line=line))
+            chunks.append(replace(chunk, first_row=row, rows=survey.rows, first_line=line))
             row, line = row + survey.rows, line + survey.lines
             if row == reading.most_rows:
                 break
         columns = {name: _NESTED if "/" in name else None for name in by_object(names)}
-        layout = dataclasses.replace(chunks[0].layout, twins=_twins(columns))
-        chunks = [dataclasses.replace(chunk, layout=layout, file_rows=row) for chunk in chunks]
+        paths = dict.fromkeys(path for name in columns for path in paths_to(name))
+        spellings = Counter(map(str.casefold, paths))
+        twins = tuple(path for path in paths if spellings[path.casefold()] > 1)
+        layout = chunks[0].layout._replace(twins=twins)
+        chunks = [replace(chunk, layout=layout, file_rows=row) for chunk in chunks]
         return SurveyedFile(chunks, Profile.of_columns(chunks[0].file, columns).merge(values))
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         # Maps are those of the user's schema, as in the survey. An inferred one may only seem to have some.
         nesting = nesting_of(reading.declared, reading.also)
-        for rows, _ in _batches(chunk, dataclasses.replace(nesting, as_maps=chunk.layout.nesting.as_maps)):
+        for rows, _ in _batches(chunk, replace(nesting, as_maps=chunk.layout.nesting.as_maps)):
             nothing = pa.nulls(len(rows))
             for name in chunk.layout.twins:  # So that one is never taken for another that the batch lacks.
                 rows.columns.setdefault(name, nothing)
             if rows.input_rows:
                 yield rows
-
-
-def _twins(names: Iterable[str]) -> tuple[str, ...]:
-    paths = dict.fromkeys(path for name in names for path in paths_to(name))
-    spellings = Counter(path.casefold() for path in paths)
-    return tuple(path for path in paths if spellings[path.casefold()] > 1)
 
 
 def _batches(chunk: Chunk, nesting: Nesting, most_rows: int | None = None) -> Iterator[tuple[Rows, int]]:
@@ -133,7 +152,7 @@ def _batches(chunk: Chunk, nesting: Nesting, most_rows: int | None = None) -> It
                 raise DataError(f"{chunk.file.url}: {error}") from None
             data, row, line = data[size:], row + rows.input_rows, line + lines
             if chunk.layout.form.rewrite is items_as_lines:  # Then the file's own lines are not known.
-                rows.lines, rows.rejected = None, [dataclasses.replace(b, line=None) for b in rows.rejected]
+                rows.lines, rows.rejected = None, [replace(b, line=None) for b in rows.rejected]
             yield rows, lines
         if row - chunk.first_row == most_rows:
             return
@@ -230,3 +249,139 @@ def items_as_lines(stream: BinaryIO, url: str) -> Pieces:
             depth, quotes = int(depths[-1]), int(counts[-1])
         yield text.tobytes()
     raise DataError(f"{url}: the JSON array never ends, so the file was cut short or has a stray quote.")
+
+
+class ScannedLines(NamedTuple):
+    size: int
+    lines: int
+    starts: Integers  # Of each row, its first byte,
+    places: Integers  # and the lines before it.
+    columns: Columns | None  # None if the scan ended at a line that needs the careful path.
+
+
+class _Node(NamedTuple):
+    """The values at one path of keys."""
+
+    slots: int
+    has_objects: bool
+    tracks: list[tuple[int, int, bytes, bytes, bytes]]  # Sort, count of nulls, validity, values, text.
+    children: dict[str | None, "_Node"]  # The items of a list have the key None.
+
+
+class _RefusedError(Exception):
+    """With a Fault, or with none where two values of one row have one name once their keys are joined."""
+
+
+def scan_lines(data: Any) -> ScannedLines:
+    """As many of these whole lines as make a batch."""
+    size, lines, starts, places, nodes = _kernel.scan_json(data, MAX_NESTING, BATCH_CELLS)
+    tree = [_Node(slots, has_objects, tracks, {}) for _, _, slots, has_objects, tracks in nodes]
+    for (parent, key, *_), node in zip(nodes[1:], tree[1:], strict=True):
+        tree[parent].children[key] = node
+    try:
+        columns = _of_objects(tree[0], None, False) if tree else None
+    except _RefusedError:
+        size, lines, columns = 0, 0, None
+    return ScannedLines(size, lines, np.frombuffer(starts, "i8"), np.frombuffer(places, "i8"), columns)
+
+
+def _of_objects(node: _Node, name: str | None, in_list: bool) -> Columns:
+    prefix = "" if name is None else f"{name}/"
+    keyed = [
+        _of_values(each, prefix + key, in_list) for key, each in node.children.items() if key is not None
+    ]
+    return _joined(column_for_objects(name, node.slots, len(keyed), in_list), *keyed)
+
+
+def _of_values(node: _Node, name: str, in_list: bool) -> Columns:
+    parts = []
+    for sort, nulls, valid, values, text in node.tracks:
+        buffers = [pa.py_buffer(valid) if nulls else None, pa.py_buffer(values)]
+        if sort == _LIST:
+            items = _of_values(node.children[None], name, True)
+            parts.append({key: _lists(node.slots, buffers, nulls, each) for key, each in items.items()})
+        else:
+            buffers += [pa.py_buffer(text)] if sort == _STRING else []
+            parts.append({name: pa.Array.from_buffers(_TYPES[sort], node.slots, buffers, nulls)})
+    if node.has_objects:  # The careful path has them before strings.
+        parts.insert(sum(track[0] != _STRING for track in node.tracks), _of_objects(node, name, in_list))
+    return _joined(*parts) if parts else {name: pa.nulls(node.slots)}
+
+
+def _lists(length: int, buffers: list[pa.Buffer | None], nulls: int, items: pa.Array) -> pa.Array:
+    return pa.Array.from_buffers(pa.list_(items.type), length, buffers, nulls, children=[items])
+
+
+def _joined(columns: Columns, *others: Columns) -> Columns:
+    if any(join_columns(columns, other) for other in others):
+        raise _RefusedError
+    return columns
+
+
+def parse_lines(
+    lines: list[bytes], file: InputFile, first_row: int, first_line: int, nesting: Nesting
+) -> Rows:
+    places = [place for place, line in enumerate(lines) if line and not line.isspace()]
+    texts = lines if len(places) == len(lines) else [lines[place] for place in places]
+
+    def raw(number: int) -> str:
+        return texts[number - first_row].rstrip(b"\r").decode(errors="backslashreplace")
+
+    good = Rows({}, np.arange(len(texts)) + first_row, file, np.array(places, np.int64) + first_line, raw=raw)
+    if (objects := _decode_quickly(texts)) is None:
+        results = [(_decode_quickly([text]) or [_decode_carefully(text)])[0] for text in texts]
+        good = good.reject({index: each for index, each in enumerate(results) if isinstance(each, Fault)})
+        objects = [each for each in results if not isinstance(each, Fault)]
+    most = BATCH_CELLS if len(lines) > 1 else _ROW_CELLS
+    rows = rows_from_dicts(objects, good.numbers, file, good.lines, raw=raw, nesting=nesting, most_cells=most)
+    rows.rejected = sorted(good.rejected + rows.rejected, key=lambda bad: bad.row)
+    return rows
+
+
+def _decode_quickly(texts: list[bytes]) -> list[Any] | None:
+    """None unless every line is strict JSON with no repeated key."""
+    try:
+        objects = list(map(_DECODER.decode, texts))
+        # A repeated key is lost in decoding, and its colon with it.
+        joined = b"".join(texts)
+        colons = joined.count(b":") + joined.count(b"\\u003a") + joined.count(b"\\u003A")
+        return objects if msgspec.json.encode(objects).count(b":") == colons else None
+    except (msgspec.MsgspecError, ValueError, RecursionError, OverflowError):
+        return None
+
+
+def _decode_carefully(line: bytes) -> Any:
+    """A line's value, or its Fault. This takes the NaN and Infinity that Python and pandas write."""
+    try:
+        text = line.decode().removeprefix("\ufeff")
+        return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
+    except _RefusedError as refusal:
+        return refusal.args[0]
+    except UnicodeDecodeError as error:
+        found = excerpt(line[max(0, error.start - 20) : error.end + 20])
+        return Fault("the line is not UTF-8", None, found, "Name the file's encoding with --encoding.")
+    except json.JSONDecodeError as error:
+        found = f"{excerpt(text[error.pos :].rstrip(), 40)} at character {error.pos + 1:,}"
+        found = found if text[error.pos :].strip() else "the end of the line"
+        reason = f"not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting').lower()})"
+        fixes = (fix for pattern, fix in _FIXES.items() if re.search(pattern, text))
+        return Fault(reason, None, found, next(fixes, "Each line must hold one whole object."))
+    except RecursionError:
+        return Fault(f"nested more than {MAX_NESTING} deep, which is the limit")
+    except ValueError:
+        return Fault("an integer has too many digits", fix="Put it in quotes.")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise _RefusedError(Fault("an object has the same key twice", None, excerpt(key)))
+    return result
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        fault = Fault("a number is too large for float64", None, excerpt(text), "Put it in quotes.")
+        raise _RefusedError(fault)
+    return number
