@@ -30,9 +30,9 @@ def shard_path(template: str, name: str, split: str, shard: int, shards: int) ->
     return template.format(DATASET=name, SPLIT=split, FILEFORMAT="tfrecord", SHARD_X_OF_Y=position)
 
 
-def fit_path(step: str, nth: int) -> str:
-    """Of a step's figures. `nth` counts the steps of its kind before it."""
-    return f"{FITTED}/{step}-{nth}.json"
+def fit_path(step: str, nth: int, is_own: bool = False) -> str:
+    """Of a step's figures. `nth` counts the steps of its name before it, which a user's class may share."""
+    return f"{FITTED}/{'own-' * is_own}{step}-{nth}.json"
 
 
 def tokens_path(nth: int, number: int) -> str:

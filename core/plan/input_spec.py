@@ -37,8 +37,7 @@ from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
 from shardwright.steps.fetch.step import Fetch, fetched, names_files
 from shardwright.steps.fitted.lineage import Lineage
-from shardwright.steps.map.step import RowMap
-from shardwright.steps.map.text import MapInput, with_declared_text, with_text_kept
+from shardwright.steps.map.step import MapInput, RowMap, with_declared_text, with_text_kept
 from shardwright.steps.nodes import Effects, Hold, Map, Node, Task
 from shardwright.steps.registry import StepOptions, whole_columns
 from shardwright.steps.stage import Conform, Stage

@@ -18,7 +18,8 @@ from shardwright.schema.cells.times import names_zone
 from shardwright.schema.infer.meanings import TextProfile, with_meanings
 from shardwright.schema.model import Meaning, Schema
 from shardwright.steps.features import as_float64
-from shardwright.steps.fitted.columnwise import as_doubles, finite, scalars_of
+from shardwright.steps.fitted.columnwise import scalars_of
+from shardwright.steps.fitted.numbers import as_doubles, finite
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import PerBatch, sources_of
 from shardwright.steps.patterns import is_picked, overlap

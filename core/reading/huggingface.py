@@ -13,8 +13,7 @@ import shardwright
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.reading.arguments import import_optional
 from shardwright.schema.model import Schema
-from shardwright.steps.text.segments import POSITIONS, SEGMENT_IDS
-from shardwright.steps.text.tokenizer import IGNORED
+from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
 from shardwright.table.arrays import Lists, unnest, with_scalars
 
 

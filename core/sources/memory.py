@@ -26,10 +26,10 @@ from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOu
 from shardwright.sources.model import Chunk
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, unnest
 from shardwright.table.batches import even_slices
-from shardwright.table.copying import Copier
 from shardwright.table.files import IN_MEMORY, InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.flatten import rows_from_dicts
+from shardwright.table.nested.flatten_python import Copier
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.retyping import in_one_table, without_dictionaries, without_views
 from shardwright.table.rows import Rows

@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from shardwright.schema.model import Schema as Schema
     from shardwright.steps.chat.step import Chat as Chat
     from shardwright.steps.features import with_features as with_features
-    from shardwright.steps.fitted.bucketize import Bucketize as Bucketize
-    from shardwright.steps.fitted.hash import Hash as Hash
-    from shardwright.steps.fitted.standardize import Standardize as Standardize
+    from shardwright.steps.fitted.numbers import Bucketize as Bucketize
+    from shardwright.steps.fitted.numbers import Standardize as Standardize
+    from shardwright.steps.fitted.vocabulary import Hash as Hash
     from shardwright.steps.fitted.vocabulary import Vocabulary as Vocabulary
     from shardwright.steps.grouped import Dedup as Dedup
     from shardwright.steps.grouped import Group as Group

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers, Keys
-from shardwright.errors import DataError
+from shardwright.errors import DataError, excerpt
 from shardwright.storage.reads import Reads
 from shardwright.table.arrays import Mask, to_mask
 from shardwright.table.files import CellStyle, InputFile
@@ -36,6 +36,13 @@ class Fault:
 
 
 Faults = dict[int, Fault]  # By the index of a row in its batch.
+
+
+class BadRowError(Exception):
+    """Ends the work on one row. The step that catches it rejects the row with its `fault`."""
+
+    def __init__(self, reason: str, found: Any = None, fix: str | None = None) -> None:
+        self.fault = Fault(reason, None, None if found is None else excerpt(found), fix)
 
 
 @dataclass(frozen=True)

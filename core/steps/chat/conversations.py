@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shardwright.errors import excerpt
-from shardwright.table.rows import Fault
+from shardwright.table.rows import BadRowError
 
 Message = dict[str, Any]
+Span = tuple[int, int]  # Of the text that a template makes of a conversation.
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
@@ -17,9 +17,8 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLE = re.compile(r"[\w-]+")  # Some templates make a control token of it.
 
 
-class BadRowError(Exception):
-    def __init__(self, reason: str, found: Any = None, fix: str | None = None) -> None:
-        self.fault = Fault(reason, None, None if found is None else excerpt(found), fix)
+class UnprovedError(Exception):
+    """Says what the template does that leaves the mask in doubt."""
 
 
 class Conversation(NamedTuple):

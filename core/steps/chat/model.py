@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from shardwright.base.vectors import Integers
-from shardwright.errors import UsageError
-from shardwright.steps.chat.answers import ASKED, QUESTION, Answers
-from shardwright.steps.chat.conversations import BadRowError, Conversation
-from shardwright.steps.chat.template import Span, Template
+from shardwright.errors import UsageError, missing_extra
+from shardwright.steps.chat.conversations import Span
 from shardwright.steps.chat.words import WordCache, keeps_words_apart
-from shardwright.steps.text.tokenizer import CONTROL, IGNORED, Tokenizer, TokenizerFile, any_of, file_of_model
+from shardwright.steps.text.tokenizer import CONTROL, IGNORED, Tokenizer, TokenizerFile, file_of_model
+from shardwright.table.rows import BadRowError
 
 CONFIG = "tokenizer_config.json"
 
@@ -47,6 +46,10 @@ def _templates_in(config: dict[str, Any]) -> dict[str, str]:
 
 class ChatModel:
     def __init__(self, file: TokenizerFile) -> None:
+        try:  # Only here, since a dataset of conversations can be converted again without Jinja.
+            from shardwright.steps.chat.template import Answers, Template
+        except ModuleNotFoundError as error:
+            raise missing_extra("The step chat", "text", error) from None
         config, described, added = json.loads(file.config), dict[str, Any](), dict[str, bool]()
         with suppress(ValueError, LookupError, TypeError):  # Loading the tokenizer says what is wrong.
             described = json.loads(file.content)
@@ -61,7 +64,7 @@ class ChatModel:
                     "one of the tokenizer's added tokens."
                 )
         controls = {token for token, is_special in added.items() if is_special or token in tokens.values()}
-        controls.update(_around_a_question(Template(sources["default"], tokens), list(added)))
+        controls.update(Template(sources["default"], tokens).around_a_question(added))
         self._tokenizer = Tokenizer(file, controls=sorted(controls))
         self.answers = {
             name: Answers(Template(source, tokens, sorted(controls))) for name, source in sources.items()
@@ -70,10 +73,6 @@ class ChatModel:
         is_worth_caching = not self._tokenizer.is_compiled and keeps_words_apart(described)
         self.encode = WordCache(self._encode, described).encode if is_worth_caching else self._encode
         self._short_ids = functools.lru_cache(maxsize=256)(self._ids)
-
-    def answers_for(self, conversation: Conversation) -> Answers:
-        has_tools = conversation.variables["tools"] is not None
-        return self.answers["tool_use" if has_tools and "tool_use" in self.answers else "default"]
 
     def labels(self, text: str, ids: Integers, spans: Sequence[Span]) -> Integers:
         """A token is taught if any of its text lies in a span."""
@@ -107,15 +106,6 @@ class ChatModel:
 
     def _ids(self, text: str) -> list[int]:
         return list(self._encode([text])[0].tolist())
-
-
-def _around_a_question(template: Template, added: list[str]) -> list[str]:
-    """The tokens that open and close a user's turn, which DeepSeek's tokenizer does not call special."""
-    tokens = any_of(token for token in added if token.strip())
-    with suppress(BadRowError):
-        before, _, after = template.render([QUESTION], {}, prompts=True).text.partition(ASKED)
-        return [*tokens.findall(before)[-1:], *tokens.findall(after)[:1]]
-    return []
 
 
 # The threads and bundles of a process share one model.

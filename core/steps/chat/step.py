@@ -16,24 +16,18 @@ from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import chat_path
 from shardwright.errors import DataError, NoColumnError, counted, suggest
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.chat.conversations import BadRowError, conversation_of
+from shardwright.steps.chat.conversations import Span, UnprovedError, conversation_of
+from shardwright.steps.chat.model import CONFIG, config_of, model_of
 from shardwright.steps.declared import REQUIRED
 from shardwright.steps.nodes import Context, Effects
 from shardwright.steps.patterns import overlap, picks
 from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenize import TokenizerStep
-from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located, needing
+from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists
 from shardwright.table.batches import even_slices
-from shardwright.table.rows import Fault, Faults, Rows
-
-try:
-    from shardwright.steps.chat.answers import UnprovedError
-    from shardwright.steps.chat.model import CONFIG, config_of, model_of
-    from shardwright.steps.chat.template import Span
-except ModuleNotFoundError:
-    raise needing("jinja2") from None
+from shardwright.table.rows import BadRowError, Fault, Faults, Rows
 
 _MADE = Feature("input_ids", "int64", (VARIABLE,)), Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED)
 _USUAL_COLUMNS = "messages, conversations, or prompt with completion"
@@ -79,7 +73,7 @@ class Chat(TokenizerStep):
     def located(self, folder: str) -> Self:
         path = self._template_path
         template = located(path, folder, may_be_model=False) if path else self.template
-        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder), template=template)
+        return dataclasses.replace(super().located(folder), template=template)
 
     def settings(self) -> Any:
         """A hash of the tokenizer and the template stands for their paths, since those may change."""
@@ -229,7 +223,8 @@ class _Chatting(Step):
     def _rendered(self, given: Mapping[str, Any], rows: Rows) -> tuple[str, list[Span]]:
         """The text, and the spans of it that are taught."""
         conversation, loss = conversation_of(given), self.chat.loss
-        answers, (messages, variables, _) = model_of(self.chat.file).answers_for(conversation), conversation
+        (messages, variables, _), named = conversation, model_of(self.chat.file).answers
+        answers = named["tool_use" if variables["tools"] is not None and "tool_use" in named else "default"]
         prompts = self.chat.is_serving and messages[-1]["role"] != "assistant"
         whole = answers.template.render(messages, variables, prompts)
         rows.counts["spelling_controls"] += whole.spells_controls

@@ -12,13 +12,9 @@ from shardwright import storage
 from shardwright.errors import StorageError
 from shardwright.storage.base import Stat
 from shardwright.storage.reads import Reads, by_version
+from shardwright.table.rows import BadRowError
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-
-
-class BadPathError(Exception):
-    def __init__(self, reason: str, fix: str) -> None:
-        self.reason, self.fix = reason, fix
 
 
 class Paths:
@@ -34,14 +30,14 @@ class Paths:
         """The file's location, with no link or `..` left in it, and its size."""
         try:
             return self._find(cell)
-        except BadPathError:
+        except BadRowError:
             if "\\" not in cell or cell[1:2] == ":":
                 raise
             return self._find(cell.replace("\\", "/"))  # The table was made on Windows.
 
-    def missing(self) -> BadPathError:
+    def missing(self) -> BadRowError:
         fix = f"A relative path starts from {self._folder}, whatever other folders are allowed."
-        return BadPathError("there is no such file", fix)
+        return BadRowError("there is no such file", fix=fix)
 
     def _find(self, cell: str) -> tuple[str, int]:
         if "\0" in cell:
@@ -54,9 +50,11 @@ class Paths:
             if f"{url}/" in self._roots:
                 raise self.missing()
             fix = "If the table may read files from there, name that folder with --file-root."
-            raise BadPathError("the path leads outside the table's folder", fix)
+            raise BadRowError("the path leads outside the table's folder", fix=fix)
         if url.startswith("http") and "?" in url:
-            raise BadPathError("a URL with a query cannot be read", "Download the file, and give its path.")
+            raise BadRowError(
+                "a URL with a query cannot be read", fix="Download the file, and give its path."
+            )
         found = _stat_of_local(url) if is_local else storage.store_for(url).stat(url)
         # Under the name that the table gives, since a link may come to lead elsewhere.
         watched = named if is_local and os.path.exists(named) == bool(found) else url

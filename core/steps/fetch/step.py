@@ -2,7 +2,10 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,22 +14,20 @@ import pyarrow as pa
 from shardwright import storage
 from shardwright.errors import excerpt
 from shardwright.example.images import BadImageError, exif_orientation, inspect_image, source_id_of
+from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.checks import BOXES_OF_IMAGE
-from shardwright.schema.conform.boxes import Boxes, on_stored_pixels, within_image
+from shardwright.schema.conform.boxes import on_stored_pixels, within_image
 from shardwright.schema.model import FETCHED, Feature, Field, Schema
-from shardwright.steps.fetch.paths import BadPathError, Paths
-from shardwright.steps.fetch.prefetch import Reserve, prefetched
+from shardwright.steps.fetch.paths import Paths
 from shardwright.steps.protocols import Step
 from shardwright.table.arrays import ARROW_TYPES, Lists, unnest, values_of
-from shardwright.table.files import InputFile
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.batches import row_bytes
+from shardwright.table.rows import BadRowError, Fault, Faults, Rows
 
 BATCH_BYTES = 4 << 20
 AHEAD_BYTES = 64 << 20
 MAX_ROW_BYTES = 2000 << 20  # An Example must be under 2 GiB.
-_THREADS = 32
-
-_Loaded = dict[str, Any] | Fault  # A row's values by key, or why it has none.
+_THREADS, _SLOW_SECONDS = 32, 0.002
 
 
 def names_files(schema: Schema | None) -> bool:
@@ -47,13 +48,46 @@ class Fetch(Step):
     roots: Sequence[str]
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        loader, start, size, waiting = _Loader(rows, self), 0, 0, list[_Loaded]()
-        for values, held in prefetched(loader.load, len(rows), _THREADS, AHEAD_BYTES):
-            waiting.append(values)
-            size += held
-            if size >= BATCH_BYTES or start + len(waiting) == len(rows):
-                yield loader.batch(start, waiting)
-                start, size, waiting = start + len(waiting), 0, []
+        loader = _Loader(rows, self)
+        found = prefetched(loader.find, map(Files, range(len(rows))))
+        for loaded in in_loads_of(BATCH_BYTES, prefetched(loader.read, found)):
+            yield loader.batch(loaded)
+
+
+@dataclasses.dataclass
+class Files:
+    """Those of one row, which are first found and then read."""
+
+    row: int
+    nbytes: int = 0
+    urls: dict[str, str] = dataclasses.field(default_factory=dict)  # By the cell that names each.
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)  # By key.
+    fault: Fault | None = None
+
+
+def prefetched(task: Callable[[Files], Files], rows: Iterable[Files]) -> Iterator[Files]:
+    """The task's results in order. Threads work ahead, on no more rows than have AHEAD_BYTES together.
+
+    Threads only cost time where files come from memory, so they start once two tasks in a row are slow.
+    """
+    rows, lateness = iter(rows), 0
+    while lateness < 2 and (files := next(rows, None)):
+        start, done = time.perf_counter(), task(files)
+        lateness = lateness + 1 if time.perf_counter() - start > _SLOW_SECONDS else 0
+        yield done
+    ahead, sizes = deque[Future[Files]](), deque[int]()
+    with ThreadPoolExecutor(_THREADS, "shardwright-fetch") as pool:
+        try:
+            for files in rows:
+                sizes.append(files.nbytes)
+                while ahead and (sum(sizes) > AHEAD_BYTES or len(ahead) == 2 * _THREADS):
+                    yield ahead.popleft().result()
+                    sizes.popleft()
+                ahead.append(pool.submit(task, files))
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 class _Loader:
@@ -61,81 +95,82 @@ class _Loader:
         self._rows, self._schema = rows, fetch.target
         self._features = [feature for feature in fetch.target.features if feature.type in FETCHED]
         self._keys = {feature.name: [field.key for field in feature.fields()] for feature in self._features}
+        self._sizes = {name: row_bytes(rows.columns[f"{name}/bytes"]) for name in self._keys}
         folder = storage.parent(rows.file.url) if rows.file else storage.normalize(os.curdir)
         self._paths = Paths(folder, fetch.roots, rows.reads)
 
-    def load(self, row: int, reserve: Reserve) -> tuple[_Loaded, int]:
-        """The row's values, and how many bytes they take."""
-        values: dict[str, Any] = {}
-        held = 0
-
-        def hold(size: int) -> None:
-            nonlocal held
-            if held + size > MAX_ROW_BYTES:
-                raise BadPathError("the row's files are too large", "An Example must be under 2 GiB.")
-            reserve(size)
-            held += size
-
+    def find(self, files: Files) -> Files:
         for feature in self._features:
-            place = path = self._rows.columns[f"{feature.name}/path"][row].as_py()
-            content = self._rows.columns[f"{feature.name}/bytes"][row].as_py()
+            cell = path = self._cell(feature, "path", files).as_py()
             try:
-                if content is not None:
-                    hold(sum(map(len, content)) if feature.shape else len(content))
-                elif feature.shape and path is not None:
-                    content = []
-                    for place in path:
-                        content.append(self._read(place, hold))
-                elif path:
-                    content = self._read(path, hold)
+                if self._cell(feature, "bytes", files).is_valid:
+                    files.nbytes += int(self._sizes[feature.name][files.row])
+                elif path or path == []:
+                    for cell in path if feature.shape else [path]:
+                        files.urls[cell], size = self._paths.find(cell)
+                        files.nbytes += size
                 elif feature.required:
-                    return Fault("a required value is missing", feature.source), 0
-                values |= self._values(feature, row, content)
-            except BadPathError as error:
-                return Fault(error.reason, feature.source, excerpt(place, 200), error.fix), 0
+                    return Files(files.row, fault=Fault("a required value is missing", feature.source))
+                if files.nbytes > MAX_ROW_BYTES:
+                    raise BadRowError("the row's files are too large", fix="An Example must be under 2 GiB.")
+            except BadRowError as error:
+                return _failed(files, error.fault, feature, cell)
+        return files
+
+    def read(self, files: Files) -> Files:
+        for feature in () if files.fault else self._features:
+            path, content = (self._cell(feature, part, files).as_py() for part in ("path", "bytes"))
+            try:
+                if content is None and (path or path == []):
+                    urls = (files.urls[cell] for cell in (path if feature.shape else [path]))
+                    contents = [storage.store_for(url).read_bytes(url) for url in urls]
+                    content = contents if feature.shape else contents[0]
+                files.values |= self._values(feature, files, content)
+            except FileNotFoundError:
+                return _failed(files, self._paths.missing().fault, feature, path)
             except BadImageError as error:
                 fix = "Replace the image, or declare the feature as `file` to take any bytes."
-                return Fault(str(error), feature.source, excerpt(path or content[:20], 200), fix), 0
-        return values, held
+                return _failed(files, Fault(str(error), fix=fix), feature, path or content[:20])
+        return files
 
-    def _read(self, cell: str, hold: Reserve) -> bytes:
-        url, size = self._paths.find(cell)
-        hold(size)
-        try:
-            return storage.store_for(url).read_bytes(url)
-        except FileNotFoundError:
-            raise self._paths.missing() from None
+    def _cell(self, feature: Feature, part: str, files: Files) -> pa.Scalar:
+        return self._rows.columns[f"{feature.name}/{part}"][files.row]
 
-    def _values(self, feature: Feature, row: int, content: Any) -> dict[str, Any]:
+    def _values(self, feature: Feature, files: Files, content: Any) -> dict[str, Any]:
         keys = self._keys[feature.name]
         if feature.type == "file" or content is None:
             return dict.fromkeys(keys, content)
-        own_id = feature.source_id is not None
-        described = (content, *inspect_image(content))
-        source_id = self._rows.columns[keys[-1]][row].as_py() if own_id else source_id_of(content)
-        return dict(zip(keys, (*described, source_id), strict=True))
+        has_id = feature.source_id is not None
+        source_id = self._cell(feature, "source_id", files).as_py() if has_id else source_id_of(content)
+        return dict(zip(keys, (content, *inspect_image(content), source_id), strict=True))
 
-    def batch(self, start: int, loaded: list[_Loaded]) -> Rows:
-        faults = {index: values for index, values in enumerate(loaded) if isinstance(values, Fault)}
+    def batch(self, loaded: list[Files]) -> Rows:
+        faults = {index: files.fault for index, files in enumerate(loaded) if files.fault}
         paths, used = ({f"{each.name}/{part}" for each in self._features} for part in ("path", "bytes"))
         used |= {f"{feature.name}/source_id" for feature in self._features if feature.source_id is not None}
         # The paths stay for now, to say which row a reject was.
         described = {name: column for name, column in self._rows.columns.items() if name not in used}
-        rows = dataclasses.replace(self._rows, columns=described).take(np.arange(start, start + len(loaded)))
+        rows = dataclasses.replace(self._rows, columns=described).take(
+            np.array([each.row for each in loaded])
+        )
         columns = {name: column for name, column in rows.columns.items() if name not in paths}
         for field in (field for feature in self._features for field in feature.fields()):
-            values = [None if isinstance(row, Fault) else row[field.key] for row in loaded]
-            columns[field.key] = _column_of(values, field)
+            columns[field.key] = _column_of([files.values.get(field.key) for files in loaded], field)
         images = {feature.name for feature in self._features if feature.type == "image"}
+        is_dataset = bool(rows.file and rows.file.table and rows.file.table.snapshot.format == "dataset")
         for feature in self._schema.features:
             if feature.type == "boxes" and feature.name.removesuffix(BOXES_OF_IMAGE) in images:
-                faults = _orient_boxes(columns, feature, rows.file) | faults
-            if feature.pixels == "normalize":
-                faults = _normalize_boxes(columns, feature) | faults
+                faults = _place_boxes(columns, feature, is_dataset) | faults
         if faults:
             kept = np.delete(np.arange(len(loaded)), list(faults))
             columns = {name: column.take(kept) for name, column in columns.items()}
         return dataclasses.replace(rows.reject(faults), columns=columns)
+
+
+def _failed(files: Files, fault: Fault, feature: Feature, found: Any) -> Files:
+    return Files(
+        files.row, fault=dataclasses.replace(fault, column=feature.source, found=excerpt(found, 200))
+    )
 
 
 def _column_of(values: list[Any], field: Field) -> pa.Array:
@@ -153,44 +188,32 @@ def _column_of(values: list[Any], field: Field) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(values), [valid, pa.py_buffer(offsets), data])
 
 
-def _orient_boxes(columns: dict[str, pa.Array], feature: Feature, file: InputFile | None) -> Faults:
-    """Move upright corners, in place, onto the pixels as they are stored. A dataset's are there already."""
-    is_stored = file and file.table and file.table.snapshot.format == "dataset"
-    if feature.drawn_on == "stored" or (is_stored and not feature.drawn_on):
-        return {}
+def _place_boxes(columns: dict[str, pa.Array], feature: Feature, is_dataset: bool) -> Faults:
+    """Moves the corners, in place, onto the pixels as they are stored, where a dataset's are already.
+
+    With `pixels: normalize`, it then divides them by the size of their image.
+    """
     image, keys = feature.name.removesuffix(BOXES_OF_IMAGE), [field.key for field in feature.fields()]
-    lists, orientations = unnest(columns[keys[0]])[0], np.ones(len(columns[keys[0]]), np.int64)
-    for row in np.flatnonzero(lists.lengths).tolist():
-        data, format = (columns[f"{image}/{part}"][row].as_py() for part in ("encoded", "format"))
-        orientations[row] = exif_orientation(data, format)
+    lists, faults = unnest(columns[keys[0]])[0], Faults()
+    corners = np.stack([values_of(unnest(columns[key])[1]) for key in keys], axis=1)
+    sides = np.stack([values_of(columns[f"{image}/{side}"]) for side in ("width", "height") * 2], axis=1)
+    sizes, orientations = np.repeat(sides, lists.lengths, axis=0), np.ones(len(sides), np.int64)
+    if feature.drawn_on == "upright" or not (feature.drawn_on or is_dataset):
+        for row in np.flatnonzero(lists.lengths).tolist():
+            data, format = (columns[f"{image}/{part}"][row].as_py() for part in ("encoded", "format"))
+            orientations[row] = exif_orientation(data, format)
+    if feature.drawn_on == "upright":
+        extents = sizes if feature.pixels else np.ones_like(sizes)
+        corners = on_stored_pixels(corners, orientations.repeat(lists.lengths), extents).astype(corners.dtype)
+    if feature.pixels == "normalize":
+        fix = "Check the feature's `format`, and that the image was not resized after it was labelled."
+        corners, outside = within_image(corners / sizes.clip(1), corners, "a box lies outside its image", fix)
+        faults = {lists.owner_of(box): fault for box, fault in outside.items()}
+        imageless = np.flatnonzero((sides[:, 0] == 0) & (lists.lengths > 0)).tolist()
+        faults |= dict.fromkeys(imageless, Fault("there are boxes in pixels, but no image"))
     if not feature.drawn_on:
         reason = "the image has an Exif orientation, so its boxes can be meant in two ways"
         fix = "Give the boxes `drawn_on: upright` if they fit what viewers show, or else `drawn_on: stored`."
-        turned = np.flatnonzero(orientations > 1).tolist()
-        return dict.fromkeys(turned, Fault(reason, feature.sources[0], None, fix))
-    given, sizes = _corners_and_sizes(columns, keys, image)
-    sizes = sizes if feature.pixels else np.ones_like(sizes)
-    corners = on_stored_pixels(given, np.repeat(orientations, lists.lengths), sizes).astype(given.dtype)
+        faults |= dict.fromkeys(np.flatnonzero(orientations > 1).tolist(), Fault(reason, fix=fix))
     columns |= {key: lists.holding(pa.array(side)) for key, side in zip(keys, corners.T, strict=True)}
-    return {}
-
-
-def _corners_and_sizes(columns: dict[str, pa.Array], keys: list[str], image: str) -> tuple[Boxes, Boxes]:
-    """For each box, its corners and the width or height that each is measured along."""
-    corners = np.stack([values_of(unnest(columns[key])[1]) for key in keys], axis=1)
-    sizes = np.stack([values_of(columns[f"{image}/{side}"]) for side in ("width", "height") * 2], axis=1)
-    return corners, np.repeat(sizes, unnest(columns[keys[0]])[0].lengths, axis=0)
-
-
-def _normalize_boxes(columns: dict[str, pa.Array], feature: Feature) -> Faults:
-    """Divide the corners, in place, by the size of their image."""
-    image, keys = feature.name.removesuffix(BOXES_OF_IMAGE), [field.key for field in feature.fields()]
-    lists = unnest(columns[keys[0]])[0]
-    pixels, sizes = _corners_and_sizes(columns, keys, image)
-    fix = "Check the feature's `format`, and that the image was not resized after it was labelled."
-    corners, outside = within_image(pixels / sizes.clip(1), pixels, "a box lies outside its image", fix)
-    columns |= {key: lists.holding(pa.array(side)) for key, side in zip(keys, corners.T, strict=True)}
-    faults = {lists.owner_of(box): fault for box, fault in outside.items()}
-    imageless = np.flatnonzero((values_of(columns[f"{image}/width"]) == 0) & (lists.lengths > 0)).tolist()
-    faults |= dict.fromkeys(imageless, Fault("there are boxes in pixels, but no image"))
     return {row: dataclasses.replace(fault, column=feature.sources[0]) for row, fault in faults.items()}

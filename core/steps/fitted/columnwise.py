@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
-import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -19,10 +17,8 @@ from shardwright.steps.features import columns_of, why_text
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
 from shardwright.steps.fitted.stored_fit import Figures, StoredFit
 from shardwright.steps.nodes import Context, Effects, Fit, Keeper, Node, Operator, Summarizer, Task
-from shardwright.table.arrays import LIST_TYPES, decoded, present, to_mask, with_scalars, without
+from shardwright.table.arrays import LIST_TYPES, to_mask, with_scalars, without
 from shardwright.table.rows import Fault, Rows
-
-Doubles = npt.NDArray[np.float64]
 
 TOKENS = ("string", "bytes", "int64")
 NUMBERS = ("int64", "float32", "float64", "bool")
@@ -195,19 +191,3 @@ class ColumnSummarizer(Summarizer[dict[Any, Any]]):
 
 def scalars_of(column: pa.Array) -> pa.Array:
     return scalars_of(column.flatten()) if isinstance(column.type, LIST_TYPES) else column
-
-
-def as_doubles(values: pa.Array) -> pa.Array:
-    return decoded(values).cast(pa.float64(), safe=False)
-
-
-def numbers_in(doubles: pa.Array) -> Doubles:
-    """Its buffer, with anything at the nulls. Arrow is several times slower where there are some."""
-    if doubles.null_count == len(doubles):
-        return np.zeros(len(doubles))
-    return np.frombuffer(doubles.buffers()[1], np.float64, len(doubles), 8 * doubles.offset)
-
-
-def finite(doubles: pa.Array) -> Doubles:
-    wanted = np.isfinite(numbers := numbers_in(doubles)) & present(doubles)
-    return numbers if wanted.all() else numbers.take(np.flatnonzero(wanted))

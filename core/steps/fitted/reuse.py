@@ -1,5 +1,6 @@
 """Fitting once and applying again: another dataset's fit, or the one that a dated job has pinned."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,11 +10,11 @@ import msgspec
 
 from shardwright import storage
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import Basis, JobRecord, StepRecord, parse_manifest
+from shardwright.dataset.manifest import Basis, JobRecord, Manifest, StepRecord, parse_manifest
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
-from shardwright.steps.fitted.stored_fit import Content, StoredFit, checked
+from shardwright.steps.fitted.stored_fit import Content, StoredFit
 from shardwright.steps.fitted.tokens import from_lines
 from shardwright.steps.fitted.vocabulary import Vocabulary, grown
 from shardwright.steps.nodes import JobStep, numbered
@@ -26,19 +27,10 @@ from shardwright.storage.lock import lock_beside
 def with_fit_of(location: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
     """The steps, with each fitter holding what the one in its place fitted in that dataset."""
     folder = storage.normalize(location)
-    url = storage.join(folder, layout.MANIFEST)
-    if (data := _read(url)) is None:
+    if (manifest := _manifest_in(folder)) is None:
         raise UsageError(f"--fitted: there is no dataset in {folder}.")
-    manifest = parse_manifest(data, url)
-    checksums = {file.path: file.checksum for file in manifest.side_files}
     # Where it was made of another dataset, it has the fits of that one's job too.
-    stored = {
-        path: job
-        for job in manifest.jobs
-        for name in {record.name for record in job.steps}
-        for path in (each.removeprefix(job.prefix) for each in checksums)
-        if path.startswith((f"{layout.FITTED}/{name}-", f"{layout.FITTED}/own-{name}-"))
-    }
+    stored = {path: job for job in manifest.jobs for path in _fit_paths(job, manifest)}
     newest = next((job for job in reversed(manifest.jobs) if job in stored.values()), manifest.jobs[-1])
     found = list(steps or _only_columnwise(newest))
     if not (fitters := list(_fitters(found, "--fitted cannot use it again"))):
@@ -51,10 +43,7 @@ def with_fit_of(location: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
                 f"--fitted: {folder} holds no fit for this job's step {step.name}. "
                 "Give both jobs the same steps, in the same order."
             )
-        url, fitted = storage.join(folder, job.prefix + path), WithFit(step, job=job)
-        data = checked(_read(url) or b"", checksums[job.prefix + path], url)
-        fitted = _loaded(fitted, data, storage.join(folder, job.prefix).rstrip("/"), path)
-        found[number] = replace(fitted, basis=job.fit_bases.get(path, {}))
+        found[number] = _from_dataset(WithFit(step, job=job), folder, manifest, job, path)
     return tuple(found)
 
 
@@ -87,19 +76,35 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
 
 def with_replaced_fit(folder: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
     """The steps of a dated job with one output for all days, whose dataset is the pin of those that grow."""
-    found, url = list(steps), storage.join(folder, layout.MANIFEST)
+    found, manifest = list(steps), _manifest_in(folder) if any(map(grows, steps)) else None
     for number, (step, nth) in enumerate(numbered(steps)):
-        if not grows(step):
-            continue
-        start = step if isinstance(step, WithFit) else WithFit(cast(Fittable, step))
-        found[number], path = replace(start, pin=folder), start.step.fit_path(nth)
-        manifest = parse_manifest(data, url) if (data := _read(url)) else None
-        if manifest and (file := next((each for each in manifest.side_files if each.path == path), None)):
-            data = checked(_read(place := storage.join(folder, path)) or b"", file.checksum, place)
-            pinned = _loaded(replace(start, pin=folder), data, folder, path)
-            _check_grew_from(start, pinned)
-            found[number] = replace(pinned, basis=(manifest.fit_bases or {}).get(path, {}))
+        if grows(step):
+            start = step if isinstance(step, WithFit) else WithFit(cast(Fittable, step))
+            pinned, path = replace(start, pin=folder), start.step.fit_path(nth)
+            if manifest and path in _fit_paths(job := manifest.jobs[-1], manifest):
+                _check_grew_from(start, pinned := _from_dataset(pinned, folder, manifest, job, path))
+            found[number] = pinned
     return tuple(found)
+
+
+def _manifest_in(folder: str) -> Manifest | None:
+    data = _read(url := storage.join(folder, layout.MANIFEST))
+    return None if data is None else parse_manifest(data, url)
+
+
+def _fit_paths(job: JobRecord, manifest: Manifest) -> list[str]:
+    """Of the fits that the dataset has of that job, without the job's prefix."""
+    files, counts = {file.path for file in manifest.side_files}, Counter(each.name for each in job.steps)
+    places = ((name, nth) for name, count in counts.items() for nth in range(count))
+    paths = (layout.fit_path(name, nth, is_own) for name, nth in places for is_own in (False, True))
+    return [path for path in paths if job.prefix + path in files]
+
+
+def _from_dataset(step: WithFit, folder: str, manifest: Manifest, job: JobRecord, path: str) -> WithFit:
+    file = next(file for file in manifest.side_files if file.path == job.prefix + path)
+    data = Content(storage.join(folder, file.path), file.checksum).read()
+    step = _loaded(step, data, storage.join(folder, job.prefix).rstrip("/"), path)
+    return replace(step, basis=job.fit_bases.get(path, {}))
 
 
 def grows(step: JobStep) -> bool:

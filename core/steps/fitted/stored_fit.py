@@ -28,12 +28,6 @@ def checksum(data: bytes | memoryview) -> str:
     return checksum_of(xxhash.xxh3_64(data))
 
 
-def checked(data: bytes, expected: str, url: str) -> bytes:
-    if checksum(data) != expected:
-        raise DatasetError(f"{url} is damaged or was replaced: its checksum differs. Restore it from a copy.")
-    return data
-
-
 def line_ends(data: bytes) -> Integers:
     """At index n, the size of the first n lines."""
     import numpy as np
@@ -63,9 +57,11 @@ class Content:
             raise DatasetError(f"{self.held} is missing. Restore it from a copy.") from None
         if checksum(data) == self.checksum:
             return data
-        if self.lines is not None:
-            data = data[: line_ends(data)[: self.lines + 1][-1]]
-        return checked(data, self.checksum, self.held)
+        start = data if self.lines is None else data[: line_ends(data)[: self.lines + 1][-1]]
+        if checksum(start) == self.checksum:
+            return start
+        problem = "is damaged or was replaced: its checksum differs"
+        raise DatasetError(f"{self.held} {problem}. Restore it from a copy.")
 
 
 class _Document(msgspec.Struct, omit_defaults=True):

@@ -1,23 +1,42 @@
-"""Turning tokens into ids. A vocabulary grows only at its end, so no id changes or is used again."""
+"""Turning tokens into ids, by a hash or a vocabulary. That grows only at its end, so no id ever changes."""
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.options import FLAG, integer, option
+from shardwright.base.vectors import bucket
 from shardwright.dataset.layout import tokens_path
+from shardwright.records.frames import masked_crc
 from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.steps.fitted.columnwise import TOKENS, ColumnSummarizer, Encoding, Fitted, scalars_of
+from shardwright.steps.declared import REQUIRED
+from shardwright.steps.fitted.columnwise import (
+    TOKENS,
+    ColumnSummarizer,
+    Columnwise,
+    Encoding,
+    Fitted,
+    scalars_of,
+)
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit, line_ends
-from shardwright.steps.fitted.tokens import UNKNOWN_ID, Lookup, TokenCounts, TokenTable, to_lines
+from shardwright.steps.fitted.tokens import (
+    UNKNOWN_ID,
+    Lookup,
+    TokenCounts,
+    TokenTable,
+    as_token,
+    by_token,
+    crcs_of_tokens,
+    to_lines,
+)
 from shardwright.steps.nodes import Context, Keeper, Operator
 from shardwright.table.arrays import LIST_TYPES, present, to_mask, unnest
 from shardwright.table.rows import Rows
@@ -180,3 +199,28 @@ def unknown_shares(counts: Mapping[str, int]) -> dict[str, float]:
 
 def _percent(part: int, whole: int) -> str:
     return "0%" if not part else "under 0.01%" if part * 10_000 < whole else f"{part / whole:.2%}"
+
+
+@dataclass(frozen=True)
+class Hash(Columnwise):
+    """Turns a token into its bucket, as the readers' `hash_buckets` does. An integer counts as its digits."""
+
+    buckets: int = option(integer(1, 2**32 - 1), REQUIRED, "How many buckets there are.")
+
+    takes, gives = TOKENS, "int64"
+
+    def given_figures(self) -> Figures:
+        return {"buckets": self.buckets}
+
+    def changes(self, fit: StoredFit) -> dict[str, "_Buckets"]:
+        return dict.fromkeys(fit.columns, _Buckets(self.buckets))
+
+
+class _Buckets(NamedTuple):
+    buckets: int
+
+    def many(self, values: pa.Array) -> pa.Array:
+        return by_token(values, lambda tokens: bucket(crcs_of_tokens(tokens).astype(np.uint64), self.buckets))
+
+    def one(self, value: Any) -> int:
+        return int(bucket(masked_crc(as_token(value)), self.buckets))

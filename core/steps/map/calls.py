@@ -15,9 +15,9 @@ from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.runtime.calling import Check
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, line_of_error
-from shardwright.table.copying import Copier
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
+from shardwright.table.nested.flatten_python import Copier
 from shardwright.table.rows import Fault, Faults
 
 ROW_COLUMN = "__row__"

@@ -6,10 +6,12 @@ the cuts, and then a shuffle gathers the batches.
 """
 
 import dataclasses
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,8 +25,7 @@ from shardwright.steps.declared import Declared
 from shardwright.steps.features import in_groups
 from shardwright.steps.nodes import Context, Effects, Fit, Hold, Keeper, Map, Node, Shuffle, Summarizer, Task
 from shardwright.steps.protocols import Regrouper, Step
-from shardwright.steps.text.segments import POSITIONS, SEGMENT_IDS, Segments, best_fit, end_to_end
-from shardwright.steps.text.tokenizer import IGNORED
+from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists, unnest
 from shardwright.table.rows import Fault, Rows
@@ -130,6 +131,66 @@ class Pack(Declared):
 
 def _is_list(feature: Feature, types: Sequence[str] = TYPES) -> bool:
     return feature.type in types and len(feature.shape) == 1 and not feature.weight_separator
+
+
+class Segments(NamedTuple):
+    """The pieces of documents, row by row. A row has them in the order of their documents."""
+
+    documents: Integers
+    starts: Integers  # In the document.
+    lengths: Integers
+    rows: Lists  # Of segments.
+
+
+def end_to_end(lengths: Integers, width: int) -> Segments:
+    """Cuts wherever a row is full, so that only the last has room left."""
+    offsets = Lists.of_lengths(lengths).offsets
+    row_starts = np.arange(0, offsets[-1], width)
+    cuts = np.union1d(offsets, row_starts)
+    documents = np.searchsorted(offsets, cuts[:-1], "right") - 1
+    rows = Lists(np.append(np.searchsorted(cuts, row_starts), len(documents)))
+    return Segments(documents, cuts[:-1] - offsets[documents], np.diff(cuts), rows)
+
+
+def best_fit(lengths: Integers, width: int) -> Segments:
+    """Cuts only what is longer than a row. Rows are in the order of their last documents."""
+    pieces = Lists.of_lengths(-(-lengths // width))
+    documents = np.repeat(np.arange(len(lengths)), pieces.lengths)
+    starts = (np.arange(len(documents)) - pieces.offsets[documents]) * width
+    sizes = np.minimum(lengths[documents] - starts, width)
+    rows = _tightest_rows(sizes, width)
+    last = np.zeros(rows.max(initial=-1) + 1, np.int64)
+    np.maximum.at(last, rows, np.arange(len(rows)))
+    order = np.argsort(last[rows], kind="stable")
+    counts = np.bincount(rows)[np.argsort(last)]
+    return Segments(documents[order], starts[order], sizes[order], Lists.of_lengths(counts))
+
+
+def _tightest_rows(sizes: Integers, width: int) -> Integers:
+    """Longest first, each goes to the row with the least room that holds it."""
+    rooms: list[int] = []  # The distinct amounts of room that rows have left, ascending.
+    rows_with: defaultdict[int, list[int]] = defaultdict(list)
+    chosen, taken, opened = [], [], 0
+    distinct, counts = np.unique(sizes, return_counts=True)
+    for size, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
+        while left:
+            if (at := bisect_left(rooms, size)) == len(rooms):
+                row, room, opened = opened, width, opened + 1
+            else:
+                room = rooms[at]
+                row = rows_with[room].pop()
+                if not rows_with[room]:
+                    del rooms[at]
+            count = min(left, room // size)
+            chosen.append(row)
+            taken.append(count)
+            left, room = left - count, room - count * size
+            if not rows_with[room]:
+                insort(rooms, room)
+            rows_with[room].append(row)
+    rows = np.empty(len(sizes), np.int64)
+    rows[np.argsort(-sizes, kind="stable")] = np.repeat(np.array(chosen, np.int64), np.array(taken, np.int64))
+    return rows
 
 
 class _Bound:
@@ -247,10 +308,6 @@ class _Packing(_Bound, Regrouper):
     def groups(self, rows: Rows) -> Keys:
         assert rows.groups is not None
         return rows.groups
-
-    @property
-    def step(self) -> Self:
-        return self
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         assert rows.groups is not None

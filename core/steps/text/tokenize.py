@@ -64,6 +64,9 @@ class TokenizerStep(Declared):
         vars(step).update(_file=TokenizerFile.of(content, step.tokenizer, *config), is_serving=True)
         return step
 
+    def located(self, folder: str) -> Self:
+        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))
+
     def files(self, nth: int) -> dict[str, bytes]:
         return dict(zip(self.paths(nth), (self.file.content, self.file.config), strict=False))
 
@@ -86,9 +89,6 @@ class Tokenize(TokenizerStep):
     special_tokens: Literal["text", "parse"] | None = option(
         choice("text", "parse"), None, "Whether text that spells a special token stays text, or gets its id."
     )
-
-    def located(self, folder: str) -> Self:
-        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))
 
     def settings(self) -> Any:
         """A hash of the tokenizer stands for its path, since that may change."""

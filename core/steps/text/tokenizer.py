@@ -16,10 +16,12 @@ import numpy as np
 
 from shardwright import storage
 from shardwright.base.vectors import Integers
-from shardwright.errors import StorageError, UsageError
+from shardwright.errors import StorageError, UsageError, missing_extra
 
 FILE_NAME = "tokenizer.json"
 IGNORED = -100  # The label of a token that is not taught.
+# Suffixes for the name of packed tokens, which name the features that tell a row's documents apart.
+SEGMENT_IDS, POSITIONS = "_segment_ids", "_positions"
 CONTROL = "\ufdd0"  # No character. It stands before each control token that is to get its id.
 
 _MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?")
@@ -230,16 +232,9 @@ def _from_hub(name: str, file_name: str) -> bytes | None:
         ) from error
 
 
-def needing(module: str) -> UsageError:
-    return UsageError(
-        f"The steps tokenize and chat need the 'text' extra, since {module} is not installed. "
-        "In Shardwright's source folder, run: pip install '.[text]'"
-    )
-
-
 def _library() -> Any:
     try:
         import tokenizers
-    except ImportError:
-        raise needing("tokenizers") from None
+    except ImportError as error:
+        raise missing_extra("Tokenizing", "text", error) from None
     return tokenizers

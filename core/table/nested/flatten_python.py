@@ -12,6 +12,7 @@ import math
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import length_hint
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -51,6 +52,9 @@ _AS_TEXT: dict[str, Callable[[Any], Any]] = {"path": os.fspath, "uuid": str}
 _PLAIN_TYPES = {int: pa.int64(), float: pa.float64(), str: pa.string()}
 _SPARSE = 16  # With fewer than one value in so many rows, a key's values are gathered and then spread out.
 _REFUSED = (pa.ArrowException, OverflowError, RecursionError, TypeError, ValueError)
+_NUMBERS = (bool, int, float, np.int64, np.float64, np.float32)
+_UNCHANGING = frozenset([type(None), str, bytes, datetime.datetime, datetime.date, *_NUMBERS])
+_VALUE_BYTES = 32  # About what a small Python object takes.
 
 
 class TooSparseError(DataError):
@@ -298,3 +302,49 @@ def join_columns(columns: Columns, more: Columns) -> Faults:
             faults |= dict.fromkeys(np.flatnonzero(present(before) & present(column)).tolist(), fault)
             columns[name] = either(before, column)
     return faults
+
+
+class Copier:
+    """Copies the rows that a map or a generator gives, since it may reuse a list, a dict or an array."""
+
+    def __init__(self) -> None:
+        self.bytes = 0  # Roughly, of all that was copied.
+
+    def rows_of(self, result: Any) -> list[Any]:
+        if result is None:
+            return []
+        if (size := _kernel.plain_size(result)) >= 0:
+            self.bytes += size + _VALUE_BYTES * (len(result) + 2)
+            return [result.copy()]
+        if isinstance(result, (dict, Mapping, str, bytes)) or not isinstance(result, Iterable):
+            return [self.copy(result)]
+        return [self.copy(row) for row in result if row is not None]
+
+    def copy(self, value: Any, depth: int = 0) -> Any:
+        if type(value) in _UNCHANGING:
+            self.bytes += length_hint(value)
+            return value
+        if depth > MAX_NESTING + 1:  # Its row will be rejected.
+            return value
+        if isinstance(value, list | tuple):
+            return list(value) if self._are_flat(value) else [self.copy(item, depth + 1) for item in value]
+        if isinstance(value, np.ndarray):
+            self.bytes += value.nbytes
+            copy = value.copy()
+            for place in np.ndindex(value.shape) if value.dtype == object else ():
+                copy[place] = self.copy(value[place], depth + 1)
+            return copy
+        if isinstance(value, dict | Mapping):
+            if self._are_flat(value.values()):
+                return dict(value)
+            return {key: self.copy(member, depth + 1) for key, member in value.items()}
+        return self.copy(bytes(value), depth) if isinstance(value, bytearray | memoryview) else value
+
+    def _are_flat(self, values: Any) -> bool:
+        self.bytes += _VALUE_BYTES * (len(values) + 2)
+        kinds = set(map(type, values))
+        if not kinds <= _UNCHANGING:
+            return False
+        if str in kinds or bytes in kinds:
+            self.bytes += sum(map(length_hint, values))
+        return True

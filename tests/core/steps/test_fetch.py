@@ -7,7 +7,6 @@ import pytest
 from PIL import Image, ImageOps
 
 import shardwright
-from shardwright.steps.fetch import prefetch
 from shardwright.steps.fetch import step as fetch
 from tests.support.examples import convert_files, encoded, pixels, write_parquet, write_text
 
@@ -178,18 +177,19 @@ def test_batches_are_bounded_by_bytes_and_count_each_row_once(folder, monkeypatc
 
 
 def test_prefetching_is_concurrent_ordered_and_within_its_budget(monkeypatch):
-    monkeypatch.setattr(prefetch, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(fetch, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(fetch, "AHEAD_BYTES", 30)
     together, held = threading.Barrier(3, timeout=30), set()
 
-    def task(index, reserve):
-        if index in (2, 3, 4):
+    def task(files):
+        if files.row in (2, 3, 4):
             together.wait()
-        reserve(500 if index == 9 else 10)
-        held.add(index)
-        return index
+        held.add(files.row)
+        return files
 
-    for expected, index in enumerate(prefetch.prefetched(task, 50, threads=8, budget=30)):
-        assert index == expected and len(held) <= 4
+    rows = (fetch.Files(index, 500 if index == 9 else 10) for index in range(50))
+    for index, files in enumerate(fetch.prefetched(task, rows)):
+        assert files.row == index and len(held) <= (1 if index == 9 else 3)
         held.remove(index)
         if index == 40:
             break  # Leaving early must not hang on the tasks that wait.

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shardwright.errors import UsageError
 from shardwright.plan.plan import plan_of
 from shardwright.records.frames import masked_crc
-from shardwright.steps.fitted import bucketize
+from shardwright.steps.fitted import numbers as numeric
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import Lookup, from_lines, to_lines
 from shardwright.steps.registry import parse_steps
@@ -206,7 +206,7 @@ def test_the_stated_results_of_bucketize(values, boundaries, expected):
 
 
 def test_quantiles_of_more_values_than_bins_are_close_and_the_same_for_any_chunks(monkeypatch):
-    monkeypatch.setattr(bucketize, "MOST_BINS", 1024)
+    monkeypatch.setattr(numeric, "MOST_BINS", 1024)
     rng = np.random.default_rng(0)
     for numbers in (rng.standard_normal(8000), 1.7e15 + rng.random(8000) * 1e9):
         step = "bucketize: {columns: x, buckets: 10}"

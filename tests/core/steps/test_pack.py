@@ -11,8 +11,7 @@ from shardwright.errors import UsageError
 from shardwright.shuffle import groups
 from shardwright.steps.protocols import Step
 from shardwright.steps.text import pack
-from shardwright.steps.text.pack import Pack
-from shardwright.steps.text.segments import best_fit, end_to_end
+from shardwright.steps.text.pack import Pack, best_fit, end_to_end
 from tests.support.packs import segments_in
 from tests.support.steps import run_steps
 
