@@ -21,8 +21,7 @@ from shardwright.pipelines.runners import beam_start
 
 # Each with its module in `commands`.
 COMMANDS = {
-    **dict.fromkeys(("convert", "run", "adopt"), "writing"),
-    "schema": "schema",
+    **dict.fromkeys(("convert", "run", "adopt", "schema"), "jobs"),
     **dict.fromkeys(("info", "instructions", "cat", "diff", "verify", "report", "export"), "reading"),
 }
 

@@ -80,9 +80,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: S
 @contextmanager
 def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
     """A bar on a terminal, and a plain line now and then in a log."""
+    last_line_at = time.monotonic()
+
+    def log_line(phase: str, done: int, total: int) -> None:
+        nonlocal last_line_at
+        if time.monotonic() - last_line_at >= _SECONDS_BETWEEN_LINES:
+            last_line_at = time.monotonic()
+            click.echo(f"{phase}: {done / max(total, 1):.0%}", err=True)
+
     outlive_reader(sys.__stdout__)  # A map that prints to a closed pipe must not end the job.
     if not sys.stderr.isatty():
-        yield _Lines()
+        yield log_line
         return
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
@@ -91,16 +99,6 @@ def showing_progress() -> Iterator[Callable[[str, int, int], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("Starting", total=None)
         yield lambda name, done, total: bar.update(task, description=name, completed=done, total=total + 1e-6)
-
-
-class _Lines:
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def __call__(self, phase: str, done: int, total: int) -> None:
-        if time.monotonic() - self._last >= _SECONDS_BETWEEN_LINES:
-            self._last = time.monotonic()
-            click.echo(f"{phase}: {done / max(total, 1):.0%}", err=True)
 
 
 def print_steps(steps: Sequence[Mapping[str, Any]]) -> None:

@@ -19,8 +19,7 @@ from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.listing.versions import refuse_changes
 from shardwright.sources.table_options import Location
 from shardwright.table.files import InputFile
-from shardwright.writing.adoptable import check_adoptable, list_adoptable
-from shardwright.writing.adoption import Adoption, KeySurvey, ScannedFile
+from shardwright.writing.adoption import Adoption, KeySurvey, ScannedFile, check_adoptable, list_adoptable
 
 
 @with_option_docs(ADOPT_OPTIONS)
@@ -72,9 +71,6 @@ class AdoptionRun(Run[Adoption]):
             runtime.progress.check()
             runtime.progress.advance(SURVEYING, size)
 
-        def scan(pair: tuple[InputFile, int]) -> tuple[ScannedFile, KeySurvey]:
-            return target.scan(*pair, after_piece)
-
         def describe(keys: KeySurvey, shards: list[ScannedFile]) -> StagedDataset:
             return target.describe(keys, files.all, shards)
 
@@ -87,7 +83,7 @@ class AdoptionRun(Run[Adoption]):
             | beam.Impulse()
             | "List files" >> beam.FlatMap(numbered)
             | "Spread files" >> spreading(lambda pair: pair[0].index)
-            | "Scan files" >> beam.Map(in_step(runtime, scan))
+            | "Scan files" >> beam.Map(in_step(runtime, lambda pair: target.scan(*pair, after_piece)))
         )
         shards = beam.pvalue.AsList(scanned | "Take shards" >> beam.Map(lambda found: found[0]))
         _ = (

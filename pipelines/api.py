@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Unpack
 
 from shardwright.base.arguments import JobArguments
-from shardwright.base.options import name_arguments, naming_arguments, with_option_docs
+from shardwright.base.options import naming_arguments, with_arguments, with_option_docs
 from shardwright.base.passwords import forgetting_passwords
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job, Summary
@@ -78,7 +78,7 @@ def backfill(inputs: Inputs, output: Location, **options: Unpack[JobArguments]) 
     summaries = list(Schedule(Job.of({**options, "inputs": inputs, "output": output})).run_each())
     for summary in summaries:
         if summary.error:
-            name_arguments(summary.error, Job.declared())
+            summary.error.args = (with_arguments(str(summary.error), Job.declared()),)
     return summaries
 
 

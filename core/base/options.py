@@ -271,14 +271,10 @@ def with_arguments(text: str, options: Iterable[Option]) -> str:
     return _PARTS.sub(reworded, text)
 
 
-def name_arguments(error: ShardwrightError, options: Iterable[Option]) -> None:
-    error.args = (with_arguments(str(error), options),)
-
-
 @contextmanager
 def naming_arguments(options: Iterable[Option]) -> Iterator[None]:
     try:
         yield
     except ShardwrightError as error:
-        name_arguments(error, options)
+        error.args = (with_arguments(str(error), options),)
         raise

@@ -1,39 +1,146 @@
-"""Scanning TFRecord files that stay where they are, and staging what makes them a dataset."""
+"""Adopting TFRecord files that stay where they are: choosing them, scanning them and describing them."""
 
+import functools
+import glob
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 import shardwright
+from shardwright import storage
 from shardwright.base import MAX_COLUMNS
-from shardwright.commit.folder import digest_of
+from shardwright.base.notices import Notices
+from shardwright.commit.folder import digest_of, read_journal
 from shardwright.commit.publish import StagedDataset
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import ADOPTED_VERSION, Manifest, RowCounts, Split, is_inside
+from shardwright.dataset.manifest import (
+    ADOPTED_VERSION,
+    Manifest,
+    RowCounts,
+    Split,
+    is_inside,
+    parse_manifest,
+)
 from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.decode_keys import Holdings, add_keys, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
-from shardwright.records.frames import BrokenStreamError, gunzip
+from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, checked_length, gunzip
 from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.checks import check_schema
 from shardwright.schema.files.schema_file import schema_to_dict
-from shardwright.schema.model import AUTO, Feature, Field, Schema
+from shardwright.schema.model import AUTO, FETCHED, Feature, Field, Schema
 from shardwright.sources.formats.tfrecord import compression_of, pieces_of, sound_frames, unreadable
+from shardwright.sources.listing.expanding import Scope, fixed_folder
+from shardwright.sources.listing.files import Input, NoInputError, list_plain_files
+from shardwright.sources.listing.names import lone_split, splits_by_name
 from shardwright.sources.listing.versions import describe_inputs, fingerprint
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.table import VARIABLE
 from shardwright.table.files import InputFile
+
+_BESIDE_RECORDS = re.compile(
+    r"readme|licen[cs]e|.*\.(jsonl?|txt|md|pbtxt|ya?ml|csv|tsv|html|py|sh|log|idx|index)", re.IGNORECASE
+)
 
 _ONE_STREAM = (
     "These gzip files can be read only in order. For training_batches and source, "
     "convert this dataset with --compression gzip."
 )
 _MEND_SCHEMA = "Mend the schema, leave that key out, or have `shardwright convert` change its values."
+
+
+def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> list[InputFile]:
+    """The output may be the very folder that holds the files."""
+    owned_in = functools.cache(_owned_in)
+    patterns = [replace(each, location=_as_pattern(each.location)) for each in inputs]
+    named, files = {each.location for each in inputs}, list[InputFile]()
+    for file in list_plain_files(patterns, Scope(adopts=True)):
+        if file.url not in named and _BESIDE_RECORDS.fullmatch(storage.basename(file.url)):
+            if _is_metadata(file.url, output):
+                continue
+            if not _starts_with_record(file):
+                notices.add_for_file(file.url, "not a TFRecord file, so it is left out.")
+                continue
+        for url in {file.url, os.path.realpath(file.url) if storage.is_local(file.url) else file.url}:
+            for folder in (storage.parent(url), storage.parent(storage.parent(url))):
+                if url in owned_in(folder) or f"/{layout.WORK_FOLDER}/" in url:
+                    raise UsageError(
+                        f"{file.url} belongs to the Shardwright dataset in {folder}, and --overwrite there "
+                        "would delete it. Load that dataset as it is, or adopt a copy of the file."
+                    )
+        if file.partitions:
+            notices.add("Adopted records stay as they are, so their key=value folders become no features.")
+        files.append(replace(file, index=len(files), partitions=()))
+    for each, pattern in zip(inputs, patterns, strict=True):
+        if not storage.store_for(each.location).stat(each.location) and not _finds(pattern, files):
+            raise NoInputError(f"{each.location} does not exist, or holds no TFRecord file.")
+    if any(each.split for each in inputs):
+        return files
+    root, urls = min((fixed_folder(each.location) for each in inputs), key=len), [file.url for file in files]
+    splits = splits_by_name(root.rpartition("/")[0], urls)
+    if not splits and named == {root}:
+        splits = lone_split(root, urls)
+    return [replace(file, split=splits.get(file.url)) for file in files]
+
+
+def check_adoptable(schema: Schema) -> None:
+    """A schema can only say what the records are, since they are never rewritten."""
+    advice = "To change records, use `shardwright convert`."
+    if schema.drop:
+        raise UsageError(f"The schema has `drop`, but adopted records stay as they are. {advice}")
+    for feature in schema.features:
+        plain = Feature(feature.name, feature.type, feature.shape, names=feature.names)
+        needs_encoding = feature.type in (*FETCHED, "boxes")
+        if feature != plain or needs_encoding or (feature.type == AUTO and feature.shape):
+            raise UsageError(
+                f"Feature {feature.name!r}: adopted records stay as they are, so it takes only a `type` "
+                f"other than image, file or boxes, and with that a `shape` and `names`. {advice}"
+            )
+
+
+def _as_pattern(location: str) -> str:
+    """A folder becomes a glob, which still finds its files after it has been adopted."""
+    is_folder = storage.store_for(location).is_folder(location)
+    return storage.join(location, "**", "*") if is_folder else location
+
+
+def _finds(pattern: Input, files: Sequence[InputFile]) -> bool:
+    if not glob.has_magic(pattern.location):
+        return False
+    matches, urls = storage.match(pattern.location, within=True), {file.url for file in files}
+    return any(found.url in urls for found in (*matches.files, *matches.within))
+
+
+def _starts_with_record(file: InputFile) -> bool:
+    with suppress(DataError):
+        head = next(pieces_of(file, decompress=compression_of(file) is not None), b"")
+        return len(head) >= HEADER_BYTES and checked_length(head) is not None
+    return False
+
+
+def _is_metadata(url: str, output: str) -> bool:
+    path = url.removeprefix(f"{output}/")
+    return path in (layout.MANIFEST, layout.INPUTS) or bool(re.fullmatch(r"index/[^/]+\.idx", path))
+
+
+def _owned_in(folder: str) -> set[str]:
+    """What a commit in this folder may remove."""
+    if folder.endswith(":/"):  # Above a bucket.
+        return set()
+    url, journal = storage.join(folder, layout.MANIFEST), read_journal(folder)
+    paths = set(journal.paths if journal else ())
+    with suppress(FileNotFoundError):
+        if not (data := storage.store_for(url).read_bytes(url)).startswith(layout.TOMBSTONE):
+            paths |= {file.path for file in parse_manifest(data, url).files()}
+    return {storage.join(folder, path) for path in paths}
 
 
 class ScannedFile(NamedTuple):
@@ -56,6 +163,19 @@ class KeySurvey:
         for pair, url in other.first_files.items():
             self.first_files[pair] = min(url, self.first_files.get(pair, url))
         return self
+
+    def holders(self, field: Field) -> int:
+        """How many records have a value for it. Where one value is due, an empty list is a gap."""
+        held = self.held[field.key]
+        return held.filled + (held.empty if field.shape == (VARIABLE,) else 0)
+
+    def inferred(self, key: str) -> Feature:
+        held = self.held[key]
+        if len(held.dtypes) > 1:
+            kinds = (Field(key, dtype).kind for dtype in held.dtypes)
+            places = " and ".join(f"{kind} in {self.first_files[key, kind]}" for kind in kinds)
+            raise DataError(f"The key {key!r} holds {places}. `shardwright convert` can give it one type.")
+        return Feature(key, held.field(key).dtype, held.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,9 +207,12 @@ class Adoption(Target):
                 for frames in sound_frames(gunzip(pieces()) if compression else pieces()):
                     run, offsets = Payloads.of(Stretch(file.url, records, frames)), frames.offsets + size
                     survey_keys(keys.held, run)
-                    if misfit := _first_misfit(decoder, run):
+                    try:
+                        if decoder.fields:
+                            check_labels(decoder.fields, decoder.columns(run.buffers, run.places))
+                    except BadExampleError as misfit:
                         offset = int(offsets[misfit.row])
-                        raise unreadable(file, records + misfit.row, offset, misfit, _MEND_SCHEMA)
+                        raise unreadable(file, records + misfit.row, offset, misfit, _MEND_SCHEMA) from None
                     index.write(offsets[:-1].astype("<u8").tobytes())
                     records, size = records + frames.records, int(offsets[-1])
             except BrokenStreamError as error:
@@ -122,7 +245,7 @@ class Adoption(Target):
         for each in scanned:
             shards[each.file.split or DEFAULT_SPLIT].append(each.shard)
         records, schema = sum(each.shard.records for each in scanned), self._schema(keys)
-        gaps = {each.key: records - _holders(each, keys.held[each.key]) for each in schema.fields()}
+        gaps = {each.key: records - keys.holders(each) for each in schema.fields()}
         input_list = describe_inputs(files)
         inputs = self.stage_bytes(layout.INPUTS, input_list)
         manifest = Manifest(
@@ -154,19 +277,10 @@ class Adoption(Target):
                 raise UsageError(f"The schema has {key!r}, which no record has. {hint}")
         typed = [feature for feature in self.declared if feature.type != AUTO]
         others = keys.held.keys() - {each.key for feature in typed for each in feature.fields()}
-        features = [*typed, *(_inferred(key, keys) for key in sorted(others))]
+        features = [*typed, *map(keys.inferred, sorted(others))]
         schema = Schema(tuple(sorted(features, key=lambda feature: feature.name)))
         check_schema(schema)
         return schema
-
-
-def _first_misfit(decoder: Decoder, run: Payloads) -> BadExampleError | None:
-    try:
-        if decoder.fields:
-            check_labels(decoder.fields, decoder.columns(run.buffers, run.places))
-    except BadExampleError as error:
-        return error
-    return None
 
 
 def _is_gzip(scanned: Sequence[ScannedFile]) -> bool:
@@ -178,17 +292,3 @@ def _is_gzip(scanned: Sequence[ScannedFile]) -> bool:
             "or use `shardwright convert`."
         )
     return True in kinds
-
-
-def _inferred(key: str, keys: KeySurvey) -> Feature:
-    held = keys.held[key]
-    if len(held.dtypes) > 1:
-        kinds = (Field(key, dtype).kind for dtype in held.dtypes)
-        places = " and ".join(f"{kind} in {keys.first_files[key, kind]}" for kind in kinds)
-        raise DataError(f"The key {key!r} holds {places}. `shardwright convert` can give it one type.")
-    return Feature(key, held.field(key).dtype, held.shape)
-
-
-def _holders(field: Field, held: Holdings) -> int:
-    """Where a value is due, an empty list is a gap."""
-    return held.filled + (held.empty if field.shape == (VARIABLE,) else 0)

@@ -67,6 +67,7 @@ class RejectLog:
         self.staged: list[StagedFile] = []
         self.kept_columns: frozenset[str] | None = None  # Where the job leaves some out.
         self._output, self._final = output, final
+        self._options = output.options if output else None
         self._held: list[bytes] = []
         self._held_bytes = 0
 
@@ -89,15 +90,13 @@ class RejectLog:
             self._held, self._held_bytes = [], 0
 
     def _count(self, bad_rows: list[BadRow]) -> None:
-        if self._output is None:
+        if (options := self._options) is None:
             raise DataError(f"{bad_rows[0]} To set bad rows aside, give the Table itself to WriteDataset.")
-        self._spend(bad_rows, self._output.options)
-
-    def _spend(self, bad_rows: list[BadRow], options: WriteOptions) -> None:
         tally, earlier = self.account, self.earlier
         first = ((bad_rows[0].file_index, bad_rows[0].row), str(bad_rows[0]))
         tally.first_reject = min(first, tally.first_reject or first)
-        tally.rejects.update(_reason(bad) for bad in bad_rows)
+        for fault in (bad.fault for bad in bad_rows):
+            tally.rejects[fault.reason if fault.column is None else f"{fault.column}: {fault.reason}"] += 1
         so_far = Tally(read=tally.read + earlier.read, rejects=tally.rejects + earlier.rejects)
         so_far.first_reject = min(tally.first_reject, earlier.first_reject or first)
         if isinstance(options.max_rejects, int):
@@ -120,7 +119,7 @@ class TrialLog(RejectLog):
         first = self.first_bad or bad_rows[0]
         self.first_bad = min(first, bad_rows[0], key=lambda bad: (bad.file_index, bad.row))
         if self._options:
-            self._spend(bad_rows, self._options)
+            super()._count(bad_rows)
 
 
 def check_budget(tally: Tally, options: WriteOptions, input_rows: int | None = None) -> None:
@@ -148,10 +147,6 @@ def join_rejects(target: Output, tally: Tally) -> StagedFile:
             joined.write(b"".join(line[_ID_DIGITS:] for line in waiting[:ready]))
             del waiting[:ready]
     return joined.result()
-
-
-def _reason(bad: BadRow) -> str:
-    return bad.fault.reason if bad.fault.column is None else f"{bad.fault.column}: {bad.fault.reason}"
 
 
 def _as_json_line(bad: BadRow, kept: frozenset[str] | None) -> bytes:

@@ -10,7 +10,7 @@ import pytest
 
 import shardwright
 from shardwright.launch import cli, flags
-from shardwright.launch.commands import writing
+from shardwright.launch.commands import jobs
 from tests.support.jobs import COMMAND, TRIPS, files_in, manifest_in, numbered, rows_in, shards_in, write_csv
 
 
@@ -166,7 +166,7 @@ def test_a_traceback_needs_verbose(shell):
 
 def test_beams_flags_are_told_from_inputs(shell, monkeypatch):
     seen = {}
-    monkeypatch.setattr(writing, "_run_job", lambda options, as_json: seen.update(options))
+    monkeypatch.setattr(jobs, "_run_job", lambda options, as_json: seen.update(options))
     shell("convert --flink_master host:1 a.csv --streaming b.csv --region=r -o out -- --only_java=1 x")
     assert seen["inputs"] == ("a.csv", "b.csv")
     assert seen["beam"] == ("--flink_master=host:1", "--streaming", "--region=r", "--only_java=1", "x")

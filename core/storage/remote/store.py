@@ -1,5 +1,6 @@
 """Object stores and web servers as a Store. Nothing is cached, so every answer is the server's own."""
 
+import errno
 import fnmatch
 import functools
 import itertools
@@ -10,7 +11,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 from shardwright.errors import ShardwrightError, StorageError, UsageError, missing_extra
@@ -188,11 +190,22 @@ class RemoteStore(Store):
     @contextmanager
     def open_write(self, url: str) -> Iterator[Writer]:
         # fsspec's own files publish what they hold even when the block fails, so we send at its end.
-        with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-            spool = _Spool(os.path.join(folder, "upload"), url)
-            yield spool
-            with _asking("write", url) as service:
-                spool.send(service)
+        try:
+            with tempfile.NamedTemporaryFile(prefix="shardwright-") as file:
+                yield file
+                file.flush()
+                with _asking("write", url) as service:
+                    if file.tell() > SINGLE_REQUEST_BYTES:
+                        service.put_file(url, file.name)
+                    else:
+                        service.put(url, Path(file.name).read_bytes())
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise StorageError(
+                f"Cannot hold {url} in {tempfile.gettempdir()} for its upload: {error.strerror}. "
+                "Make room there, or set TMPDIR."
+            ) from error
 
     def write_bytes(self, url: str, data: bytes) -> None:
         with _asking("write", url) as service:
@@ -225,38 +238,6 @@ class RemoteStore(Store):
     def _list(self, prefix: str, deep: bool) -> list[Stat]:
         with _asking("list", prefix) as service:
             return list(service.list(prefix, deep, page=_PAGE))
-
-
-@dataclass
-class _Spool:
-    """Holds a small file in memory and a large one on the local disk."""
-
-    path: str
-    url: str
-    held: bytearray = field(default_factory=bytearray)
-
-    def write(self, data: Any, /) -> None:
-        self.held += memoryview(data).cast("B") if len(data) else b""
-        if len(self.held) > SINGLE_REQUEST_BYTES:
-            self._spill()
-
-    def send(self, service: Service) -> None:
-        if os.path.exists(self.path):
-            self._spill()
-            service.put_file(self.url, self.path)
-        else:
-            service.put(self.url, bytes(self.held))
-
-    def _spill(self) -> None:
-        try:
-            with open(self.path, "ab") as file:
-                file.write(self.held)
-        except OSError as error:
-            raise StorageError(
-                f"Cannot hold {self.url} in {tempfile.gettempdir()} for its upload: {error.strerror}. "
-                "Make room there, or set TMPDIR."
-            ) from error
-        self.held.clear()
 
 
 def _inside(folder: str) -> str:

@@ -16,7 +16,7 @@ from shardwright import DatasetError, UsageError, convert
 from shardwright.base.passwords import with_password, without_password
 from shardwright.errors import InputNotReadyError
 from shardwright.launch.cli import run
-from shardwright.launch.commands.schema import schema
+from shardwright.launch.commands.jobs import schema
 from shardwright.sources.databases import held, snowflake, sql
 from shardwright.sources.databases.held import hash_rows
 from shardwright.transforms import ReadTable, WriteDataset

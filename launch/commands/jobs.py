@@ -1,9 +1,10 @@
-"""The commands that make a dataset: convert, run and adopt."""
+"""The commands that take a job: convert, run, adopt and schema."""
 
 import json
 import os
+import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
@@ -11,13 +12,23 @@ import click
 from shardwright.dataset.layout import REJECTS
 from shardwright.errors import InputNotReadyError, ShardwrightError, counted, format_bytes
 from shardwright.launch import console
-from shardwright.launch.console import json_flag, print_json, print_line, print_notice
-from shardwright.launch.flags import WithBeamFlags, given, inputs_argument
+from shardwright.launch.console import (
+    json_flag,
+    print_json,
+    print_line,
+    print_notice,
+)
+from shardwright.launch.flags import WithBeamFlags, WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
+from shardwright.sources.table_options import TableOptions
+from shardwright.steps.registry import StepOptions
 
 # A flag for one of a pair replaces the other in the file.
 _ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
+
+_OF_ROWS = {option.name for option in (*TableOptions.declared(), *StepOptions.declared())}
+_SCHEMA_OPTIONS = [each for each in Job.declared() if each.name in (*_OF_ROWS, "date", "span", "workers")]
 
 
 @click.command(cls=WithBeamFlags, options=Job.declared())
@@ -156,3 +167,54 @@ def _headline(summary: Summary, output: str, adopts: bool) -> str:
     account += f" from {files:,} files" if files > 1 else ""
     speed = f"{summary.seconds:.1f} s, {rows['read'] / summary.seconds:,.0f} rows a second"
     return f"Wrote {written}{account} to {output} in {speed}"
+
+
+@click.command(cls=WithJobFlags, options=_SCHEMA_OPTIONS)
+@inputs_argument
+@json_flag
+def schema(as_json: bool, **flags: Any) -> None:
+    """Print the inferred schema, as --schema takes it.
+
+    Comments above it show each guess about the files, as the flag that would override it.
+
+    \b
+    Example:
+      shardwright schema trips.csv > schema.yaml
+    """
+    from shardwright.pipelines.running import inspect
+    from shardwright.pipelines.schedule import Schedule
+    from shardwright.report.wording import describe_step
+    from shardwright.schema.files.schema_file import schema_to_dict, schema_to_yaml
+    from shardwright.steps.nodes import recipe_of
+
+    job = Job.of(given(flags))
+    with console.showing_progress() as on_progress:
+        scan = inspect(Schedule(job).last_job(), on_progress)
+    for notice in scan.notices.lines():
+        print_notice(notice)
+    guesses = _as_flags(scan.origin.guesses if scan.origin else {})
+    guesses += [
+        f"After the step {describe_step(name, settings, 100)}"
+        for each in recipe_of(job.all_steps()).get("steps", ())
+        for name, settings in each.items()
+    ]
+    if as_json:
+        click.echo("\n".join(guesses), err=True)
+        print_json(schema_to_dict(scan.schema))
+    else:
+        click.echo("".join(f"# {line}\n" for line in guesses) + schema_to_yaml(scan.schema), nl=False)
+
+
+def _as_flags(guesses: Mapping[tuple[str, str], tuple[str, int]]) -> list[str]:
+    files = sum(count for (name, _), (_, count) in guesses.items() if name == "format")
+    flags_by_place: dict[str, list[str]] = {}
+    for (name, value), (url, count) in guesses.items():
+        if value == "database":
+            continue
+        place = "" if count == files else f" for {url}{f' and {count - 1:,} more' if count > 1 else ''}"
+        flag = name.replace("_", "-")
+        switches = {"true": f"--{flag}", "false": f"--no-{flag}"}
+        spelled = switches.get(value.lower(), f"--{flag} {shlex.quote(value)}")
+        flags_by_place.setdefault(place, []).append(spelled)
+    lines = (f"Detected{place}: {' '.join(flags)}" for place, flags in sorted(flags_by_place.items()))
+    return [console.printable(line).replace("\n", "\\n") for line in lines]
