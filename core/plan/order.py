@@ -5,6 +5,7 @@ needs them sooner, and must not change them. So it waits for the last step that 
 A sample of some splits does the same.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -134,30 +135,27 @@ def _bearing(step: JobStep, names: Sequence[str], options: SplitOptions, drops_l
     return None
 
 
-def _between(sample: Effects, other: JobStep) -> str | None:
-    """A column by which a sample and a later step would give other rows if they changed places."""
-    effects, seen, made = other.effects, [*sample.inputs, *sample.compares], list(sample.changes)
+def _obstacle(steps: Sequence[JobStep]) -> tuple[JobStep, JobStep, str] | None:
+    """A step that needs the splits but cannot wait for a later step, with that step and their `_clash`."""
+    for waiting, other in itertools.combinations(steps, 2):
+        may_clash = waiting.effects.waits_for_splits and not other.effects.waits_for_splits
+        if may_clash and (column := _clash(waiting.effects, other)):
+            return waiting, other, column
+    return None
+
+
+def _clash(waiting: Effects, other: JobStep) -> str | None:
+    """A column by which a fit or a sample, and a later step, would give other rows if they changed places."""
+    effects, made = other.effects, list(waiting.changes)
+    if waiting.is_encoding:
+        if made and waiting.is_own and effects.rows == "merged":  # It is not written for lists.
+            return made[0]
+        used, lost = [*effects.inputs, *effects.changes], next(filter(other.may_leave_out, made), None)
+        return overlap(made, used) or lost or overlap(filter(is_glob, made), effects.adds)
     if effects.rows in ("merged", "any") or effects.sees_other_rows:
         return next(iter([*effects.compares, *effects.inputs]), "*")
     if made and other.may_leave_out("*"):
         return made[0]
+    seen = [*waiting.inputs, *waiting.compares]
     lost, changed = next(filter(other.may_leave_out, seen), None), overlap([*seen, *made], effects.changes)
     return lost or changed or overlap(made, [*effects.inputs, *effects.compares])
-
-
-def _obstacle(steps: Sequence[JobStep]) -> tuple[JobStep, JobStep, str] | None:
-    """A fitted step that cannot wait for a later step, with that step and a column that both may use."""
-    for at, fit in enumerate(steps):
-        for other in steps[at + 1 :] if fit.effects.splits else ():
-            if not other.effects.waits_for_splits and (column := _between(fit.effects, other)):
-                return fit, other, column
-        encoded = list(fit.effects.changes) if fit.effects.is_encoding else []
-        for other in (step for step in steps[at + 1 :] if encoded and not step.effects.waits_for_splits):
-            effects = other.effects
-            if fit.effects.is_own and effects.rows == "merged":  # It is not written for lists.
-                return fit, other, encoded[0]
-            lost = next(filter(other.may_leave_out, encoded), None)
-            gained = overlap(filter(is_glob, encoded), effects.adds)
-            if column := overlap(encoded, [*effects.inputs, *effects.changes]) or lost or gained:
-                return fit, other, column
-    return None

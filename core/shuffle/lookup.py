@@ -19,8 +19,7 @@ from shardwright.base import lazy
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.spill import AnySpill
 from shardwright.shuffle import groups
-from shardwright.steps.joined.aggregates import Partial
-from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Windows
+from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Partial, Windows
 from shardwright.steps.joined.matcher import TIME, Matcher, ordinals
 from shardwright.steps.protocols import AnyStep, Step
 from shardwright.table.held import HeldChunk, Piece, at_hand

@@ -1,7 +1,7 @@
 """The base of the steps that a job can name. Their settings are declared as options are."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -58,13 +58,15 @@ class Declared(Options, JobStep):
     def settings(self) -> Any:
         return self.recipe()
 
-    def features(self, patterns: Sequence[str], schema: Schema) -> list[Feature]:
+    def no_column(self, name: str, known: Iterable[str], where: str) -> NoColumnError:
+        return NoColumnError(f"{self.title()}: {where} no column {name!r}. {suggest(name, known, 'columns')}")
+
+    def features(self, patterns: Sequence[str], schema: Schema, where: str = "there is") -> list[Feature]:
         """Those that the names and globs pick, in their order. A struct's name picks all of its parts."""
         by_name = {feature.name: feature for feature in schema.features}
         picked: list[str] = []
         for pattern in patterns:
             if not (found := picked_names(pattern, schema)):
-                hint = suggest(pattern, by_name, "columns")
-                raise NoColumnError(f"{self.title()}: there is no column {pattern!r}. {hint}")
+                raise self.no_column(pattern, by_name, where)
             picked += found
         return [by_name[name] for name in dict.fromkeys(picked)]

@@ -7,7 +7,6 @@ gives an operator, which is what works on the rows.
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self
@@ -267,7 +266,4 @@ def recipe_of(steps: Sequence[JobStep]) -> dict[str, Any]:
 
 def numbered(steps: Sequence[JobStep]) -> Iterator[tuple[JobStep, int]]:
     """Each with the count of those of its name before it."""
-    before: Counter[str] = Counter()
-    for step in steps:
-        yield step, before[step.name]
-        before[step.name] += 1
+    return ((step, [each.name for each in steps[:at]].count(step.name)) for at, step in enumerate(steps))

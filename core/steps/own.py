@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -46,14 +46,10 @@ def _plain(rows: Rows) -> Rows:
     return replace(rows, columns={name: decoded(each) for name, each in rows.columns.items()})
 
 
-@dataclass(frozen=True)
 class OwnStep(JobStep):
-    given: Any
-    # Taken before it runs, since it may then fill a cache that its default settings would cover.
-    _settings: Any = field(init=False, compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_settings", _call(self.given, "settings"))
+    def __init__(self, given: Any) -> None:
+        # Its settings are taken now, since running may fill a cache that the default ones would cover.
+        self.given, self._settings = given, _call(given, "settings")
 
     @property
     def name(self) -> str:
@@ -68,14 +64,10 @@ class OwnStep(JobStep):
         return self._settings
 
     def schema(self, schema: Schema) -> Schema:
-        made: Schema = _call(self.given, "schema", schema)
-        return made
+        return cast(Schema, _call(self.given, "schema", schema))
 
     def bind(self, context: Context) -> Any:
-        return self.checking(_call(self.given, "bound", context.schema), context)
-
-    def checking(self, step: Any, context: Context) -> "_Checked":
-        return _Checked(step, self.name, self.schema(context.schema), context)
+        return _Checked(_call(self.given, "bound", context.schema), self, context)
 
 
 class OwnRegrouper(OwnStep):
@@ -88,7 +80,7 @@ class OwnRegrouper(OwnStep):
 
     def bind(self, context: Context) -> Regrouper:
         bound = _call(self.given, "bound", context.schema)
-        return _Regrouping(bound, self.checking(bound.step, context))
+        return _Regrouping(bound, _Checked(bound.step, self, context))
 
 
 class OwnFitter(OwnStep, Fittable):
@@ -123,20 +115,18 @@ class OwnFitter(OwnStep, Fittable):
 
     def bind_fit(self, fit: StoredFit, context: Context) -> FitStep:
         bound = _call(self.given, "bound", context.schema)
-        step = self.checking(bound.finish(bound.summary_from_json(fit.summary)), context)
+        step = _Checked(bound.finish(bound.summary_from_json(fit.summary)), self, context)
         changed = [f.name for f in step.target.features if f not in context.schema.features]
         changed += (f.name for f in step.target.features if is_picked(f.name, self.effects.changes))
         return _Stored(self, fit, context.nth, tuple(dict.fromkeys(changed)), step)
 
 
-@dataclass(frozen=True)
 class _Checked(Step):
     """Runs a user's step, and holds it to its schema and to what the plan took for granted."""
 
-    given: Any
-    name: str
-    target: Schema
-    context: Context
+    def __init__(self, given: Any, step: OwnStep, context: Context) -> None:
+        self.given, self.name, self.context = given, step.name, context
+        self.target = step.schema(context.schema)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         rows = with_hidden(_plain(rows), {PARENT: pa.array(np.arange(len(rows)))})
@@ -171,8 +161,7 @@ class _Regrouping(Regrouper):
         return np.asarray(self.given.groups(_plain(rows)), np.uint64)
 
     def thin(self, rows: Rows) -> Rows:
-        thinned: Rows = _call(self.given, "thin", _plain(rows))
-        return thinned
+        return cast(Rows, _call(self.given, "thin", _plain(rows)))
 
 
 class _Fitting(Summarizer[Any]):
@@ -189,7 +178,7 @@ class _Fitting(Summarizer[Any]):
 
     def finish(self, summary: Any, keep: Keeper | None) -> Step:
         if self._step.why_unstorable:
-            return self._step.checking(self._bound.finish(summary), self._context)
+            return _Checked(self._bound.finish(summary), self._step, self._context)
         data = self._bound.summary_to_json(summary)
         try:  # This run works with just what a later one will read back.
             data = json.loads(json.dumps(data, allow_nan=False, sort_keys=True))

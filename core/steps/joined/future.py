@@ -149,7 +149,7 @@ class _FindPeriods(Summarizer[pa.Table]):
         each = {"split": decoded(rows.splits), "first": times, "last": times, "rows": np.ones(len(rows))}
         return self.merge(pa.table(each).drop_null())
 
-    def merge(self, *summaries: pa.Table) -> pa.Table:  # type: ignore[override]
+    def merge(self, *summaries: pa.Table) -> pa.Table:
         """A period lasts a power of two, so those of fewer rows lie within those of more."""
         table = pa.concat_tables(summaries)
         first, last = (np.nan_to_num(table[name].to_numpy() / 2) for name in ("first", "last"))

@@ -25,8 +25,7 @@ from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.features import in_groups, parts_of
 from shardwright.steps.fitted.encodings import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import crcs_of_tokens
-from shardwright.steps.joined.aggregates import Aggregate, Ends, Partial
-from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Windows
+from shardwright.steps.joined.events import EARLIEST, LATEST, Aggregate, Ends, Events, Partial, Windows
 from shardwright.steps.joined.settings import microseconds_in
 from shardwright.steps.keys import check_ordered, key_at, key_text, named
 from shardwright.steps.nodes import Context
@@ -166,9 +165,7 @@ class Matcher(Step):
     def own_events_in(self, rows: Rows) -> Rows:
         """The same, of rows that come from `for_shuffle`."""
         purpose = _LOOKUP if self.theirs == self.ours else _AS_EVENT
-        compared = {
-            Hidden(_LOOKUP, n.column): each for n, each in rows.hidden.items() if n.purpose == purpose
-        }
+        compared = {Hidden(_LOOKUP, n.column): v for n, v in rows.hidden.items() if n.purpose == purpose}
         return self._events(rows, rows.numbers, compared)
 
     def _events(self, rows: Rows, ids: Integers, compared: dict[Hidden, pa.Array]) -> Rows:
@@ -270,9 +267,7 @@ class Matcher(Step):
         def share(part: int, whole: int) -> str:
             return f"{1000 * part // whole / 10:g}%"  # Rounded down, so that 100% means all.
 
-        sizes = {
-            name.removeprefix("rows/"): n for name, n in counts.items() if name.startswith("rows/") and n
-        }
+        sizes = {key.removeprefix("rows/"): n for key, n in counts.items() if key.startswith("rows/") and n}
         if not (total := counts["rows_in"]):
             return []
         line = f"{share(counts['matched'], total)} of the rows matched"

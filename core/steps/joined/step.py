@@ -11,14 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.base.options import NAMES, TEXT, choice, option
-from shardwright.errors import NoColumnError, suggest
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
 from shardwright.schema.infer.meanings import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, is_single, with_features
-from shardwright.steps.joined.aggregates import Aggregate, Ends, Extreme, Sum
+from shardwright.steps.joined.events import Aggregate, Ends, Extreme, Sum
 from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, count_matches
 from shardwright.steps.joined.settings import COLUMN, COLUMNS, TABLE, VALUES, WITHIN, OtherTable, Value
 from shardwright.steps.nodes import Context, Effects, JobStep, Lookup, Map, Node, PerBatch
@@ -120,8 +119,7 @@ class Joining(Declared):
         features = {feature.name: feature for feature in schema.features}
         if (spelled := spelled_as(name, features)) is None:
             where = "its table has" if is_theirs and not self.is_own else "there is"
-            hint = suggest(name, features, "columns")
-            raise NoColumnError(f"{self.title()}: {where} no column {name!r}. {hint}")
+            raise self.no_column(name, features, where)
         return features[spelled]
 
     def side(self, keys: Iterable[str], times: Iterable[str], schema: Schema, is_theirs: bool) -> Side:
@@ -180,10 +178,8 @@ class Join(Joining):
 
     def aggregates(self, theirs: Schema) -> list[Aggregate]:
         used = [self.column(name, theirs) for name in (*self.by.values(), *self.their_times)]
-        try:
-            taken = self.features(self.columns, theirs) or [f for f in theirs.features if f not in used]
-        except NoColumnError as error:
-            raise NoColumnError(str(error).replace("there is no", "its table has no", 1)) from None
+        taken = self.features(self.columns, theirs, "its table has")
+        taken = taken or [feature for feature in theirs.features if feature not in used]
         if not taken and self.unmatched == "keep":
             raise self.error(
                 "its table has no column to add. To keep the rows that match, give `unmatched: drop`."

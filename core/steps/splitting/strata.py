@@ -158,13 +158,11 @@ def _added_up(counts: pa.Table) -> pa.Table:
         raise DataError(
             f"--stratify finds over {MOST_CLASSES:,} classes. Derive a coarser column, and name that."
         )
-    return pa.table({"class": summed["class"], "value": summed["value"], "count": summed["count_sum"]})
+    return summed.rename_columns(counts.column_names)
 
 
 def _each_class(counts: pa.Table) -> Iterator[tuple[bytes, Integers, Integers]]:
     """With its values in order, and the rows that have each."""
-    in_order = counts.sort_by([("class", "ascending"), ("value", "ascending")])
-    values, rows, start = in_order["value"].to_numpy(), in_order["count"].to_numpy(), 0
-    for each in pc.value_counts(in_order["class"]).to_pylist():
-        yield each["values"], values[start : start + each["counts"]], rows[start : start + each["counts"]]
-        start += each["counts"]
+    by_class = counts.sort_by("value").group_by("class", use_threads=False)
+    for name, values, rows in zip(*by_class.aggregate([("value", "list"), ("count", "list")]), strict=True):
+        yield name.as_py(), values.values.to_numpy(), rows.values.to_numpy()

@@ -1,9 +1,8 @@
 """One SQL expression, checked against a schema and run on batches of rows."""
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -52,43 +51,37 @@ class SqlExpression:
 
     def __init__(self, text: str, schema: Schema, owner: str) -> None:
         self.text, self._owner, self._is_literal = text, owner, schema.is_literal
-        self.operands: Sequence[Operand] = ()
+        self.operands: list[Operand] = []
         self._meaning: Meaning | None = None
         known = {part.name: part for feature in schema.features for part in parts_of(feature)}
         names = effects_of(text, owner).reads
         with _blaming(owner, text):
             found = {name: _column_named(name, known) for name in names}
             self.inputs = {column: known[column] for column in found.values()}
-            self._sql, self._aliases = text, {column: column for column in self.inputs}
+            root, self._aliases = parse_sql(text), {column: column for column in self.inputs}
             if len({column.casefold() for column in self.inputs}) < len(self.inputs):  # DuckDB ignores case.
                 self._aliases = {column: f"column {place}" for place, column in enumerate(self.inputs)}
-                for _, spelled in syntax.references(root := parse_sql(text)):
+                for _, spelled in syntax.references(root):
                     spelled[0] = self._aliases[found[spelled[0]]]
-                self._sql = sql_of(root)
+            features = {self._aliases[name].casefold(): feature for name, feature in self.inputs.items()}
             if not schema.is_literal:
-                self._sql = self._by_value(self._sql)
-            self._type = evaluate(self._sql, self._empty(self.operands)).type
-            self._sql = self._exact(self._sql)
+                rewriter = Rewriter(features, self.operands, self._type_of)
+                self._meaning = rewriter.meaning_of(root)
+                rewriter.rewrite(root)
+            sql = text if root == parse_sql(text) else sql_of(root)
+            self._type = evaluate(sql, self._empty()).type
+            self._sql = self._exact(sql, features)
 
-    def _by_value(self, sql: str) -> str:
-        root = parse_sql(sql)
-        rewriter = Rewriter({self._aliases[name]: f for name, f in self.inputs.items()}, self._type_of)
-        self._meaning, as_written = rewriter.meaning_of(root), copy.deepcopy(root)
-        rewriter.rewrite(root)
-        self.operands = rewriter.operands
-        return sql if root == as_written else sql_of(root)
-
-    def _exact(self, sql: str) -> str:
+    def _exact(self, sql: str, features: Mapping[str, Feature]) -> str:
         """Decimals travel as doubles, whose shortest text gives them back. An overflow goes on in doubles."""
-        features, root = {self._aliases[n].casefold(): f for n, f in self.inputs.items()}, parse_sql(sql)
-        exact = None
+        root, exact = parse_sql(sql), None
         for node, _ in syntax.references(root):
             feature = features.get(syntax.column_of(node).casefold())
             if feature and feature.meaning and feature.meaning.type == "decimal":
                 decimal = f"DECIMAL(38, {feature.meaning.scale}){'[]' * len(feature.shape)}"
                 syntax.replace(node, f"{sql_of(node)}::VARCHAR::{decimal}")
                 exact = sql_of(root)
-        if exact is None or (type := self._type_of(exact, self.operands)) is None:
+        if exact is None or (type := self._type_of(exact)) is None:
             return sql
         value = f"TRY({exact})"
         if pa.types.is_decimal(scalar := scalar_type(type)):
@@ -96,15 +89,15 @@ class SqlExpression:
             value = f"CAST(CAST({value} AS VARCHAR) AS DOUBLE{'[]' * len(min(value_types(type)).shape)})"
         return f"CASE WHEN TRY(({exact}) IS NULL) IS NULL THEN (\n{sql}\n) ELSE {value} END"
 
-    def _type_of(self, sql: str, operands: Sequence[Operand]) -> pa.DataType | None:
+    def _type_of(self, sql: str) -> pa.DataType | None:
         try:
-            return evaluate(sql, self._empty(operands)).type
+            return evaluate(sql, self._empty()).type
         except SqlError:
             return None
 
-    def _empty(self, operands: Sequence[Operand]) -> pa.Table:
+    def _empty(self) -> pa.Table:
         types = {n: typed_as(_SQL_TYPES.get(f.type, f.type), len(f.shape)) for n, f in self.inputs.items()}
-        return self._table({name: pa.nulls(0, type) for name, type in types.items()}, 0, operands)[0]
+        return self._table({name: pa.nulls(0, type) for name, type in types.items()}, 0)[0]
 
     def _as_meant(self, column: pa.Array, feature: Feature) -> pa.Array:
         """In one Arrow type for all batches, whatever a default, a shuffle or a request has made of it."""
@@ -145,7 +138,7 @@ class SqlExpression:
     def run(self, rows: Rows) -> tuple[Rows, pa.Array]:
         """The rows on which it does not fail, and its value for each."""
         columns = {name: named(rows.columns[name], feature) for name, feature in self.inputs.items()}
-        table, strays = self._table(columns, len(rows), self.operands)
+        table, strays = self._table(columns, len(rows))
         with suppress(SqlError):
             return rows, self._values(table)
         try:
@@ -161,13 +154,11 @@ class SqlExpression:
         values = evaluate(self._sql, table)
         return values if self._is_literal else without_nan(values)
 
-    def _table(
-        self, columns: Mapping[str, pa.Array], size: int, operands: Sequence[Operand]
-    ) -> tuple[pa.Table, Faults]:
+    def _table(self, columns: Mapping[str, pa.Array], size: int) -> tuple[pa.Table, Faults]:
         """With the operands' columns too. The faults are of the rows in which one spells no value."""
         meant = {self._aliases[n]: self._as_meant(column, self.inputs[n]) for n, column in columns.items()}
         table, strays = pa.table(meant or {"": pa.nulls(size)}), Faults()
-        for place, operand in enumerate(operands):
+        for place, operand in enumerate(self.operands):
             values, faults = by_value(evaluate(f"TRY({operand.sql})", table), operand.meaning)
             flags = pc.if_else(np.isin(np.arange(size), list(faults)), "stray", pa.scalar(None, pa.string()))
             for name, column in zip(columns_for(place), (values, flags), strict=True):

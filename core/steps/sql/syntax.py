@@ -87,15 +87,7 @@ def replace(node: Node, text: str) -> None:
 
 def children(node: Node) -> list[Node]:
     """The expressions right below it, in the order in which they are written."""
-
-    def within(tree: Any) -> Iterator[Node]:
-        if isinstance(tree, dict) and "class" in tree:
-            yield from [tree] * (tree["class"] != "TYPE")
-        elif isinstance(tree, dict | list):
-            for branch in tree.values() if isinstance(tree, dict) else tree:
-                yield from within(branch)
-
-    return list(within(list(node.values())))
+    return [child for child in _within(list(node.values())) if child["class"] != "TYPE"]
 
 
 def function_of(node: Node) -> str:
@@ -135,16 +127,20 @@ def _receiver(node: Node) -> list[str]:
     return path if len(path) > 1 and path[0] != "main" else []
 
 
-def _nodes(tree: Any, bound: frozenset[str] = frozenset()) -> Iterator[tuple[Node, frozenset[str]]]:
-    """Each expression in the tree, with the names that the lambdas around it have taken."""
+def _within(tree: Any) -> list[Node]:
+    """The outermost nodes in a part of the parser's JSON."""
     if isinstance(tree, dict):
-        if "class" in tree:
-            yield tree, bound
-            if tree["class"] == "LAMBDA" and tree.get("syntax_type") == "LAMBDA_KEYWORD":
-                bound |= {name.lower() for name in names_in(tree["lhs"])}
-        tree = list(tree.values())
-    for branch in tree if isinstance(tree, list) else ():
-        yield from _nodes(branch, bound)
+        return [tree] if "class" in tree else _within(list(tree.values()))
+    return [node for branch in tree for node in _within(branch)] if isinstance(tree, list) else []
+
+
+def _nodes(node: Node, bound: frozenset[str] = frozenset()) -> Iterator[tuple[Node, frozenset[str]]]:
+    """Each node in the tree, with the names that the lambdas around it have taken."""
+    yield node, bound
+    if node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
+        bound |= {name.lower() for name in names_in(node["lhs"])}
+    for child in _within(list(node.values())):
+        yield from _nodes(child, bound)
 
 
 @functools.cache

@@ -108,15 +108,11 @@ def constant_of(text: str, meaning: Meaning) -> str | None:
     return None
 
 
+@dataclasses.dataclass
 class Rewriter:
-    """`type_of` gives the type of some SQL, given these operands, or None where it has an error."""
-
-    def __init__(
-        self, features: Mapping[str, Feature], type_of: Callable[[str, Sequence[Operand]], pa.DataType | None]
-    ) -> None:
-        self._features, self._type_of = {name.casefold(): f for name, f in features.items()}, type_of
-        self._has_text = any(feature.type in ("string", "label") for feature in features.values())
-        self.operands: list[Operand] = []
+    _features: Mapping[str, Feature]  # By their names in the SQL, in folded case.
+    operands: list[Operand]  # It adds to these.
+    _type_of: Callable[[str], pa.DataType | None]  # Of some SQL that may read those. None for an error.
 
     def rewrite(self, node: Node, in_lambda: bool = False) -> None:
         """In place. Raises ValueError with a clause that says what cannot be compared."""
@@ -130,7 +126,7 @@ class Rewriter:
                 )
         if any(self.meaning_of(child) == UUID for child in children(node)):
             self._beside_uuids(node)
-        if self._has_text and not in_lambda:
+        if not in_lambda and any(feature.type in ("string", "label") for feature in self._features.values()):
             if _is_ordering(node) or node["type"] in _EQUALITIES:
                 self._compare(node)
             elif node["class"] in ("FUNCTION", "CAST", "CASE", "OPERATOR"):
@@ -157,7 +153,7 @@ class Rewriter:
             return
         for child in children(node):
             for text in children(child) if function_of(child) == "list_value" else [child]:
-                if self._type_of(sql := sql_of(text), self.operands) in (pa.string(), pa.large_string()):
+                if self._type_of(sql := sql_of(text)) in (pa.string(), pa.large_string()):
                     syntax.replace(text, f"coalesce(TRY_CAST({sql} AS UUID)::BLOB, CAST({sql} AS BLOB))")
 
     def _compare(self, node: Node) -> None:
@@ -248,7 +244,7 @@ class Rewriter:
         return self._features.get(names[0].casefold()) if len(names) == 1 else None
 
     def _kind(self, node: Node) -> str | None:
-        type = self._type_of(sql_of(node), self.operands)
+        type = self._type_of(sql_of(node))
         is_null = node.get("literal", {}).get("kind") == "NULL_LITERAL"
         return None if type is None or is_null else kind_of(type)
 
