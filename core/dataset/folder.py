@@ -20,7 +20,7 @@ from shardwright.dataset.manifest import (
 from shardwright.dataset.tfds import parse_info, read_features, shard_paths
 from shardwright.errors import DatasetError, StorageError
 from shardwright.records.files import Shard
-from shardwright.schema.model import Feature, Field, Schema
+from shardwright.schema.model import Feature, Field
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import SplitInfo
 from shardwright.storage import join, store_for
@@ -230,15 +230,6 @@ def stored_features(folder: Folder) -> tuple[Feature, ...]:
     from shardwright.schema.files.schema_file import load_schema  # Most readers need no YAML.
 
     return tuple(map(_as_stored, load_schema(folder.manifest.schema).features))
-
-
-def common_schema(folders: Sequence[Folder]) -> Schema:
-    """Of folders whose fields agree, though some may lack some."""
-    features: dict[str, Feature] = {}
-    for folder in folders:
-        for feature in stored_features(folder):
-            features.setdefault(feature.name, feature)
-    return Schema(tuple(features.values()))
 
 
 def pad_values(folders: Sequence[Folder]) -> dict[str, set[int]]:

@@ -35,7 +35,7 @@ _open_on_disk: deque[tuple["weakref.ref[Shards]", str]] = deque()
 
 
 class Shards:
-    """For many threads. Reads hold no lock and move no file position, so open files survive a fork."""
+    """Threads may share it. Reads hold no lock and move no file position, so open files survive a fork."""
 
     def __init__(self, folders: Sequence[Folder], check_crcs: bool) -> None:
         self.folders = folders

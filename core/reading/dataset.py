@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, common_schema, pad_values
+from shardwright.dataset.folder import Folder, pad_values, stored_features
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
 from shardwright.reading.window import Window, load_folders
-from shardwright.schema.model import Field, Schema
+from shardwright.schema.model import Feature, Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
 
@@ -121,7 +121,10 @@ class Dataset:
     @property
     def schema(self) -> Schema:
         """The features, each with its `name`, `type` and `shape`, and a label with its classes as `names`."""
-        return common_schema(self._folders) if self.fields else Schema(())
+        features: dict[str, Feature] = {}
+        for feature in chain.from_iterable(map(stored_features, self._folders if self.fields else ())):
+            features.setdefault(feature.name, feature)
+        return Schema(tuple(features.values()))
 
     def to_arrow(self, split: Split = ALL, *, columns: Columns = None) -> pa.Table:
         """A table with the schema's types: booleans, dates, times, labels as dictionaries, lists of lists."""

@@ -56,7 +56,7 @@ def as_frame(batches: pa.RecordBatchReader) -> Any:
 
 
 def columns_of(dataset: Dataset) -> dict[str, Feature]:
-    """Those of `to_arrow`, each with its encodings."""
+    """The columns that `to_arrow` gives, each with its encodings."""
     encodings = dataset._lineage.columns
     return {
         part.name: replace(part, encodings=encodings.get(feature.name, ()) if at == 0 else ())
@@ -139,7 +139,7 @@ class Viewer:
 def found_rows(
     dataset: Dataset, split: BaseSplitInfo, keys: Columns, where: str | None, decode: bool
 ) -> Iterator[dict[str, Any]]:
-    """Those for which `where` is true, in the forms that JSON can hold and without their gaps."""
+    """The rows for which `where` is true, in the forms that JSON can hold and without their gaps."""
     columns = {field.key: Feature(field.key, field.dtype, field.shape) for field in dataset.fields}
     columns = columns_of(dataset) if decode else columns
     chosen = [columns[key] for key in choose_keys(keys, columns)]

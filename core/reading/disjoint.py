@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shardwright.errors import StorageError, UsageError
 from shardwright.reading.arguments import choose_keys
 from shardwright.reading.dataset import Dataset
-from shardwright.reading.decoding import Viewer, columns_of, plain_values, undoing, undone
+from shardwright.reading.decoding import Viewer, columns_of, plain_values
 from shardwright.schema.model import Feature
 from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.fitted.tokens import UNKNOWN_ID
@@ -62,10 +62,11 @@ def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
     fits = [folder.manifest.fits or {} for folder in dataset._folders if folder.manifest]
     has_grown = any(len({each.get(name) for each in fits}) > 1 for name in ids.values())
     found.is_certain = not (hidden or (found.unknown and has_grown and len(splits) > 1))
-    values = [_shown(each, shared[at].combine_chunks()) for at, each in enumerate(columns)]
-    places = zip(shared["one"].to_pylist(), shared["other"].to_pylist(), strict=True)
-    for (one, other), *value in zip(places, *values, strict=True):
-        found.examples.append({"value": value, "splits": [splits[one], splits[other]]})
+    if found.values:
+        examples = {each.name: shared[at].combine_chunks() for at, each in enumerate(columns)}
+        values = map(plain_values, Viewer(columns, decode=names).shown(examples).values())
+        for row, *value in zip(shared.select(["one", "other"]).to_pylist(), *values, strict=True):
+            found.examples.append({"value": value, "splits": [splits[row["one"]], splits[row["other"]]]})
     return found
 
 
@@ -85,9 +86,3 @@ def _keys(dataset: Dataset, columns: list[Feature], found: Overlap) -> Iterator[
 
 def _has_ids(column: Feature) -> bool:
     return bool(column.encodings) and column.encodings[-1].step == VOCABULARY
-
-
-def _shown(column: Feature, values: pa.Array) -> list[Any]:
-    for encoding in undone(column)[1] if len(values) else ():
-        values = undoing(encoding)(values)
-    return plain_values(values)

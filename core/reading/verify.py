@@ -46,7 +46,7 @@ def verify_folder(folder: Folder) -> list[Damage]:
         for found, counted in threads.map(_ShardCheck.run, shards):
             faults += found
             gaps.update(counted)
-    if not any(fault.file in stored for fault in faults):  # Only sound shards can judge the counts.
+    if not any(fault.file in stored for fault in faults):  # Damaged shards would give wrong counts.
         for key, count in gaps.items():
             if count != (said := folder.missing.get(key, 0)):
                 problem = f"{count:,} records lack {key!r}, and it says {said:,}"
@@ -156,7 +156,7 @@ class _ShardCheck(_FileCheck):
     def _check_index(self, stored: Shard, offsets: NDArray[np.int64]) -> list[Damage]:
         index = _FileCheck(self.folder, storage.join(self.folder.url, stored.index.path), stored.index)
         data, is_gzip = b"".join(index.pieces), self.folder.compression
-        if self.faults or not index.is_readable:  # Only a sound shard can judge its index.
+        if self.faults or not index.is_readable:  # A damaged shard would give wrong offsets.
             return index.faults
         pages = "".join(short_digest(data[at : at + PAGE_BYTES]) for at in range(0, len(data), PAGE_BYTES))
         noted = (stored.tail, stored.index_pages, stored.unzipped_bytes)

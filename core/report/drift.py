@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shardwright import storage
 from shardwright.base.vectors import bucket
-from shardwright.dataset.folder import common_schema, load_folder
+from shardwright.dataset.folder import load_folder, stored_features
 from shardwright.errors import DataError
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
@@ -152,10 +152,8 @@ def compare(both: Sequence[Dataset], split: str) -> Comparison:
 
 def _change(name: str, first: Feature | None, second: Feature | None) -> ColumnChange:
     types, encodings = map(list, zip(_described(first), _described(second), strict=True))
-    if first and second:
-        is_same = first.names == second.names and _steps_of(first) == _steps_of(second)
-        return ColumnChange(name, types, encodings, is_same)
-    return ColumnChange(name, types, encodings)
+    is_same = first and second and (first.names, _steps_of(first)) == (second.names, _steps_of(second))
+    return ColumnChange(name, types, encodings, is_same)
 
 
 def _described(column: Feature | None) -> tuple[str | None, str | None]:
@@ -188,7 +186,7 @@ def _shards_of(dataset: Dataset, split: str) -> list[tuple[str, int, int]] | Non
 
 
 class Shards(NamedTuple):
-    """They need not be committed yet."""
+    """The shards of a dataset, which need not be committed yet."""
 
     schema: Schema
     urls: Mapping[str, Sequence[str]]  # Of each split's shards that hold records.
@@ -200,7 +198,7 @@ def check_drift(today: Shards, last_good: str, bounds: Mapping[str, float], othe
     """`others` bounds the columns that `bounds` does not name, but for times, which differ on every day."""
     folder = load_folder(last_good)
     earlier = Shards(
-        common_schema([folder]),
+        Schema(stored_features(folder)),
         {each.name: [part.filename for part in each.file_instructions] for each in folder.splits},
         folder.compression is not None,
         bool(folder.manifest and not folder.is_adopted and folder.manifest.options.get("shuffle", True)),
@@ -232,7 +230,7 @@ def _is_steady(feature: Feature) -> bool:
 
 
 def _sketches(shards: Shards, names: Sequence[str]) -> dict[str, Sketch]:
-    """Of train, or of all splits where that has no records."""
+    """Sketches the train split, or all splits where train has no records."""
     urls = shards.urls.get(DEFAULT_SPLIT) or [url for each in shards.urls.values() for url in each]
     if shards.is_shuffled:
         urls = urls[:: len(urls) // _MOST_SHARDS + 1]

@@ -1,15 +1,18 @@
-"""The report: one page that loads nothing and runs no script."""
+"""The report: one page that loads nothing and runs no script.
+
+It is built as a tree, so that text from the data can never become markup.
+"""
 
 import base64
 import io
 import json
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import resources
-from itertools import compress, count
+from itertools import compress, count, pairwise
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
@@ -21,8 +24,7 @@ from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import plain_float
 from shardwright.reading.summary import declared_types, summarize
 from shardwright.reading.window import Window
-from shardwright.report import markup
-from shardwright.report.markup import Child, histogram_chart, meter, split_label, table, tag
+from shardwright.report.distributions import Distribution
 from shardwright.report.statistics import (
     APPROXIMATE,
     FeatureStatistics,
@@ -36,6 +38,8 @@ from shardwright.splits.info import BaseSplitInfo, first_records
 from shardwright.storage import join
 from shardwright.table import VARIABLE
 
+Child = Element | str | None
+
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _RECORDS = 10
 _ITEMS_OF_A_LIST = 6
@@ -44,6 +48,8 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF")
 _INPUTS_SHOWN = 5
 _INPUT_LIST_BYTES = 64 << 10
 _IN_ORDER = "# Adopted gzip files can be read only in order. Convert this dataset to shuffle it."
+_COLOURS = 6
+_MOST_BARS = 120
 
 
 def render_page(dataset: Dataset, statistics: Statistics) -> str:
@@ -106,7 +112,7 @@ def _splits_card(splits: Mapping[str, BaseSplitInfo], total: int) -> Element:
         share = meter(min(1, records / (total or 1)), number, format_share(records, total))
         size = format_bytes(info.num_bytes) if info.num_bytes else ""
         in_a_shard = between(f"{min(lengths, default=0):,}", f"{max(lengths, default=0):,}")
-        shards: list[Child] = [f"{len(lengths):,}", in_a_shard, markup.shard_chart(lengths, number)]
+        shards: list[Child] = [f"{len(lengths):,}", in_a_shard, shard_chart(lengths, number)]
         rows.append([split_label(name, number), f"{records:,}", share, size, *shards])
     header = ("Split", "Records", "Share", "Size", "Shards", "Records a shard", "Balance")
     return tag("div.card", table(header, rows, numeric=(1, 3, 4, 5)))
@@ -141,7 +147,7 @@ def _feature_card(
     figures = table(header, rows, numeric=range(1, len(header)))
     charts = []
     if (values := feature.values) and values.values:
-        charts.append(markup.top_values_chart(values, feature.type))
+        charts.append(top_values_chart(values, feature.type))
     elif values and field.dtype in ("string", "bytes"):
         charts.append(histogram_chart("Size of each value", values, format_bytes, whole=True))
     elif values:
@@ -302,3 +308,106 @@ def loading_code(dataset: Dataset, split: str) -> dict[str, str]:
     if any(folder.is_sequential for folder in folders):
         code["PyTorch"] = code["Grain"] = _IN_ORDER
     return code
+
+
+def tag(name: str, /, *children: Child, **attributes: str) -> Element:
+    """`name` may carry classes, as in "td.number"."""
+    name, *classes = name.split(".")
+    element = Element(name, {key.replace("_", "-"): value for key, value in attributes.items()})
+    if classes:
+        element.set("class", " ".join(classes))
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + child
+        elif child:
+            element.text = (element.text or "") + child
+    return element
+
+
+def table(header: Sequence[Child], rows: Iterable[Sequence[Child]], numeric: Iterable[int] = ()) -> Element:
+    """Columns at the `numeric` indices align right. A wide table scrolls."""
+    right = set(numeric)
+
+    def row(name: str, cells: Sequence[Child]) -> Element:
+        return tag("tr", *(tag(name + ".number" * (i in right), cell) for i, cell in enumerate(cells)))
+
+    head = tag("thead", row("th", header)) if header else None
+    return tag("div.scroll", tag("table", head, tag("tbody", *(row("td", cells) for cells in rows))))
+
+
+def split_label(name: str, number: int) -> Element:
+    return tag(f"span.split.{_colour(number)}", visible(name, 40))
+
+
+def meter(share: float, number: int, text: str) -> Element:
+    bar = tag("i", style=f"width:{share:.1%}") if share else None
+    return tag(f"span.meter.{_colour(number)}", tag("span.track", bar), tag("span.figure", text))
+
+
+def shard_chart(lengths: Sequence[int], number: int) -> Element:
+    """Beyond a point one bar stands for several shards, and shows the smallest."""
+    step, tallest = -(-len(lengths) // _MOST_BARS) or 1, max(lengths, default=0) or 1
+    bars = []
+    for first in range(0, len(lengths), step):
+        group = lengths[first : first + step]
+        last = first + len(group) - 1
+        which = f"shards {first} to {last}: at least" if last > first else f"shard {first}:"
+        bars.append(_bar(min(group) / tallest, number, f"{which} {min(group):,} records"))
+    return tag("div.shards", *bars)
+
+
+def histogram_chart(title: str, histogram: Distribution, show: Callable[..., str], whole: bool) -> Element:
+    """Each bin holds a bar for each split, as a share of that split's values."""
+    shares = {split: histogram.shares(split) for split in histogram.counts}
+    tallest = max(map(max, shares.values())) or 1
+    about = "≈ " * histogram.approximate
+    bins, names = [], []
+    for at, (low, high) in enumerate(pairwise(histogram.edges)):
+        names.append((show(low), show(max(low, high - whole))))
+        label = " to ".join(dict.fromkeys(names[-1]))
+        lines = (f"{visible(split, 40)}: {about}{format_share(each[at])}" for split, each in shares.items())
+        bars = (_bar(each[at] / tallest, number) for number, each in enumerate(shares.values()))
+        bins.append(tag("div.bin", *bars, title="\n".join([label, *lines])))
+    if len(bins) <= 8 and all(low == high for low, high in names):
+        axis = tag("div.axis.each", *(tag("span", low) for low, _ in names))
+    else:
+        middle = len(bins) // 2
+        inner = tag("span.middle", names[middle][0], style=f"left:{middle / len(bins):.1%}")
+        axis = tag("div.axis", tag("span", names[0][0]), inner if middle else None, tag("span", names[-1][1]))
+    notes = ["log scale" * histogram.logarithmic, "≈ from a sample" * histogram.approximate]
+    peak = tag("span.peak", format_share(tallest))
+    return _figure(title, notes, tag("div.plot", peak, *bins, role="img", aria_label=title), axis)
+
+
+def top_values_chart(top: Distribution, kind: str) -> Element:
+    shares = [top.shares(split) for split in top.counts]
+    tallest = max(max(each[:-1]) for each in shares) or 1
+    listed = list(enumerate(top.values))
+    if all(isinstance(value, int) for value in top.values):
+        listed.sort(key=lambda item: item[1])
+    rows: list[list[Child]] = []
+    for at, value in listed:
+        bars = (meter(each[at] / tallest, n, format_share(each[at])) for n, each in enumerate(shares))
+        rows.append([tag("span.value", text := format_value(value, kind), title=text), *bars])
+    if any(each[-1] for each in shares):
+        rest = (meter(0, number, format_share(each[-1])) for number, each in enumerate(shares))
+        rows.append([tag("span.quiet", "all others"), *rest])
+    notes = ["≈ rare and very long values are not all counted" * top.approximate]
+    title = "Top values" if len(rows) > len(listed) else "Values"
+    return _figure(title, notes, tag("div.top", table((), rows)))
+
+
+def _figure(title: str, notes: list[str], *content: Element) -> Element:
+    caption = tag("figcaption", title, tag("span.quiet", " · ".join(filter(None, notes))))
+    return tag("figure", caption, *content)
+
+
+def _bar(share: float, number: int, title: str = "") -> Element:
+    height = f"height:{max(share, 0.015) if share else 0:.1%}"
+    return tag(f"i.{_colour(number)}", style=height, **({"title": title} if title else {}))
+
+
+def _colour(number: int) -> str:
+    return f"c{number % _COLOURS}"

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardwright.dataset.arrow import arrow_array
+from shardwright.dataset.arrow import stored_batches
 from shardwright.dataset.shards import in_background
 from shardwright.errors import format_bytes
-from shardwright.example.decode import Decoder
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.summary import declared_types
 from shardwright.report import distributions
@@ -95,13 +94,13 @@ def gather_statistics(dataset: Dataset, expressions: Sequence[str] = ()) -> Stat
     fields, records = dataset.fields, {name: info.num_examples for name, info in splits.items()}
     if not (fields and splits):
         return Statistics(records, [])
-    capacity, decoder = distributions.capacity_for(len(fields) * len(splits), 100), Decoder(fields)
+    capacity = distributions.capacity_for(len(fields) * len(splits), 100)
     tallies = {field: {name: _FieldTally(field, capacity) for name in splits} for field in fields}
     for name, info in splits.items():
-        batches = dataset._batched(info, most=max(1, _BATCH_CELLS // len(fields)))
-        for columns in in_background(map(decoder.columns_of, batches), 1):
-            for (field, tally), column in zip(tallies.items(), columns, strict=True):
-                tally[name].add(arrow_array(field, column))
+        batches = stored_batches(fields, dataset._batched(info, most=max(1, _BATCH_CELLS // len(fields))))
+        for batch in in_background(iter(batches), 1):
+            for tally, column in zip(tallies.values(), batch.columns, strict=True):
+                tally[name].add(column)
     types, largest = declared_types(dataset), max(records, key=lambda name: records[name])
     features = [_feature(f, types.get(f.key, f.dtype), tally, largest) for f, tally in tallies.items()]
     features.sort(key=lambda each: distributions.rank(each.difference), reverse=True)

@@ -186,6 +186,17 @@ def test_a_saved_keras_model_answers_raw_requests_as_it_did_batches(tmp_path):
         serve(seen_row_lengths=tf.constant([0, 0, 4], tf.int64))
 
 
+def test_tensorflow_trims_only_what_the_job_trimmed(tmp_path):
+    import tensorflow as tf
+
+    (tmp_path / "in.csv").write_text('city,n\n Oslo\t,1\n"Oslo\n",2\n')
+    shardwright.convert(tmp_path / "in.csv", tmp_path / "out", trim=True, shuffle=False, workers=1)
+    dataset = shardwright.load(tmp_path / "out")
+    made = dataset.preprocessor().to_tensorflow("city")({"city": tf.constant([" Oslo\t", "Oslo\n"])})
+    stored = [row["city"] for row in dataset.rows()]
+    assert [city.decode() for city in made["city"].numpy()] == stored == ["Oslo", "Oslo\n"]
+
+
 def test_tensorflow_gives_the_parts_of_times_as_sql_does(tmp_path):
     import tensorflow as tf
 

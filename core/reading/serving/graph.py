@@ -261,7 +261,7 @@ class _Graph:
             present, given = given.row_lengths() > 0, given.to_tensor(shape=[None, 1])
         given = tf.reshape(given, [-1])
         if (is_text := given.dtype == tf.string) and self._reading.rules.trims:
-            given = tf.strings.strip(given)
+            given = tf.strings.regex_replace(given, r"^[ \t]+|[ \t]+$", "")
         if gaps := [gap for gap in self._reading.gaps if isinstance(gap, str) == is_text]:
             present &= ~_is_in(given if is_text else tf.cast(given, tf.float64), gaps)
         if is_text and feature.type not in ("string", "bytes"):
@@ -341,7 +341,7 @@ def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: 
 
 
 def _flat(change: Callable[[Any], Any], values: Any) -> Any:
-    """Of the scalars of single values, of lists of one length, or of ragged ones."""
+    """Applies a change to the scalars of single values, of lists of one length, or of ragged ones."""
     if isinstance(values, tf.RaggedTensor):
         return values.with_flat_values(change(values.flat_values))
     return tf.reshape(change(tf.reshape(values, [-1])), tf.shape(values))

@@ -109,7 +109,7 @@ def used_only_by_value(stages: Sequence[Stage]) -> frozenset[str]:
 
 
 class NotPlainError(Exception):
-    """A value needs the whole schema, most likely to be refused."""
+    """A value cannot take the short way, so the request goes through the whole schema."""
 
 
 def is_narrow(feature: Feature) -> bool:
@@ -258,6 +258,6 @@ def _for(reading: ReadRequests, features: Sequence[Feature]) -> ReadRequests:
 
 
 def widened(stages: Sequence[Stage], stored: Schema) -> list[Stage]:
-    """Ending with the stored types, since only the job's rows could tell which numbers need float64."""
+    """Gives the last stage the dataset's float64 columns, which only the job's own rows could show."""
     wide = [feature.name for feature in stored.features if feature.type == "float64"]
     return [*stages[:-1], replace(stages[-1], schema=as_float64(stages[-1].schema, wide))]

@@ -78,7 +78,7 @@ class TrainingBatches(Iterator[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved place. `batch_size` may differ; in the elastic order, hosts and workers."""
         order = self._hosts_order()
-        # A state that does not count its hosts is of a reader that was told them, or that read everything.
+        # A state with no count of hosts comes from a reader that was given `host`, or that read every record.
         may_be_whole = order.plan.finds_host and not order.plan.is_global and "hosts" not in state
         order = order.named(state.get("order"), [order.plan.host, *[ALONE] * may_be_whole])
         self._origin = self._place = checked_position(state, order.epoch_end)
@@ -183,7 +183,7 @@ def for_this_host(order: Order, place: Position, may_wait: bool = False) -> Orde
 
 
 def _running_host(may_wait: bool) -> tuple[Share, str]:
-    """With who tells so. A framework that is not imported is not running, and JAX must not be started."""
+    """This host, and what names it. Only frameworks that already run are asked, so none is started."""
     told = {}
     if (torch := sys.modules.get("torch.distributed")) and torch.is_available() and torch.is_initialized():
         told[torch.get_rank(), torch.get_world_size()] = "torch.distributed"

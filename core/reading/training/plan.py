@@ -106,7 +106,7 @@ class TrainingSource:
         untold: list[tuple[FileInstruction, int]] = []
         for part in self._info.file_instructions:
             folder, stored = self._shards.find(part.filename)
-            if records and not stored:  # Without a manifest, the first shard speaks for all.
+            if records and not stored:  # Without a manifest, the first shard's mean stands for the others.
                 continue
             records += part.examples_in_shard
             if stored and folder.compression:
@@ -115,7 +115,7 @@ class TrainingSource:
                 untold += [(part, stored.file.bytes)] if stored.unzipped_bytes is None else []
             else:
                 plain += stored.file.bytes if stored else self._shards.reader(part).size
-        if untold:  # A few speak for all whose manifest does not tell.
+        if untold:  # The first release did not store unzipped sizes, so a sample of shards is measured.
             sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
             measured = sum(self._shards.reader(part).unzipped_bytes() for part, _ in sample)
             unzipped += sum(size for _, size in untold) * measured // sum(size for _, size in sample)

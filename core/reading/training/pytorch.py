@@ -191,7 +191,7 @@ class TorchBatches(Passes, IterableDataset):  # type: ignore[misc]
         self._latest_first_epoch: int | None = None
         # For each worker, its next pass's first epoch, or -1. Hosts that one process starts share this too.
         self._next = torch.full((_MOST_LOCAL_HOSTS, _MOST_WORKERS), -1).share_memory_()
-        # The count of workers of a loaded state from a release whose shares were not in whole batches.
+        # Up to 0.2, workers divided records, not batches. Once such a state is loaded, this counts them.
         self._earlier_workers = torch.zeros(()).share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
