@@ -152,8 +152,8 @@ def compare(both: Sequence[Dataset], split: str) -> Comparison:
 
 def _change(name: str, first: Feature | None, second: Feature | None) -> ColumnChange:
     types, encodings = map(list, zip(_described(first), _described(second), strict=True))
-    is_same = first and second and (first.names, _steps_of(first)) == (second.names, _steps_of(second))
-    return ColumnChange(name, types, encodings, is_same)
+    sides = [(each.names, _steps_of(each)) for each in (first, second) if each]
+    return ColumnChange(name, types, encodings, sides[0] == sides[1] if first and second else None)
 
 
 def _described(column: Feature | None) -> tuple[str | None, str | None]:

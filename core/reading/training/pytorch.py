@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import xxhash
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shardwright.errors import UsageError
@@ -18,7 +17,7 @@ from shardwright.reading.training.batches import (
     check_repeatable,
     for_this_host,
 )
-from shardwright.reading.training.plan import ALONE, Position, checked_position
+from shardwright.reading.training.plan import ALONE, Position, checked_position, name_of
 
 _MOST_LOCAL_HOSTS, _MOST_WORKERS = 64, 256
 _ENDLESS = "With epochs=None the batches never end"
@@ -47,9 +46,6 @@ class TorchLoader(DataLoader):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass. The one that was resumed keeps its place."""
         self.dataset.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
 
     def __bool__(self) -> bool:
         return True
@@ -80,7 +76,7 @@ class TorchLoader(DataLoader):  # type: ignore[misc]
         plan = order.plan
         first = order.replanned(host=(0, plan.host[1]))
         deciding = [first.name, plan.host[1], max(1, self.num_workers), plan.batch_size, plan.drop_remainder]
-        return xxhash.xxh3_64_hexdigest(repr(deciding).encode())
+        return name_of(*deciding)
 
 
 class LoaderPasses(IterableDataset):  # type: ignore[misc]
@@ -164,14 +160,11 @@ class _Epoch(IterableDataset):  # type: ignore[misc]
         return TrainingBatches(order, self._tensors, 1, epoch, start)
 
 
-class _InTransit:
+class _InTransit(Batch):
     """Arrives as tensors. PyTorch would send each tensor through a shared file of its own, which is slow."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _tensors_of, (self._batch,)
+        return _tensors_of, (dict(self),)
 
 
 def _to_tensors(batch: Batch) -> Any:
