@@ -15,7 +15,7 @@ from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
 from shardwright.schema.conform.json_features import nesting_of, with_whole
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.sources.memory import GivenTable, MemoryTable, is_table, take_in
+from shardwright.sources.memory import GivenTable, MemoryTable, is_table
 from shardwright.sources.table_options import Inputs, Location, TableOptions
 from shardwright.steps.registry import whole_columns
 
@@ -122,7 +122,7 @@ class GivenInputs:
                 declared = None if options.schema is None else load_schema(options.schema)
                 declared = declared if own else with_whole(declared, whole_columns(job.steps))
                 nesting = nesting_of(None if options.map or options.map_batches else declared)
-                take_in(given, table, nesting, options.limit, new_spill)
+                table.take_in(given, nesting, options.limit, new_spill)
             yield
 
     def _located(self, given: Any, split: str | None) -> Any:

@@ -11,8 +11,8 @@ import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from contextlib import nullcontext
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +21,9 @@ import xxhash
 
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError
-from shardwright.runtime.spill import SpillFile
+from shardwright.runtime.spill import SpillFile, in_loads_of
 from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
+from shardwright.sources.held import first_rows, offsets_of, stored_in
 from shardwright.sources.model import Chunk
 from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, unnest
 from shardwright.table.batches import even_slices
@@ -36,20 +37,11 @@ from shardwright.table.rows import Rows
 
 _ROWS_AT_ONCE = 1 << 16
 _MOST_DICTS = 4096
-_HUGGING_FACE_ROWS = 1000  # As it stores them.
-_NOTHING = object()
 _DECODED_BYTES = 8 << 20
-_SMALL_ROWS, _SMALL_BYTES = 4096, 1 << 20
+_JOINED_BYTES = 1 << 20
 
 _tables: "weakref.WeakValueDictionary[str, MemoryTable]" = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
-
-
-class _StoredBatch(NamedTuple):
-    rows: int
-    size: int
-    data: list[pa.RecordBatch] | range  # Slices of the caller's table, or bytes of the scratch file.
-    is_arrow: bool = True  # Or else pickled `Rows`.
 
 
 class MemoryTable:
@@ -61,70 +53,77 @@ class MemoryTable:
         self.name = f"./<{split + ' ' if split else ''}table>"
         self.schema = pa.schema([])
         self.whole_rows: int | None = None  # Where it is known, also those beyond a limit.
-        self.pieces: list[_StoredBatch] = []
+        self.pieces: list[Part] = []  # In the place of its batch, each has a function that gives it.
         self._digest = _Digest()
-        self._spill: SpillFile | None = None
         _tables[self.location] = self
 
     def file(self) -> InputFile:
         size = sum(piece.size for piece in self.pieces)
         return InputFile(self.name, size, self._digest.text(), memory=self.location)
 
-    def keep_batches(
-        self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], spill: SpillFile | None
+    def take_in(
+        self, given: Any, nesting: Nesting, limit: int | None, new_spill: Callable[[], SpillFile]
+    ) -> None:
+        """What is whole in memory stays where it is. Anything else goes to the disk, to be read twice."""
+        try:
+            if (whole := _as_whole_table(given)) is not None:
+                self.whole_rows = len(whole)
+                self._keep_batches(whole.schema, whole.to_batches(), limit, None)
+            elif _is_a(given, "datasets", "Dataset", "IterableDataset") and _has_plain_rows(given):
+                schema = given.features.arrow_schema
+                tables = given.with_format("arrow").iter(1000)  # As it stores them.
+                batches = _alike((each.select(schema.names).cast(schema) for each in tables), schema)
+                self._keep_batches(schema, batches, limit, new_spill())
+            elif _is_stream(given):
+                _refuse_raw_duckdb_types(given)
+                is_callers = isinstance(given, pa.RecordBatchReader)  # Then it is not ours to close.
+                with nullcontext(given) if is_callers else pa.RecordBatchReader.from_stream(given) as reader:
+                    self._keep_batches(reader.schema, _batches_of(reader), limit, new_spill())
+            else:
+                first, items = _first_and_all(given)
+                if isinstance(first, Mapping):
+                    self._keep_dicts(itertools.islice(items, limit), nesting, new_spill())
+                else:
+                    self._keep_batches(first.schema, _alike(items, first.schema), limit, new_spill())
+        except DataError as error:
+            raise DataError(f"{self.name}: {error}") from error.__cause__
+        except pa.ArrowException as error:
+            raise DataError(f"{self.name} cannot be read as a table: {error}") from error
+
+    def _keep_batches(
+        self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], limit: int | None, spill: SpillFile | None
     ) -> None:
         """With no `spill`, the batches are kept as they are."""
-        self.schema, self._spill = schema, spill
+
+        def keep(held: list[pa.RecordBatch], size: int) -> None:
+            load = _spilled(spill, held) if spill else lambda: held
+            self.pieces.append(Part(load, sum(map(len, held)), size, len(self.pieces) + 1))
+
+        self.schema, unknown, held, size = schema, unknown_types(schema), list[pa.RecordBatch](), 0
         self._digest.add("schema", schema.serialize())
-        held: list[pa.RecordBatch] = []
-        size = 0
-        unknown = unknown_types(schema)
-        for batch in _in_moderate_sizes(_blanked(each, unknown) for each in batches):
+        for batch in _in_moderate_sizes(_blanked(each, unknown) for each in first_rows(batches, limit)):
             ends = size + np.cumsum(self._digest.add_batch(without_views(batch)))
             start = before = 0
             while (last := int(np.searchsorted(ends, before + BATCH_BYTES))) < len(batch):
-                self._keep([*held, batch[start : last + 1]], int(ends[last]) - before)
+                keep([*held, batch[start : last + 1]], int(ends[last]) - before)
                 held, start, before = [], last + 1, int(ends[last])
             held += [batch[start:]] * (start < len(batch))
             size = int(ends[-1]) - before
         if held:
-            self._keep(held, size)
+            keep(held, size)
 
-    def keep_rows(self, batches: Iterable[Rows], spill: SpillFile) -> None:
-        self._spill = spill
-        for rows in batches:
+    def _keep_dicts(self, items: Iterator[Any], nesting: Nesting, spill: SpillFile) -> None:
+        count, copies = 16, map(Copier().copy, items)  # Batches start small, since a row may be large.
+        while dicts := list(itertools.islice(copies, count)):
+            rows = rows_from_dicts(dicts, nesting=nesting)
             columns = pa.record_batch(rows.columns)
             self._digest.add("schema", columns.schema.serialize())
             self._digest.add("rows", ascii((len(rows), rows.rejected)).encode())
             size = int(self._digest.add_batch(columns).sum())
-            start = spill.append([pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)])
-            self.pieces.append(_StoredBatch(rows.input_rows, size, range(start, spill.size), is_arrow=False))
-
-    def part(self, index: int, unwanted: Collection[str]) -> Part:
-        piece = self.pieces[index]
-        if isinstance(piece.data, range):
-            assert self._spill is not None
-            buffer = pa.allocate_buffer(len(piece.data))
-            self._spill.read_into(piece.data.start, buffer)
-            if not piece.is_arrow:
-                return Part(pickle.loads(buffer), piece.rows, piece.size, index + 1)
-            batches = list(pa.ipc.open_stream(buffer))
-        else:
-            batches = piece.data
-        wanted = wanted_of(self.schema, unwanted)
-        return Part(in_one_table([b.select(wanted) for b in batches]), piece.rows, piece.size, index + 1)
-
-    def _keep(self, batches: list[pa.RecordBatch], size: int) -> None:
-        rows = sum(map(len, batches))
-        if self._spill is None:
-            self.pieces.append(_StoredBatch(rows, size, batches))
-            return
-        # Dictionaries are decoded, since each piece would otherwise store a whole one.
-        table, sink = without_dictionaries(in_one_table(batches)), pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        start = self._spill.append([sink.getvalue()])
-        self.pieces.append(_StoredBatch(rows, size, range(start, self._spill.size)))
+            load = stored_in(spill, pickle.dumps(rows, pickle.HIGHEST_PROTOCOL), pickle.loads)
+            self.pieces.append(Part(load, rows.input_rows, size, len(self.pieces) + 1))
+            size = sum(column.get_total_buffer_size() for column in rows.columns.values())
+            count = max(1, min(4 * count, _MOST_DICTS, count * BATCH_BYTES // (2 * size + 1)))
 
 
 class MemorySource(BatchSource):
@@ -139,13 +138,25 @@ class MemorySource(BatchSource):
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
         table = table_at(str(chunk.file.memory))
-        return (table.part(index, unwanted) for index in range(chunk.start, chunk.end))
+        wanted = wanted_of(table.schema, unwanted)
+        for piece in table.pieces[chunk.start : chunk.end]:
+            if not isinstance(loaded := piece.batch(), Rows):
+                loaded = in_one_table([batch.select(wanted) for batch in loaded])
+            yield piece._replace(batch=loaded)
 
 
 def table_at(location: str) -> MemoryTable:
     if (table := _tables.get(location)) is None:
         raise UsageError(f"{location} was a table in memory, which only its own call of convert can read.")
     return table
+
+
+def _spilled(spill: SpillFile, batches: list[pa.RecordBatch]) -> Callable[[], Iterable[pa.RecordBatch]]:
+    # Dictionaries are decoded, since each piece would otherwise store a whole one.
+    table, sink = without_dictionaries(in_one_table(batches)), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return stored_in(spill, sink.getvalue(), pa.ipc.open_stream)
 
 
 def _blanked(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
@@ -157,27 +168,19 @@ def _blanked(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
 
 def _in_moderate_sizes(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Tiny batches are joined, since each has an overhead, and huge ones are cut."""
-    small: list[pa.RecordBatch] = []
-    rows = size = 0
-    for batch in batches:
-        own_size = _size_of(batch) if len(batch) < _SMALL_ROWS // 16 else _SMALL_BYTES
-        if (is_small := own_size < _SMALL_BYTES // 16) and len(batch):
-            small.append(batch)
-            rows, size = rows + len(batch), size + own_size
-        if small and (not is_small or rows >= _SMALL_ROWS or size >= _SMALL_BYTES):
-            yield from in_one_table(small).to_batches()
-            small, rows, size = [], 0, 0
-        for start in range(0, 0 if is_small else len(batch), _ROWS_AT_ONCE):
-            yield batch[start : start + _ROWS_AT_ONCE]
-    if small:
-        yield from in_one_table(small).to_batches()
+    for are_tiny, run in itertools.groupby(batches, lambda batch: _size_of(batch) < _JOINED_BYTES // 16):
+        if are_tiny:
+            loads = in_loads_of(_JOINED_BYTES, run, _size_of)
+            yield from (joined for load in loads for joined in in_one_table(load).to_batches())
+        else:
+            yield from (b[at : at + _ROWS_AT_ONCE] for b in run for at in range(0, len(b), _ROWS_AT_ONCE))
 
 
 def _size_of(batch: pa.RecordBatch) -> int:
-    try:
-        return int(batch.nbytes)
-    except pa.ArrowException:  # Not every version can measure a slice of views.
-        return int(batch.get_total_buffer_size())
+    """Each row counts for at least 256 bytes, and the rows of a long batch are not measured."""
+    if (least := 256 * len(batch)) >= _JOINED_BYTES // 16:
+        return least
+    return max(least, int(without_views(batch).nbytes))  # Not every version can measure a slice of views.
 
 
 class ArrowStream(Protocol):
@@ -194,51 +197,22 @@ def is_table(given: Any) -> bool:
     return not isinstance(given, str | bytes | os.PathLike | Mapping | int | float | None)
 
 
-def take_in(
-    given: Any, table: MemoryTable, nesting: Nesting, limit: int | None, new_spill: Callable[[], SpillFile]
-) -> None:
-    """What is whole in memory stays where it is. Anything else goes to the disk, to be read twice."""
-    with _naming(table):
-        if (whole := _as_whole_table(given)) is not None:
-            table.whole_rows = len(whole)
-            table.keep_batches(whole.schema, whole.slice(0, limit).to_batches(), None)
-        elif _is_a(given, "datasets", "Dataset", "IterableDataset") and _has_plain_rows(given):
-            schema, tables = given.features.arrow_schema, given.with_format("arrow").iter(_HUGGING_FACE_ROWS)
-            batches = _alike((each.select(schema.names).cast(schema) for each in tables), schema)
-            table.keep_batches(schema, _first_rows(batches, limit), new_spill())
-        elif _is_stream(given):
-            _refuse_raw_duckdb_types(given)
-            is_callers = isinstance(given, pa.RecordBatchReader)  # Then it is not ours to close.
-            with nullcontext(given) if is_callers else pa.RecordBatchReader.from_stream(given) as reader:
-                table.keep_batches(reader.schema, _first_rows(_batches_of(reader), limit), new_spill())
-        elif isinstance(given, Iterable):
-            _take_items(iter(given), table, nesting, limit, new_spill())
-        else:
-            raise UsageError(
-                f"Expected files, an Arrow stream or dicts, but got {type(given).__name__}. "
-                "If it is a lazy query, give its result or a reader of its batches."
-            )
-
-
-def _take_items(
-    items: Iterator[Any], table: MemoryTable, nesting: Nesting, limit: int | None, spill: SpillFile
-) -> None:
-    first: Any = next(items, _NOTHING)
-    items = itertools.chain([first], items)
-    if first is _NOTHING:
-        raise DataError("the iterator is empty. One that was read before is used up, so make it again.")
-    if isinstance(first, pa.RecordBatch | pa.Table):
-        table.keep_batches(first.schema, _first_rows(_alike(items, first.schema), limit), spill)
-    elif isinstance(first, Mapping):
-        table.keep_rows(_in_batches(itertools.islice(items, limit), nesting), spill)
-    else:
-        advice = "Give several files as a list." if isinstance(first, str | os.PathLike) else ""
-        if _is_stream(first):
-            advice = "Join the frames into one, or turn each into a pyarrow table, all with one schema."
-        found = type(first).__name__
+def _first_and_all(given: Any) -> tuple[Any, Iterator[Any]]:
+    """The items of an iterable, whose first is a dict or an Arrow batch."""
+    if not isinstance(given, Iterable):
         raise UsageError(
-            f"Expected dicts or Arrow batches, but the input's first item is {found}. {advice}".strip()
+            f"Expected files, an Arrow stream or dicts, but got {type(given).__name__}. "
+            "If it is a lazy query, give its result or a reader of its batches."
         )
+    for first in (items := iter(given)):
+        if isinstance(first, Mapping | pa.RecordBatch | pa.Table):
+            return first, itertools.chain([first], items)
+        advice = " Give several files as a list." if isinstance(first, str | os.PathLike) else ""
+        if _is_stream(first):
+            advice = " Join the frames into one, or turn each into a pyarrow table, all with one schema."
+        found = type(first).__name__
+        raise UsageError(f"Expected dicts or Arrow batches, but the input's first item is {found}.{advice}")
+    raise DataError("the iterator is empty. One that was read before is used up, so make it again.")
 
 
 def _batches_of(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
@@ -306,33 +280,6 @@ def _alike(items: Iterable[Any], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         yield from item.to_batches() if isinstance(item, pa.Table) else [item]
 
 
-def _first_rows(batches: Iterable[pa.RecordBatch], limit: int | None) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        yield batch.slice(0, limit)
-        if limit is not None and (limit := limit - len(batch)) <= 0:
-            return
-
-
-def _in_batches(items: Iterator[Any], nesting: Nesting) -> Iterator[Rows]:
-    """Batches start small, since a row may be large."""
-    count, copies = 16, map(Copier().copy, items)
-    while dicts := list(itertools.islice(copies, count)):
-        rows = rows_from_dicts(dicts, nesting=nesting)
-        yield rows
-        size = sum(column.get_total_buffer_size() for column in rows.columns.values())
-        count = max(1, min(4 * count, _MOST_DICTS, count * BATCH_BYTES // (2 * size + 1)))
-
-
-@contextmanager
-def _naming(table: MemoryTable) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{table.name}: {error}") from error.__cause__
-    except pa.ArrowException as error:
-        raise DataError(f"{table.name} cannot be read as a table: {error}") from error
-
-
 class _Digest:
     """A hash of a table's content that is the same however the table is cut into batches.
 
@@ -384,24 +331,16 @@ class _Digest:
                 return lists.lengths * sizes
             return np.diff(np.concatenate([[0], np.cumsum(sizes)])[lists.offsets])
         if isinstance(column, pa.StringArray | pa.BinaryArray | pa.LargeStringArray | pa.LargeBinaryArray):
-            return self._add_bytes(key, column)
+            offsets = offsets_of(column)
+            self.add(f"{key} lengths", lengths := np.diff(offsets))
+            self.add(f"{key} values", memoryview(column.buffers()[2] or b"")[offsets[0] : offsets[-1]])
+            return lengths + 4
         values = column.drop_null() if column.null_count else column  # Any bytes may lie under a null.
         values = values.cast(pa.uint8()) if type == pa.bool_() else values
         width: int = values.type.bit_width // 8
         if len(values) and width:
             self.add(f"{key} values", values.buffers()[1].slice(values.offset * width, len(values) * width))
         return width
-
-    def _add_bytes(self, key: str, column: pa.Array) -> Integers:
-        is_large = isinstance(column, pa.LargeStringArray | pa.LargeBinaryArray)
-        _, ends, data = column.buffers()
-        width: Any = np.int64 if is_large else np.int32
-        offsets = np.frombuffer(ends, width, column.offset + len(column) + 1)[column.offset :]
-        lengths: Integers = offsets[1:] - offsets[:-1]
-        self.add(f"{key} lengths", lengths)
-        if offsets[-1] > offsets[0]:
-            self.add(f"{key} values", data.slice(int(offsets[0]), int(offsets[-1] - offsets[0])))
-        return lengths + 4
 
 
 def _spelled(union: pa.UnionArray) -> bytes:

@@ -52,12 +52,11 @@ FORMATS = {
         ),
     ),
 }
-_OF_NO_FILE = {"memory": "memory:MemorySource", "database": "databases.source:DatabaseSource"}
 
 
 @functools.cache
 def source_named(format: str) -> Source:
-    name = _OF_NO_FILE.get(format) or f"formats.{FORMATS[format].source}"
+    name = "memory:MemorySource" if format == "memory" else f"formats.{FORMATS[format].source}"
     source: Source = pkgutil.resolve_name(f"shardwright.sources.{name}")()
     return source
 

@@ -1,31 +1,36 @@
 """The two passes over an input file, whatever its format, and the schema that the first one finds."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardwright import storage
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, ShardwrightError, UsageError, counted
+from shardwright.errors import DataError, ShardwrightError, UsageError, counted, excerpt
+from shardwright.schema.conform.by_value import values_spelled, words_of
+from shardwright.schema.conform.casts import cast_scalars, faults_at, without_nan
+from shardwright.schema.conform.rows import find_column
 from shardwright.schema.infer.contents import Contents
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
-from shardwright.schema.model import AUTO, Feature, Schema
+from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.sources.formats.compression import open_decompressed
 from shardwright.sources.listing.files import check_unchanged
-from shardwright.sources.model import Chunk, Reading
-from shardwright.sources.partitions import with_partitions
+from shardwright.sources.model import Chunk, Reading, Source
 from shardwright.sources.registry import format_by_head, format_by_name, source_named
 from shardwright.storage.reads import Reads
-from shardwright.table.files import InputFile
+from shardwright.table.arrays import Mask, decoded, present, to_mask, values_of
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import Rows
 
 # For each feature: the first file that describes a column so, and how many do.
 Described = dict[Feature, tuple[str, int]]
+_MEND_FOLDER = "Correct the one that is wrong, or rename the folder if it means something else."
 
 
 @dataclass
@@ -69,8 +74,8 @@ class Findings:
         nested = {name.partition("/")[0] for name in self.profile.contents if "/" in name}
         nested -= {*declared.sources, *declared.drop, *(feature.name for feature in declared.features)}
         more = (Feature(name, "json") for name in declared.whole if declared.infer_others and name in nested)
-        wider = dataclasses.replace(declared, features=(*declared.features, *dict.fromkeys(more)))
-        return dataclasses.replace(resolve_schema(wider, self.profile, self.notices), whole=declared.whole)
+        wider = replace(declared, features=(*declared.features, *dict.fromkeys(more)))
+        return replace(resolve_schema(wider, self.profile, self.notices), whole=declared.whole)
 
 
 def _add_up(mine: dict[Any, tuple[str, int]], theirs: dict[Any, tuple[str, int]]) -> None:
@@ -80,25 +85,25 @@ def _add_up(mine: dict[Any, tuple[str, int]], theirs: dict[Any, tuple[str, int]]
 
 
 def plan_file(file: InputFile, reading: Reading) -> list[Chunk]:
-    with _reading(file):
-        return source_named(_format_of(file, reading)).plan(file, reading)
+    with _source(file, _format_of(file, reading)) as source:
+        return source.plan(file, reading)
 
 
 def survey_chunk(chunk: Chunk, reading: Reading) -> Any:
-    with _reading(chunk.file):
-        return source_named(chunk.format).survey(chunk, reading)
+    with _source(chunk.file, chunk.format) as source:
+        return source.survey(chunk, reading)
 
 
 def combine_surveys(surveys: Iterable[tuple[Chunk, Any]], reading: Reading) -> tuple[list[Chunk], Findings]:
     in_order = sorted(surveys, key=lambda survey: (survey[0].start, survey[0].end))
     file, format = in_order[0][0].file, in_order[0][0].format
-    with _reading(file):
-        surveyed = source_named(format).combine(in_order, reading)
+    with _source(file, format) as source:
+        surveyed = source.combine(in_order, reading)
     profile = surveyed.profile
     own = {name.casefold() for name in profile.contents}
     if added := tuple(pair for pair in file.partitions if pair[0].casefold() not in own):
-        row = Rows({}, np.zeros(1, np.int64), dataclasses.replace(file, partitions=added))
-        profile = profile.merge(profile_rows(with_partitions(row, reading)))
+        row = Rows({}, np.zeros(1, np.int64), replace(file, partitions=added))
+        profile = profile.merge(profile_rows(_with_partitions(row, reading)))
     guesses = dict.fromkeys({"format": format, **surveyed.guesses}.items(), (file.url, 1))
     described = dict.fromkeys(surveyed.features, (file.url, 1))
     footers = {file.index: surveyed.footer} if surveyed.footer else {}
@@ -110,13 +115,13 @@ def combine_surveys(surveys: Iterable[tuple[Chunk, Any]], reading: Reading) -> t
 
 def read_chunk(chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
     count = 0
-    with _reading(chunk.file):
-        for rows in source_named(chunk.format).read(chunk, reading, notices):
+    with _source(chunk.file, chunk.format) as source:
+        for rows in source.read(chunk, reading, notices):
             if reading.options.limit and count + rows.input_rows >= chunk.rows:
-                yield with_partitions(_first(rows, chunk.rows - count), reading)
+                yield _with_partitions(_first(rows, chunk.rows - count), reading)
                 return
             count += rows.input_rows
-            yield with_partitions(rows, reading)
+            yield _with_partitions(rows, reading)
         if count != chunk.rows:
             raise DataError(f"{chunk.file.url}: counted {chunk.rows:,} rows in a chunk, but read {count:,}.")
 
@@ -125,15 +130,13 @@ def _first(rows: Rows, count: int) -> Rows:
     """So many of the input's rows, good or bad."""
     last = np.sort([*rows.numbers, *(bad.row for bad in rows.rejected)])[:count].max(initial=-1)
     first = rows.take(slice(0, int(np.searchsorted(rows.numbers, last, "right"))))
-    return dataclasses.replace(first, rejected=[bad for bad in rows.rejected if bad.row <= last])
+    return replace(first, rejected=[bad for bad in rows.rejected if bad.row <= last])
 
 
 def _format_of(file: InputFile, reading: Reading) -> str:
     """The format of the file's table, else the user's choice, else by its name or its first bytes."""
-    if file.memory:
-        return "memory"
-    if file.database:
-        return "database"
+    if file.memory or file.database:
+        return "memory" if file.memory else "database"
     if file.table:
         return file.table.snapshot.format
     if known := reading.options.format or format_by_name(storage.basename(file.url)):
@@ -147,10 +150,10 @@ def _format_of(file: InputFile, reading: Reading) -> str:
 
 
 @contextmanager
-def _reading(file: InputFile) -> Iterator[None]:
+def _source(file: InputFile, format: str) -> Iterator[Source]:
     """A file that changes under a reader fails in many ways, so name the true cause."""
     try:
-        yield
+        yield file.database or source_named(format)
     except (ShardwrightError, OSError):
         check_unchanged(file)
         raise
@@ -166,7 +169,7 @@ def survey_first_rows(files: Iterable[InputFile], reading: Reading) -> tuple[lis
         findings.merge(found)
         total = min(left, sum(chunk.rows for chunk in surveyed))
         chunks += [
-            dataclasses.replace(chunk, rows=min(chunk.rows, total - chunk.first_row), file_rows=total)
+            replace(chunk, rows=min(chunk.rows, total - chunk.first_row), file_rows=total)
             for chunk in surveyed
             if chunk.first_row < total
         ]
@@ -177,7 +180,7 @@ def survey_first_rows(files: Iterable[InputFile], reading: Reading) -> tuple[lis
 
 def _survey_file(file: InputFile, reading: Reading, wanted: int) -> tuple[list[Chunk], Findings]:
     planned, surveys, rows = plan_file(file, reading), [], 0
-    reading = dataclasses.replace(reading, most_rows=wanted)
+    reading = replace(reading, most_rows=wanted)
     for chunk in planned:
         surveys.append((chunk, survey_chunk(chunk, reading)))
         rows += getattr(surveys[-1][1], "rows", chunk.rows)
@@ -206,18 +209,13 @@ def _with_described(
 
     wanted = {f: seen for f, seen in described.items() if f.source.casefold() in left_open or is_other(f)}
     agreed = list(_agreed(wanted, profile, notices))
-    by_source = {feature.source.casefold(): feature for feature in agreed}
-    own = [_filled_in(feature, by_source.get(feature.source.casefold())) for feature in schema.features]
-    return dataclasses.replace(schema, features=(*own, *filter(is_other, agreed)))
-
-
-def _filled_in(feature: Feature, said: Feature | None) -> Feature:
-    if said is None or feature.type != AUTO:
-        return feature
-    shape = feature.shape or said.shape
-    return dataclasses.replace(
-        feature, type=said.type, shape=shape, names=said.names, pad_value=said.pad_value
-    )
+    by_source, own = {feature.source.casefold(): feature for feature in agreed}, []
+    for feature in schema.features:
+        if feature.type == AUTO and (said := by_source.get(feature.source.casefold())):
+            feature = replace(feature, type=said.type, names=said.names, pad_value=said.pad_value)
+            feature = replace(feature, shape=feature.shape or said.shape)
+        own.append(feature)
+    return replace(schema, features=(*own, *filter(is_other, agreed)))
 
 
 def _agreed(described: Described, profile: Profile, notices: Notices) -> Iterator[Feature]:
@@ -227,34 +225,65 @@ def _agreed(described: Described, profile: Profile, notices: Notices) -> Iterato
     for feature in sorted(described, key=lambda feature: (described[feature], feature.name)):
         by_name.setdefault(feature.name, []).append(feature)
     for name, said in by_name.items():
-        _refuse_other_classes(said, described)
+        labels = [feature for feature in said if feature.names]
+        if other := next((feature for feature in labels if feature.names != labels[0].names), None):
+            raise DataError(
+                f"{described[labels[0]][0]} and {described[other][0]} give {name!r} different classes. "
+                "Declare it in a schema, as a label with all its `names`, or as string."
+            )
         holders = max(files.get(source, 0).bit_count() for source in said[0].sources)
         if len(said) == 1 and described[said[0]][1] == holders:
             yield said[0]
         elif holders:
-            _refuse_lossy_inference(said, described, profile)
-            notices.add(
-                f"{described[said[0]][0]} describes {name!r} as {said[0].type}, but other files differ, "
-                "so it is inferred from its values. A schema can say otherwise."
-            )
+            lossy = [feature for feature in said if _is_harmed_by_inference(feature, profile)]
+            shown = (lossy or said)[0]
+            problem = f"{described[shown][0]} describes {name!r} as {shown.type}, but other files differ"
+            if lossy:
+                raise DataError(f"{problem}. Declare its type in a schema.")
+            notices.add(f"{problem}, so it is inferred from its values. A schema can say otherwise.")
 
 
-def _refuse_other_classes(said: list[Feature], described: Described) -> None:
-    labels = [feature for feature in said if feature.names]
-    if other := next((feature for feature in labels if feature.names != labels[0].names), None):
-        raise DataError(
-            f"{described[labels[0]][0]} and {described[other][0]} give {other.name!r} different classes. "
-            "Declare it in a schema, as a label with all its `names`, or as string."
-        )
-
-
-def _refuse_lossy_inference(said: list[Feature], described: Described, profile: Profile) -> None:
+def _is_harmed_by_inference(said: Feature, profile: Profile) -> bool:
     """Inference could round a float64, or whole numbers among floats, and store a label's bare indices."""
-    for feature in said:
-        kinds = profile.contents.get(feature.source, Contents()).kinds
-        is_rounded = feature.type == "float64" or (feature.type == "int64" and "float32" in kinds)
-        if is_rounded or (feature.names and "int64" in kinds):
-            raise DataError(
-                f"{described[feature][0]} describes {feature.name!r} as {feature.type}, but other files "
-                "differ. Declare its type in a schema."
+    kinds = profile.contents.get(said.source, Contents()).kinds
+    is_rounded = said.type == "float64" or (said.type == "int64" and "float32" in kinds)
+    return is_rounded or bool(said.names and "int64" in kinds)
+
+
+def _with_partitions(rows: Rows, reading: Reading) -> Rows:
+    """With a column for each `key=value` folder. If the file has it too, a row that disagrees is bad."""
+    if rows.file is None or not rows.file.partitions:
+        return rows
+    for key, value in rows.file.partitions:
+        if (name := find_column(rows, key)) is None:
+            column = pa.repeat(pa.scalar(value, pa.string()), len(rows))
+            rows = replace(rows, columns=rows.columns | {key: column}, cells={**rows.cells, key: CellStyle()})
+        elif not reading.unwanted([name]):
+            column, reason = rows.columns[name], f"its folder says that it is {excerpt(value or 'missing')}"
+            text, _ = cast_scalars(without_nan(column), Feature("", "string"), Notices())
+            cells = pc.dictionary_encode(decoded(text), null_encoding="encode")
+            faults = faults_at(
+                column, ~_agrees(cells.dictionary, value)[values_of(cells.indices)], reason, _MEND_FOLDER
             )
+            rows = rows.reject({row: replace(f, column=name) for row, f in faults.items()})
+    return rows
+
+
+def _agrees(text: pa.Array, value: str | None) -> Mask:
+    """In any spelling. A time agrees with the day on which it falls."""
+    ours, theirs = words_of(text), words_of(pa.array([value], pa.string()))
+    if theirs.null_count:
+        return ~present(ours)
+    agrees = to_mask(pc.equal(pc.utf8_lower(ours), pc.utf8_lower(theirs)[0]))
+    times = (Meaning(type, first) for type in ("timestamp", "date") for first in (True, False))
+    for meaning in (Meaning("int64"), Meaning("float64"), *times):
+        if agrees.all():
+            break
+        if (wanted := values_spelled(theirs, meaning)[0]).null_count:
+            continue
+        if meaning.type == "date":
+            found = values_spelled(ours, Meaning("timestamp", meaning.day_first))[0].cast(pa.date32())
+        else:
+            found = values_spelled(ours, meaning)[0]
+        agrees = agrees | to_mask(pc.equal(found, wanted[0]))
+    return agrees

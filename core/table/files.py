@@ -39,7 +39,7 @@ class InputFile:
     key_range: range = range(2**64)  # Its share of the keys, where records stay in input order.
     table: TableFile | None = None
     memory: str | None = None  # The location of a table in memory, whose `url` is only its name.
-    database: Any = field(default=None, compare=False, repr=False)  # Its `Result`, if it is no real file.
+    database: Any = field(default=None, compare=False, repr=False)  # Its source, if it is no real file.
 
     @property
     def is_shard(self) -> bool:

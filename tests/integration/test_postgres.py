@@ -12,7 +12,8 @@ import pytest
 
 import shardwright
 from shardwright import DataError, StorageError, UsageError, convert
-from shardwright.sources.databases import held, postgres
+from shardwright.sources import held
+from shardwright.sources.databases import postgres
 from tests.support.jobs import COMMAND, files_in, manifest_in, rows_in, shards_in
 from tests.support.postgres import PASSWORD, cursor_of, postgres_server
 

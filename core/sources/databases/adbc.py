@@ -19,17 +19,18 @@ _DRIVERS_WORDS = re.compile(
 
 
 @contextmanager
-def reporting(location: str) -> Iterator[None]:
-    """A driver's error becomes one line, with the server's reason."""
+def connected(location: str, driver: Any, *address: Any) -> Iterator[Any]:
+    """A cursor on a new connection. The driver's errors become one line, with the server's reason."""
     try:
-        yield
+        with driver.connect(*address, autocommit=True) as connection, connection.cursor() as cursor:
+            yield cursor
     except (adbc_driver_manager.Error, pa.ArrowException, OSError) as error:
         reason = " ".join(_DRIVERS_WORDS.sub("", masked(str(error), location)).split())
         kind = UsageError if isinstance(error, adbc_driver_manager.ProgrammingError) else StorageError
         raise kind(f"Cannot read {location}: {reason}") from None
 
 
-def rows_of(cursor: Any, query: str) -> list[list[Any]]:
+def rows_of(cursor: Any, query: str, *parameters: Any) -> list[Any]:
     """For a small result."""
-    cursor.execute(query)
-    return [list(row) for row in cursor.fetchall()]
+    cursor.execute(query, parameters or None)
+    return list(cursor.fetchall())

@@ -15,29 +15,31 @@ from google.auth.exceptions import GoogleAuthError
 from google.cloud import bigquery, bigquery_storage_v1
 
 from shardwright.errors import StorageError, UsageError
-from shardwright.sources.formats.batches import FileOutline, Part
-from shardwright.sources.model import Reading
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
+from shardwright.sources.model import Chunk, Reading
 from shardwright.steps.patterns import overlap
 from shardwright.table.files import InputFile
+from shardwright.table.nested.nesting import Nesting
 
 _URL = re.compile(r"bigquery://([^/?]+)(?:/([^/?]+)(?:/([^/?]+))?)?(?:\?billing=([^/?&]+))?")
 _NO_END = 2**62
 
 
 @dataclass(frozen=True)
-class Stream:
+class Stream(BatchSource):
     """Positions count its rows. It belongs to one session for good, since another would cut other streams."""
 
     location: str
     name: str | None  # None for an empty table, which has no streams.
     schema: bytes  # Of the columns that the job knows of.
     sent: bytes  # The schema of the columns that were asked for.
+    format = "database"
 
-    def outline(self) -> FileOutline:
+    def outline(self, file: InputFile) -> FileOutline:
         return FileOutline(_schema(self.schema), 0, _NO_END if self.name else 0, is_divisible=False)
 
-    def parts(self, start: int, end: int, unwanted: Collection[str]) -> Iterator[Part]:
-        sent = _schema(self.sent)
+    def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
+        sent, start, end = _schema(self.sent), chunk.start, chunk.end
         if lost := sorted(set(_schema(self.schema).names).difference(sent.names, unwanted)):
             raise UsageError(f"{self.location} was not asked for {lost[0]!r}. Name it in the schema.")
         if start == end:

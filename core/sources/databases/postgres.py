@@ -13,8 +13,8 @@ from adbc_driver_postgresql import dbapi
 
 from shardwright.base.passwords import with_password
 from shardwright.errors import DataError
-from shardwright.sources.databases.adbc import reporting, rows_of
-from shardwright.sources.databases.held import HeldRows
+from shardwright.sources.databases.adbc import connected, rows_of
+from shardwright.sources.held import HeldRows
 from shardwright.table.arrays import Lists, present, scalar_type, to_mask, unnest, values_of, with_scalars
 from shardwright.table.logical import unknown_type
 
@@ -30,11 +30,10 @@ AND current_setting('server_version_num')::int >= 140000"""
 
 
 def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
-    with reporting(location), ExitStack() as stack:
+    with ExitStack() as stack:
 
         def begin() -> Any:
-            connection = stack.enter_context(dbapi.connect(with_password(location), autocommit=True))
-            cursor = stack.enter_context(connection.cursor())
+            cursor = stack.enter_context(connected(location, dbapi, with_password(location)))
             cursor.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             cursor.execute("SET LOCAL client_encoding = 'UTF8'")
             return cursor
@@ -67,8 +66,7 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
 
 
 def _ranges(cursor: Any, table: str) -> list[str]:
-    cursor.execute(_PAGES, [table])
-    ((pages,),) = cursor.fetchall()
+    ((pages,),) = rows_of(cursor, _PAGES, table)
     if (count := min(_MOST_CONNECTIONS, pages // LEAST_PAGES)) < 2:
         return [f"SELECT * FROM {table}"]
     cuts = [*(pages * part // count for part in range(count)), 2**32 - 1]

@@ -6,8 +6,8 @@ from urllib.parse import quote
 from adbc_driver_snowflake import dbapi
 
 from shardwright.base.passwords import with_password, without_password
-from shardwright.sources.databases.adbc import reporting
-from shardwright.sources.databases.held import HeldRows
+from shardwright.sources.databases.adbc import connected
+from shardwright.sources.held import HeldRows
 
 
 def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
@@ -16,11 +16,7 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
     url = with_password(location)
     if url == location and (password := os.environ.get("SNOWFLAKE_PASSWORD")):
         url = with_password(without_password(url.replace("@", f":{quote(password, safe='')}@", 1)))
-    with (
-        reporting(location),
-        dbapi.connect(url.removeprefix("snowflake://"), settings, autocommit=True) as connection,
-        connection.cursor() as cursor,
-    ):
+    with connected(location, dbapi, url.removeprefix("snowflake://"), settings) as cursor:
         cursor.execute(f"{query} LIMIT {held.limit}" if table and held.limit else query)
         reader = cursor.fetch_record_batch()
         held.take(reader.schema, reader)

@@ -12,8 +12,8 @@ import pyarrow as pa
 from adbc_driver_sqlite import dbapi
 
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.databases.adbc import reporting, rows_of
-from shardwright.sources.databases.held import HeldRows
+from shardwright.sources.databases.adbc import connected, rows_of
+from shardwright.sources.held import HeldRows
 from shardwright.sources.listing.files import NoInputError
 
 _EXAMPLES = {"integer": "0", "real": "0.5", "text": "'a'", "blob": "x'00'"}
@@ -24,11 +24,7 @@ _AS_TEXT = "iif(typeof({0}) = 'real', replace(quote({0}), '9.0e+999', 'inf'), CA
 def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
     if not os.path.isfile(location):
         raise NoInputError(f"There is no SQLite file {location}.", location)
-    with (
-        reporting(location),
-        dbapi.connect(f"file:{quote(location)}?mode=ro", autocommit=True) as connection,
-        connection.cursor() as cursor,
-    ):
+    with connected(location, dbapi, f"file:{quote(location)}?mode=ro") as cursor:
         cursor.execute("PRAGMA busy_timeout = 60000")
         cursor.execute(f"SELECT * FROM ({query}) LIMIT 0")
         names = cursor.fetch_arrow_table().column_names

@@ -1,11 +1,10 @@
 """What the formats share whose readers give Arrow batches: their types follow the rules of Parquet's."""
 
-import dataclasses
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import pairwise
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +13,11 @@ import pyarrow as pa
 from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
+from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns, with_class_names
 from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.infer.contents import (
-    Contents,
-    contents_of,
-    contents_of_type,
-    is_decided,
-    without_values,
-)
-from shardwright.schema.infer.profile import Profile, profile_rows
+from shardwright.schema.infer.contents import Contents, contents_of, is_decided, without_values
+from shardwright.schema.infer.profile import Found, Profile, profile_rows
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
@@ -56,34 +50,14 @@ class Part(NamedTuple):
     @classmethod
     def checked(cls, batch: pa.RecordBatch, end: int | None) -> "Part":
         """Arrow trusts the bytes of a file. Text that is not UTF-8 spoils only its own row."""
-        has_bad_text = False
-        try:
+        part = cls(batch, len(batch), max(batch.get_total_buffer_size(), len(batch)), end)
+        with suppress(pa.ArrowInvalid):
             batch.validate(full=True)
-        except pa.ArrowInvalid:
-            batch.validate()
-            for column in batch.columns:
-                text_as_bytes(column).validate(full=True)
-            has_bad_text = True
-        return cls(batch, len(batch), max(batch.get_total_buffer_size(), len(batch)), end, has_bad_text)
-
-    def profile(self, file: InputFile, first_row: int, most_rows: int, decided: set[str]) -> Profile:
-        """A column of which more values could say nothing new is added to `decided`."""
-        if isinstance(self.batch, Rows):
-            rows = self.batch.take(slice(0, int(np.searchsorted(self.batch.numbers, most_rows))))
-            return profile_rows(_placed(rows, file, first_row), weigh_numbers=True)
-        return profile_of(self.batch.slice(0, min(most_rows, self.rows)), decided)
-
-    def as_rows(
-        self, file: InputFile, first_row: int, unwanted: Collection[str], nesting: Nesting, budget: int | None
-    ) -> Iterable[Rows]:
-        if isinstance(self.batch, Rows):
-            return [_placed(self.batch, file, first_row)]
-        batch = without_views(self.batch.select(wanted_of(self.batch.schema, unwanted)))
-        columns = flatten_batch(batch)
-        if self.has_bad_text:
-            columns = {name: text_as_bytes(column) for name, column in columns.items()}
-        rows = Rows(columns, np.arange(first_row, first_row + self.rows), file)
-        return in_slices(rows, batch, nesting, budget)
+            return part
+        batch.validate()
+        for column in batch.columns:
+            text_as_bytes(column).validate(full=True)
+        return part._replace(has_bad_text=True)
 
 
 def in_slices(rows: Rows, batch: Batch, nesting: Nesting, budget: int | None) -> Iterator[Rows]:
@@ -96,6 +70,7 @@ def in_slices(rows: Rows, batch: Batch, nesting: Nesting, budget: int | None) ->
 
 
 def profile_of(batch: Batch, decided: set[str]) -> Profile:
+    """A column of which more values could say nothing new is added to `decided`."""
     found: dict[str, Contents] = {}
     for index, name in enumerate(batch.schema.names):
         if name not in decided:
@@ -110,26 +85,32 @@ def wanted_of(schema: pa.Schema, unwanted: Collection[str]) -> list[int]:
     return [index for index, name in enumerate(schema.names) if name not in unwanted]
 
 
-def joined_parts(parts: Iterable[Part], most_bytes: int = BATCH_BYTES) -> Iterator[Part]:
+def runs_within(most: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Neighbours joined as far as their sizes allow. There is always one run."""
+    starts, total = [0], 0
+    for index, size in enumerate(sizes):
+        if total and total + size > most:
+            starts.append(index)
+            total = 0
+        total += size
+    return pairwise([*starts, len(sizes)])
+
+
+def _joined(parts: Iterable[Part], enough: int) -> Iterator[Part]:
     """Small batches put together, since every batch has an overhead."""
-    held: list[Part] = []
-    size, enough = 0, min(most_bytes, BATCH_BYTES // 2)
-    for part in parts:
-        if not part.rows:
-            continue
-        is_alone = part.size >= enough or isinstance(part.batch, Rows)
-        if held and (is_alone or part.batch.schema != held[0].batch.schema):
-            yield _as_one(held)
-            held, size = [], 0
-        held.append(part)
-        if (size := size + part.size) >= enough or is_alone:
-            yield _as_one(held)
-            held, size = [], 0
-    if held:
-        yield _as_one(held)
+
+    def size_of(part: Part) -> int:
+        return enough if isinstance(part.batch, Rows) else part.size
+
+    filled = (part for part in parts if part.rows)
+    for _, alike in groupby(filled, lambda part: part.batch.schema if size_of(part) < enough else None):
+        for load in in_loads_of(enough, alike, size_of):
+            batches, rows, sizes, ends, bad = zip(*load, strict=True)
+            batch = in_one_table(batches) if len(load) > 1 else batches[0]
+            yield Part(batch, sum(rows), sum(sizes), ends[-1], any(bad))
 
 
-def flat_types(schema: pa.Schema) -> dict[str, pa.DataType]:
+def _flat_types(schema: pa.Schema) -> dict[str, pa.DataType]:
     """Of the columns that `flatten_batch` makes. One of an unknown type is given no type."""
     arrays = [pa.nulls(0, pa.null() if unknown_type(field) else field.type) for field in schema]
     columns = flatten_batch(without_views(pa.RecordBatch.from_arrays(arrays, schema.names)))
@@ -139,19 +120,11 @@ def flat_types(schema: pa.Schema) -> dict[str, pa.DataType]:
     return {name: column.type for name, column in columns.items()}
 
 
-def _as_one(parts: list[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    batches, rows, sizes, ends, bad = zip(*parts, strict=True)
-    return Part(in_one_table(batches), sum(rows), sum(sizes), ends[-1], any(bad))
-
-
 def _placed(rows: Rows, file: InputFile, first_row: int) -> Rows:
     rejected = [
-        dataclasses.replace(bad, file=file.url, row=bad.row + first_row, file_index=file.index)
-        for bad in rows.rejected
+        replace(bad, file=file.url, row=bad.row + first_row, file_index=file.index) for bad in rows.rejected
     ]
-    return dataclasses.replace(rows, numbers=rows.numbers + first_row, file=file, rejected=rejected)
+    return replace(rows, numbers=rows.numbers + first_row, file=file, rejected=rejected)
 
 
 class FileOutline(NamedTuple):
@@ -163,6 +136,9 @@ class FileOutline(NamedTuple):
     rows: int | None = None
     is_divisible: bool = True  # Whether reading can start at any position, not only where a part ended.
     known: Mapping[str, Contents] = {}  # Of the columns that need no survey.
+
+    def pandas_index(self, rows: int) -> PandasIndex:
+        return PandasIndex.of(self.schema.metadata, self.schema.names, rows)
 
 
 class Annotations(NamedTuple):
@@ -177,20 +153,14 @@ class Annotations(NamedTuple):
         columns = with_class_names(columns, self.labels, reading.declared, notices)
         if self.pandas_index.name and len(rows):
             columns = columns | self.pandas_index.columns(int(rows.numbers[0]), len(rows))
-        return dataclasses.replace(rows, columns=columns)
-
-
-class _BatchLayout(NamedTuple):
-    names: list[str]  # Of the top-level columns.
-    nesting: Nesting  # Of the user's schema. An inferred one may only seem to have maps.
-    annotations: Annotations
+        return replace(rows, columns=columns)
 
 
 @dataclass
 class _BatchSurvey:
     cuts: list[tuple[int, int]]  # Positions, each with the count of rows before it.
+    profile: Profile
     rows: int = 0
-    profile: Profile = field(default_factory=Profile)
     is_whole: bool = True
 
 
@@ -212,7 +182,7 @@ class BatchSource(Source):
         outline = FileOutline(pa.schema([]), 0, 0) if is_blank else self.outline(file)
         unknown = reading.refuse_unknown(file, unknown_types(outline.schema))
         with naming(file.url):
-            flat_types(outline.schema)  # Refuses repeated names and too many columns.
+            _flat_types(outline.schema)  # Refuses repeated names and too many columns.
         start, length = outline.start, outline.end - outline.start
         # Under --limit, one survey can stop at the very row. `combine` cuts what it saw into chunks.
         is_divisible = outline.is_divisible and not reading.options.limit
@@ -221,21 +191,19 @@ class BatchSource(Source):
         return [Chunk(file, self.format, *ends, outline, unknown=unknown) for ends in pairwise(cuts)]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _BatchSurvey:
-        outline: FileOutline = chunk.layout
-        survey, size = _BatchSurvey([(chunk.start, 0)], profile=Profile(dict(outline.known))), 0
-        names = outline.schema.names
+        file, outline = chunk.file, chunk.layout
+        survey, size = _BatchSurvey([(chunk.start, 0)], Profile(dict(outline.known))), 0
+        names, most = outline.schema.names, reading.most_rows or 2**63
         decided = {*reading.unwanted(names), *outline.known, *chunk.unknown} if reading.infers else set(names)
-        most = reading.most_rows or 2**63
-        must_count = outline.rows is None and _index_of(outline.schema, 0).name is not None
+        must_count = outline.rows is None and outline.pandas_index(0).name is not None
         nesting = nesting_of(reading.declared, reading.also)
-        parts = self.parts(chunk, decided, nesting) if chunk.file.size else iter(())
-        for part in parts if self.has_even_parts else joined_parts(parts, reading.chunk_bytes):
+        for part in self._evened(chunk, decided, nesting, reading.chunk_bytes) if file.size else ():
             if survey.rows < most:
-                with naming(chunk.file.url):
-                    seen = part.profile(chunk.file, survey.rows, most - survey.rows, decided)
+                with naming(file.url):
+                    seen = _profile(part, most - survey.rows, file, survey.rows, decided)
                 survey.profile = survey.profile.merge(seen).as_one_file()
                 if len(survey.profile.contents) > MAX_COLUMNS:
-                    raise DataError(f"{chunk.file.url}: {too_many_keys()}")
+                    raise DataError(f"{file.url}: {too_many_keys()}")
             survey.rows, size = survey.rows + part.rows, size + part.size
             if size >= reading.chunk_bytes and part.end is not None and part.end < chunk.end:
                 survey.cuts.append((part.end, survey.rows))
@@ -254,51 +222,68 @@ class BatchSource(Source):
                 f"{file.url} is damaged: it holds {total:,} rows, but says that it has {outline.rows:,}. "
                 "Copy or export it again."
             )
-        index = _index_of(outline.schema, total if outline.rows is None else outline.rows)
+        index = outline.pandas_index(total if outline.rows is None else outline.rows)
         index.refuse_loss(file.url, reading.unwanted)
-        types = flat_types(outline.schema)
+        types = _flat_types(outline.schema)
         features = described_columns(outline.schema, types, notices)
         labels = tuple(feature for feature in features if feature.names)
         annotations = Annotations(index, labels, calendar_keys(outline.schema.metadata))
-        layout = _BatchLayout(outline.schema.names, nesting_of(reading.declared, reading.also), annotations)
+        # The maps are those of the user's schema, since an inferred one may only seem to have some.
+        layout = outline.schema.names, nesting_of(reading.declared).as_maps, annotations
         chunks, row, seen = [], 0, Profile()
         for _, survey in surveys:
             bad = survey.profile.first_bad
-            bad = bad and dataclasses.replace(bad, row=bad.row + row)
-            seen = seen.merge(Profile(survey.profile.contents, first_bad=bad))
+            seen = seen.merge(Profile(survey.profile.contents, {}, bad and replace(bad, row=bad.row + row)))
             for (start, before), (end, after) in pairwise(survey.cuts):
-                if after > before:
-                    chunk = Chunk(file, self.format, start, end, layout, row + before, after - before, total)
-                    chunks.append(chunk)
+                chunks.append(
+                    Chunk(file, self.format, start, end, layout, row + before, after - before, total)
+                )
             row += survey.rows
         names = list(dict.fromkeys([*types, *(n for _, survey in surveys for n in survey.profile.names())]))
         names = by_object(names) if len(names) > len(types) else names
         columns = {name: _contents(types.get(name), seen.contents.get(name), total) for name in names}
-        profile = dataclasses.replace(Profile.of_columns(file, columns), first_bad=seen.first_bad)
-        return SurveyedFile(chunks, profile.with_index(file, index), notices, features=features)
+        profile = replace(Profile.of_columns(file, columns), first_bad=seen.first_bad).with_index(file, index)
+        return SurveyedFile([chunk for chunk in chunks if chunk.rows], profile, notices, features=features)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        layout: _BatchLayout = chunk.layout
-        nesting = nesting_of(reading.declared, reading.also)
-        nesting = dataclasses.replace(nesting, as_maps=layout.nesting.as_maps)
-        row, unwanted = chunk.first_row, reading.unwanted(layout.names)
-        parts, budget = self.parts(chunk, unwanted, nesting), None if self.has_even_parts else BATCH_BYTES
-        for part in parts if self.has_even_parts else joined_parts(parts):
+        names, maps, annotations = chunk.layout
+        nesting = replace(nesting_of(reading.declared, reading.also), as_maps=maps)
+        row, unwanted = chunk.first_row, reading.unwanted(names)
+        for part in self._evened(chunk, unwanted, nesting, BATCH_BYTES):
             with naming(chunk.file.url):
-                for rows in part.as_rows(chunk.file, row, unwanted, nesting, budget):
-                    yield layout.annotations.applied(rows, reading, notices)
+                for rows in self._rows(part, chunk.file, row, unwanted, nesting):
+                    yield annotations.applied(rows, reading, notices)
             row += part.rows
 
+    def _evened(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting, most: int) -> Iterator[Part]:
+        parts = self.parts(chunk, unwanted, nesting)
+        return parts if self.has_even_parts else _joined(parts, min(most, BATCH_BYTES // 2))
 
-def _index_of(schema: pa.Schema, rows: int) -> PandasIndex:
-    return PandasIndex.of(schema.metadata, schema.names, rows)
+    def _rows(
+        self, part: Part, file: InputFile, first_row: int, unwanted: Collection[str], nesting: Nesting
+    ) -> Iterable[Rows]:
+        if isinstance(part.batch, Rows):
+            return [_placed(part.batch, file, first_row)]
+        batch = without_views(part.batch.select(wanted_of(part.batch.schema, unwanted)))
+        columns = flatten_batch(batch)
+        if part.has_bad_text:
+            columns = {name: text_as_bytes(column) for name, column in columns.items()}
+        rows = Rows(columns, np.arange(first_row, first_row + part.rows), file)
+        return in_slices(rows, batch, nesting, None if self.has_even_parts else BATCH_BYTES)
 
 
-def _contents(type: pa.DataType | None, seen: Contents | None, rows: int) -> Contents | None:
+def _profile(part: Part, most_rows: int, file: InputFile, first_row: int, decided: set[str]) -> Profile:
+    if isinstance(part.batch, Rows):
+        rows = part.batch.take(slice(0, int(np.searchsorted(part.batch.numbers, most_rows))))
+        return profile_rows(_placed(rows, file, first_row), weigh_numbers=True)
+    return profile_of(part.batch.slice(0, min(most_rows, part.rows)), decided)
+
+
+def _contents(type: pa.DataType | None, seen: Contents | None, rows: int) -> Found:
     if type is None:
         return seen
     if seen is None:
-        return contents_of_type(type) if rows else without_values(type)
+        return type if rows else without_values(type)
     return seen.merge(without_values(type))
 
 

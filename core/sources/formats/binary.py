@@ -1,41 +1,43 @@
 """One version of a binary file on any storage, with its reader's failures turned into clear errors."""
 
 import io
+import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from typing import Any
 
 import pyarrow as pa
 
 from shardwright.errors import DataError, ShardwrightError
 from shardwright.sources.formats.compression import detect_compression, open_as_listed
 from shardwright.storage import is_local
-from shardwright.storage.base import RangeReader
 from shardwright.table.files import InputFile
 
+NO_FOOTER = "it has no footer, so it was cut short or is still being written"
+
 _MOST_AHEAD = 4 << 20
-
-
-@contextmanager
-def open_binary(file: InputFile, what: str, pooled: bool = False) -> Iterator["BinaryFile"]:
-    with closing(open_as_listed(file)) as ranges:
-        opened = (_PooledFile if pooled else BinaryFile)(ranges, what)
-        try:
-            yield opened
-        except MemoryError:
-            raise opened.damaged("it asks for more memory than there is") from None
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise opened.failure or opened.damaged(str(error)) from error
+_SEARCH_BYTES, _LONGEST_MATCH = 1 << 16, 16
 
 
 class BinaryFile(io.RawIOBase):
-    def __init__(self, ranges: RangeReader, what: str) -> None:
-        super().__init__()
-        self.url, self.size = ranges.stat.url, ranges.stat.size
+    """Within `with`, the errors of its `damage` are reported as damage to the file."""
+
+    damage: tuple[Any, ...] = (pa.ArrowException, OSError, UnicodeDecodeError)
+
+    def __init__(self, file: InputFile, what: str) -> None:
+        self.url, self.size, self._what = file.url, file.size, what
         self.place = ""  # Where its reader is, for errors.
-        self.failure: ShardwrightError | None = None  # Of the storage, which a library may report as damage.
-        self._ranges, self._what = ranges, what
-        self._position = self._held_from = 0
-        self._held = b""
+        self._failure: ShardwrightError | None = None  # Of the storage, which a library may report as damage.
+        self._ranges = open_as_listed(file)
+        self._position, self._held_from, self._held = 0, 0, b""
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._ranges.close()
+        if error and self._failure:
+            raise self._failure
+        if isinstance(error, MemoryError):
+            raise self.damaged("it asks for more memory than there is") from None
+        if isinstance(error, self.damage) and not isinstance(error, ShardwrightError):
+            raise self.damaged(str(error) or "it was cut short") from error
 
     def damaged(self, problem: str) -> DataError:
         problem = problem.strip().partition("\n")[0].rstrip(". ")[:300]
@@ -45,21 +47,38 @@ class BinaryFile(io.RawIOBase):
         )
 
     def of_another_format(self) -> DataError:
-        if not self.size:
+        if not (head := self.read_at(0, 40)):
             return self.damaged("it is empty")
-        if compression := detect_compression(self.read_at(0, 10)):
+        if compression := detect_compression(head):
             return DataError(f"{self.url} is compressed as a whole with {compression}. Decompress it first.")
         article = "an" if self._what[0] in "AEIOU" else "a"
         return DataError(
-            f"{self.url} is not {article} {self._what} file. "
+            f"{self.url} is not {article} {self._what} file, but starts with {head!r}. "
             "If it has another format, name that with --format."
         )
+
+    def refuse_joined(self, seam: bytes, data_end: int, footer_start: int) -> None:
+        """Where files of one layout were joined, the last footer would be read with the first file's rows.
+
+        Then the data that the footer describes fills less than half of the bytes before it.
+        """
+        if footer_start > 2 * data_end and any(self.find(seam, data_end, footer_start)):
+            raise DataError(
+                f"{self.url} is several {self._what} files joined end to end, as by cat or getmerge. "
+                "Give the separate files, or their folder."
+            )
+
+    def find(self, pattern: bytes, start: int, end: int) -> Iterator[int]:
+        """The places in a range at which a short regular expression matches."""
+        for at in range(start, end, _SEARCH_BYTES):
+            for found in re.finditer(pattern, self.read_at(at, _SEARCH_BYTES + _LONGEST_MATCH), re.DOTALL):
+                if found.start() < min(_SEARCH_BYTES, end - at):
+                    yield at + found.start()
 
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self.size)[whence]
@@ -79,10 +98,9 @@ class BinaryFile(io.RawIOBase):
         size = min(size, self.size - start)
         if size <= 0:
             return b""
-        within = start - self._held_from
         if not self._holds(start, size):
             # Each remote read is a request, so a reader that goes on where it stopped gets ever more.
-            goes_on = 0 <= within <= len(self._held) and not is_local(self.url)
+            goes_on = self._holds(start, 0) and not is_local(self.url)
             ahead = min(4 * len(self._held), _MOST_AHEAD) if goes_on else 0
             self.hold(start, min(start + max(size, ahead, 4096), self.size))
         return self._held[start - self._held_from : start - self._held_from + size]
@@ -92,22 +110,8 @@ class BinaryFile(io.RawIOBase):
         try:
             self._held_from, self._held = start, self._ranges.read(start, end)
         except ShardwrightError as error:
-            self.failure = error
+            self._failure = error
             raise
 
     def _holds(self, start: int, size: int) -> bool:
         return 0 <= start - self._held_from <= len(self._held) - size
-
-
-class _PooledFile(BinaryFile):
-    """Arrow calls `read_buffer` where a file has it. Its pool reuses memory that the system would clear."""
-
-    def read_buffer(self, size: int) -> pa.Buffer:
-        start, size = self._position, max(0, min(size, self.size - self._position))
-        if self._holds(start, size):
-            data = pa.py_buffer(self._held).slice(start - self._held_from, size)
-        else:
-            data = pa.allocate_buffer(size)
-            data = data.slice(0, self._ranges.read_into(start, data) if size else 0)
-        self._position += len(data)
-        return data

@@ -9,13 +9,18 @@ from pyarrow import orc
 
 from shardwright.errors import DataError
 from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
-from shardwright.sources.formats.binary import BinaryFile, open_binary
+from shardwright.sources.formats.binary import NO_FOOTER, BinaryFile
 from shardwright.sources.formats.calendars import JAVA_ORC
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting
 
 _MAGIC = b"ORC"
+_SEAM = rb"\x03ORC.ORC"  # The end of one file and the start of the next.
+_TOO_FAR = (
+    "a timestamp lies outside the years 1677 to 2262, which Arrow's reader of ORC cannot hold. "
+    "Leave the column out with a schema, or export the table as Parquet."
+)
 
 
 class OrcSource(BatchSource):
@@ -24,8 +29,9 @@ class OrcSource(BatchSource):
     format = "orc"
 
     def outline(self, file: InputFile) -> FileOutline:
-        with open_binary(file, "ORC") as opened:
+        with BinaryFile(file, "ORC") as opened:
             reader = _open(opened)
+            opened.refuse_joined(_SEAM, reader.content_length, file.size - reader.file_footer_length)
             schema = reader.schema
             if reader.writer == "ORC_JAVA":
                 schema = schema.with_metadata({**(schema.metadata or {}), JAVA_ORC: b""})
@@ -41,7 +47,7 @@ class OrcSource(BatchSource):
         return surveyed
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
-        with open_binary(chunk.file, "ORC") as opened:
+        with BinaryFile(chunk.file, "ORC") as opened:
             reader = _open(opened)
             names = reader.schema.names
             # Arrow takes a dot for a step into a struct, and no columns for all.
@@ -49,19 +55,13 @@ class OrcSource(BatchSource):
             for index in range(chunk.start, chunk.end):
                 opened.place = f"stripe {index + 1:,}"
                 wanted = [name for name in names if name not in unwanted] or names[:1]
-                yield Part.checked(_stripe(opened, reader, index, wanted if can_choose else None), index + 1)
-
-
-def _stripe(file: BinaryFile, reader: orc.ORCFile, index: int, names: list[str] | None) -> pa.RecordBatch:
-    try:
-        return reader.read_stripe(index, names)
-    except pa.ArrowInvalid as error:
-        if "out of range for nanosecond" not in str(error):
-            raise
-        raise DataError(
-            f"{file.url}, {file.place}: a timestamp lies outside the years 1677 to 2262, which Arrow's "
-            "reader of ORC cannot hold. Leave the column out with a schema, or export the table as Parquet."
-        ) from error
+                try:
+                    batch = reader.read_stripe(index, wanted if can_choose else None)
+                except pa.ArrowInvalid as error:
+                    if "out of range for nanosecond" in str(error):
+                        raise DataError(f"{opened.url}, {opened.place}: {_TOO_FAR}") from error
+                    raise
+                yield Part.checked(batch, index + 1)
 
 
 def _open(file: BinaryFile) -> orc.ORCFile:
@@ -70,9 +70,9 @@ def _open(file: BinaryFile) -> orc.ORCFile:
     try:
         return orc.ORCFile(file)
     except (pa.ArrowException, OSError):
-        if file.failure or file.read_at(file.size - 4, 3) == _MAGIC:  # Early files do not end with it.
+        if file.read_at(file.size - 4, 3) == _MAGIC:  # Early files do not end with it.
             raise
-        raise file.damaged("it has no footer, so it was cut short or is still being written") from None
+        raise file.damaged(NO_FOOTER) from None
 
 
 @functools.cache

@@ -3,8 +3,7 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from shardwright.records.payloads import Payloads, Stretch, in_bounded_batches
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import AUTO, Schema
+from shardwright.sources.formats.binary import BinaryFile
 from shardwright.sources.formats.compression import FileRange, detect_compression, open_decompressed
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
@@ -38,10 +38,11 @@ from shardwright.table.rows import Rows
 BATCH_RECORDS = 16_384
 BATCH_BYTES = 4 << 20  # With more, the records leave the cache before they are decoded.
 
+_NO_END = 2**63 - 1
 _TEXT = ("string", "bytes", "label", "file")
 
 # The upper half of a length, and a CRC that is not zero, which keeps runs of zeros from matching.
-_LIKE_A_HEADER = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")
+_LIKE_A_HEADER = rb"\0(?=\0\0\0(?!\0\0\0\0))"
 _OTHER_PAYLOAD = "Leave the file out, or write its records as tf.train.Example."
 _ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
 
@@ -51,43 +52,43 @@ class _TfRecordLayout(NamedTuple):
     keys: Mapping[str, Holdings] = {}  # Of the whole file, once it is surveyed.
 
 
-@dataclass
-class _TfRecordSurvey:
-    """Of the records that start in a chunk's range."""
+class _TfRecordSurvey(NamedTuple):
+    """Of the records that start in a chunk's range, from a guess at the first. `combine` checks the guess."""
 
-    begin: int | None
+    start: int | None = None
     end: int = 0
     rows: int = 0
-    keys: dict[str, Holdings] = field(default_factory=dict)
-    problem: Exception | None = None  # With the record that starts at `end`.
+    keys: Mapping[str, Holdings] = {}
+    problem: bool = False
 
 
 class TfRecordSource(Source):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        if compression_of(file):
-            return [Chunk(file, "tfrecord", 0, 2**63 - 1, _TfRecordLayout(True))]
-        ranges = reading.byte_ranges(0, file.size)
-        return [Chunk(file, "tfrecord", start, end, _TfRecordLayout(False)) for start, end in ranges]
+        layout = _TfRecordLayout(compression_of(file) is not None)
+        ranges = [(0, _NO_END)] if layout.is_compressed else reading.byte_ranges(0, file.size)
+        return [Chunk(file, "tfrecord", start, end, layout) for start, end in ranges]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _TfRecordSurvey:
-        begin = chunk.start and likely_start(chunk.file, chunk.start, chunk.end)
-        return _TfRecordSurvey(None) if begin is None else _survey_from(begin, chunk, reading)
+        if (start := chunk.start and _likely_start(chunk)) is None:
+            return _TfRecordSurvey()
+        try:
+            return _surveyed(replace(chunk, start=start), reading.most_rows)
+        except DataError:  # The guess may be wrong, or the damage beyond the limit.
+            return _TfRecordSurvey(problem=True)
 
     def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         file, keys = surveys[0][0].file, dict[str, Holdings]()
-        chunks, at, rows = [], 0, 0
-        for chunk, found in surveys:
-            if at >= chunk.end or (reading.most_rows and rows >= reading.most_rows):
+        chunks, at, rows, most = [], 0, 0, reading.most_rows
+        for planned, found in surveys:
+            if at >= planned.end or rows == most:
                 continue
-            if found.begin != at or reading.most_rows:
-                left = reading.most_rows and reading.most_rows - rows
-                found = _survey_from(at, chunk, replace(reading, most_rows=left))
-            if found.problem:
-                raise unreadable(file, rows + found.rows, found.end, found.problem)
+            chunk = replace(planned, start=at, first_row=rows)
+            if found.start != at or most:
+                found = _surveyed(chunk, most and most - rows)
             add_keys(keys, found.keys)
-            chunks.append(replace(chunk, start=at, end=found.end, first_row=rows, rows=found.rows))
+            chunks.append(replace(chunk, end=found.end, rows=found.rows))
             at, rows = found.end, rows + found.rows
-        layout = _TfRecordLayout(surveys[0][0].layout.is_compressed, dict(sorted(keys.items())))
+        layout = surveys[0][0].layout._replace(keys=dict(sorted(keys.items())))
         profile = Profile.of_columns(file, {key: _contents(held) for key, held in layout.keys.items()})
         return SurveyedFile([replace(chunk, layout=layout, file_rows=rows) for chunk in chunks], profile)
 
@@ -95,52 +96,46 @@ class TfRecordSource(Source):
         keys = _as_wanted(chunk.layout.keys, reading.declared)
         decoder = Decoder([held.field(key) for key, held in keys.items() if len(held.dtypes) < 2])
         mixed = {key: held for key, held in keys.items() if len(held.dtypes) > 1}
-        row = chunk.first_row
-        for records in in_bounded_batches(_runs(chunk), BATCH_RECORDS, BATCH_BYTES):
+        row, runs = chunk.first_row, map(Payloads.of, _stretches(chunk, chunk.rows))
+        for records in in_bounded_batches(runs, BATCH_RECORDS, BATCH_BYTES):
             decoded = zip(decoder.fields, decoder.columns_of(records), strict=True)
             columns = {each.key: arrow_array(each, column) for each, column in decoded}
             columns |= {key: _of_mixed_kinds(records, key, held) for key, held in mixed.items()}
             yield Rows(columns, np.arange(row, row := row + len(records)), chunk.file)
 
 
-def _frames(chunk: Chunk, at: int, most: int | None) -> Iterator[Frames]:
-    """The records from byte `at` on that start in the chunk. What follows them is not checked."""
-    left = 2**63 if most is None else most
-    if at >= chunk.end or not left:
-        return
-    for frames in sound_frames(pieces_of(chunk.file, at, chunk.layout.is_compressed)):
-        count = min(left, int(frames.offsets[:-1].searchsorted(chunk.end - at)))
-        yield first_frames(frames, count)
-        at, left = at + int(frames.offsets[count]), left - count
-        if at >= chunk.end or not left:
-            return
-
-
-def _survey_from(begin: int, chunk: Chunk, reading: Reading) -> _TfRecordSurvey:
-    found = _TfRecordSurvey(begin, begin)
+def _stretches(chunk: Chunk, most: int | None) -> Iterator[Stretch]:
+    """The records that start in the chunk, or the first of them. What follows them is not checked."""
+    row, at, left = chunk.first_row, chunk.start, _NO_END if most is None else most
+    runs = sound_frames(pieces_of(chunk.file, at, chunk.layout.is_compressed))
     try:
-        for frames in _frames(chunk, begin, reading.most_rows):
-            count = frames.records
-            try:
-                survey_keys(found.keys, Payloads.of(Stretch(chunk.file.url, 0, frames)))
-            except BadExampleError as error:
-                count = error.row
-                raise
-            finally:
-                found.rows, found.end = found.rows + count, found.end + int(frames.offsets[count])
-    except (BrokenStreamError, BadExampleError) as error:
-        found.problem = error
-    return found
-
-
-def _runs(chunk: Chunk) -> Iterator[Payloads]:
-    row, at = chunk.first_row, chunk.start
-    try:
-        for frames in _frames(chunk, at, chunk.rows):
-            yield Payloads.of(Stretch(chunk.file.url, row, frames))
-            row, at = row + frames.records, at + int(frames.offsets[-1])
+        while left and at < chunk.end and (frames := next(runs, None)):
+            count = min(left, int(frames.offsets[:-1].searchsorted(chunk.end - at)))
+            yield Stretch(chunk.file.url, row, _first(frames, count))
+            row, at, left = row + count, at + int(frames.offsets[count]), left - count
     except BrokenStreamError as error:
         raise unreadable(chunk.file, row, at, error) from None
+
+
+def _surveyed(chunk: Chunk, most: int | None) -> _TfRecordSurvey:
+    end, rows, keys = chunk.start, 0, dict[str, Holdings]()
+    for stretch in _stretches(chunk, most):
+        offsets = end + stretch.frames.offsets
+        try:
+            survey_keys(keys, Payloads.of(stretch))
+        except BadExampleError as error:
+            raise unreadable(chunk.file, stretch.first + error.row, offsets[error.row], error) from None
+        end, rows = int(offsets[-1]), rows + stretch.frames.records
+    return _TfRecordSurvey(chunk.start, end, rows, keys)
+
+
+def _likely_start(chunk: Chunk) -> int | None:
+    """The first place in its range that has a sound header. It may yet lie inside another record."""
+    with BinaryFile(chunk.file, "TFRecord") as file:
+        for found in file.find(_LIKE_A_HEADER, chunk.start + 4, min(chunk.end + 4, file.size - 7)):
+            if checked_length(file.read_at(found - 4, HEADER_BYTES)) is not None:
+                return found - 4
+    return None
 
 
 def _contents(held: Holdings) -> Contents:
@@ -175,8 +170,8 @@ def _of_mixed_kinds(records: Payloads, key: str, held: Holdings) -> pa.Array:
 
 def compression_of(file: InputFile) -> str | None:
     """A valid header is looked for first, since a record's length may look like the start of a gzip file."""
-    with closing(FileRange(file)) as stream:
-        head = stream.read(HEADER_BYTES) or b""
+    with BinaryFile(file, "TFRecord") as opened:
+        head = opened.read(HEADER_BYTES)
     if not head or (len(head) == HEADER_BYTES and checked_length(head) is not None):
         return None
     if _ZLIB.match(head):
@@ -193,32 +188,16 @@ def pieces_of(file: InputFile, start: int = 0, decompress: bool = False) -> Iter
             yield piece
 
 
-def likely_start(file: InputFile, start: int, end: int) -> int | None:
-    """The first place in a range that has a sound header. It may yet lie inside another record."""
-    data = b""
-    for piece in pieces_of(file, start):
-        data, at = data + piece, 4
-        while (found := _LIKE_A_HEADER.search(data, at)) and found.end() + 4 <= len(data):
-            begin, at = found.start() - 4, found.start() + 1
-            if checked_length(data[begin : begin + HEADER_BYTES]) is not None:
-                return start + begin if start + begin < end else None
-        kept = data[1 - HEADER_BYTES :]
-        start, data = start + len(data) - len(kept), kept
-        if start >= end:
-            break
-    return None
-
-
 def sound_frames(pieces: Iterable[bytes]) -> Iterator[Frames]:
     """The records before the first damaged one, at which `BrokenStreamError` is raised."""
     for frames in scan_frames(pieces, check_payloads=True):
         if frames.damaged:
-            yield first_frames(frames, frames.damaged[0])
+            yield _first(frames, frames.damaged[0])
             raise BrokenStreamError(BAD_PAYLOAD)
         yield frames
 
 
-def first_frames(frames: Frames, count: int) -> Frames:
+def _first(frames: Frames, count: int) -> Frames:
     return Frames(frames.data, frames.offsets[: count + 1], [])
 
 

@@ -38,7 +38,8 @@ _NOT_A_TABLE = re.compile(
 )
 # What exports put beside their data. A manifest may be a table itself, so these count only beside others.
 _SIDE_FILE = re.compile(
-    r".*\.(metadata|avsc|crc|md5|sha\d+|lock|xsd|sql|ddl|proto)|[^.]*manifest|cache-[0-9a-f]{16}\w*\.arrow"
+    r".*\.(metadata|avsc|crc|md5|sha\d+|lock|xsd|sql|ddl|proto|dvc)|.*:Zone\.Identifier"
+    r"|[^.]*manifest|cache-[0-9a-f]{16}\w*\.arrow"
     r"|(.*[._-])?schema(\.json|\.txt)?|.*-manifest\.(json|csv)|.*\.\w+[.-]metadata\.json|thumbs\.db|desktop\.ini"
     r"|(manifest(-\w+)?|(dataset-)?metadata|datapackage|dataset_infos?|croissant)\.json",
     re.IGNORECASE,
@@ -77,8 +78,7 @@ class InputExpander:
         self._scope, self._notices, self._output = scope, notices, scope.output
         self._shards_in = functools.cache(self._stored_shards)
         self._finder = TableFinder()
-        self._last_table: dict[str, FoundTable] = {}  # By input.
-        self._left_out: dict[str, str] = {}  # Likewise, a dataset.
+        self._why_nothing: dict[str, str] = {}  # By input, in case it gives no file.
 
     def files(self, location: str) -> list[InputFile]:
         if location.startswith(IN_MEMORY):
@@ -101,12 +101,10 @@ class InputExpander:
         return self._as_named(location, root, self._of_matches(location, root, matches))
 
     def why_nothing(self, location: str) -> str:
-        if table := self._last_table.get(location):
-            return f"{location} holds no live file of {table.what}, so it has no rows in this snapshot."
         if location == self._output:
             return f"{location} is both the input and the output. Write to another folder."
-        if dataset := self._left_out.get(location):
-            return f"{location} holds no data files but those of the dataset {dataset}. Name that to read it."
+        if why := self._why_nothing.get(location):
+            return f"{location} {why}."
         if storage.store_for(location).is_folder(location):
             return f"The folder {location} holds no data files. Hidden files and markers do not count."
         return f"No file matches {location}." if glob.has_magic(location) else f"{location} does not exist."
@@ -142,7 +140,7 @@ class InputExpander:
     def _of_dataset(self, folder: str) -> list[InputFile]:
         if not self._scope.reads_logs:
             return []
-        self._last_table[folder] = FoundTable(folder, "a dataset", "dataset")
+        self._why_nothing[folder] = "is a dataset with no records"
         return list(source_named("dataset").list(folder, self._scope.snapshot, self._notices))
 
     def _of_matches(self, location: str, root: str, matches: Matches) -> list[InputFile]:
@@ -209,7 +207,7 @@ class InputExpander:
     ) -> list[InputFile]:
         if not self._scope.reads_logs:
             return []
-        self._last_table[location] = table
+        self._why_nothing[location] = f"holds no live file of {table.what}, so this snapshot has no rows"
         files = table.live_files(folder, listed, self._scope.snapshot, self._notices)
         return [dataclasses.replace(file, partitions=partitions) for file in files]
 
@@ -240,7 +238,8 @@ class InputExpander:
                     continue
                 why = "left out, since its name starts with _. Name it outright to read it."
             elif url not in matched and datasets and (holders := datasets.intersection(folders_above(url))):
-                self._left_out[location] = min(holders)
+                only = f"holds no data files but those of the dataset {min(holders)}. Name that to read it"
+                self._why_nothing[location] = only
                 kind = "Shardwright" if storage.join(min(holders), MANIFEST) in within else "TFDS"
                 why = f"part of a {kind} dataset, so it is left out. Name its folder to read it."
             elif name.endswith(_METADATA) and not globbed_datasets.isdisjoint(folders_above(url)):

@@ -195,7 +195,7 @@ def check_unchanged(file: InputFile) -> None:
 
 def refuse_empty_day(files: Sequence[InputFile]) -> None:
     """A day of which a database has no rows is like one whose files are not there."""
-    if all(file.database and not file.database.outline().end for file in files):
+    if all(file.database and not file.database.outline(file).end for file in files):
         raise InputNotReadyError(
             f"{files[0].url} has no rows for this day or span yet. To allow that, give --min-rows 0."
         )

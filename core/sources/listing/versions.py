@@ -1,6 +1,7 @@
 """The versions of a job's inputs and of the files that its code reads, by which a re-run sees changes."""
 
 import hashlib
+import importlib
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ import xxhash
 
 from shardwright import storage
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, UsageError, missing_extra
+from shardwright.runtime.spill import spill_beside
+from shardwright.sources.databases import sql
 from shardwright.sources.listing.expanding import Scope
 from shardwright.sources.listing.files import Input, list_inputs, list_plain_files
 from shardwright.sources.model import Reading
@@ -44,12 +47,28 @@ class Listing:
 
     def files(self, notices: Notices, reading: Reading | None = None) -> list[InputFile]:
         """This runs the query of each database."""
-        results, reading = {}, reading or Reading(self.options)
-        for location in self.databases:
-            from shardwright.sources.databases.source import read_database
-
-            results[location] = read_database(location, reading, notices, self.output, self.scratch)
+        reading = reading or Reading(self.options)
+        results = {location: self._query(location, reading, notices) for location in self.databases}
         return list_inputs(self.inputs, notices, self._scope, results)
+
+    def _query(self, location: str, reading: Reading, notices: Notices) -> list[InputFile]:
+        from shardwright.sources.held import HeldRows
+
+        options, engine = reading.options, str(reading.options.engine_of(location))
+        try:
+            module = importlib.import_module(f"shardwright.sources.databases.{engine}")
+        except ImportError as error:
+            raise missing_extra(location, engine, error) from error
+        query = options.query and sql.single_select(options.query, engine)
+        is_ordered = not options.is_unordered(location)
+        if options.limit and not is_ordered:
+            notices.add("With no ORDER BY, the database chooses which rows --limit reads.")
+        if engine == "bigquery":
+            return list(module.streams_of(location, query, reading))
+        table = options.table and sql.quoted_table(options.table, engine)
+        held = HeldRows(spill_beside(self.output, self.scratch), is_ordered, options.limit)
+        module.read(location, query or f"SELECT * FROM {table}", table, held)
+        return [InputFile(location, held.size, held.digest, database=held)]
 
     def check_still(self, files: Iterable[InputFile]) -> None:
         """A table or a database is not looked at again: the snapshot that was read stays what it was."""

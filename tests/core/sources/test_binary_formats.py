@@ -205,7 +205,7 @@ def test_damage_gives_a_clear_error_or_rows(tmp_path, name):
             read(path, 100, format=format)
         except DataError as error:
             errors.append(str(error))
-    assert all(str(path) in error for error in errors)
+    assert all(error.count(str(path)) == 1 for error in errors)
     place = {"orc": "in stripe ", "avro": "in the block at byte ", "stream": "in the batch at byte "}
     assert any(place.get(name, "in batch ") in error for error in errors)
 
@@ -245,3 +245,22 @@ def test_a_limit_types_only_its_own_rows_and_meets_no_later_damage(tmp_path):
     path = write_avro(tmp_path / "t", {"x": "double"}, table.to_pylist() * 1500)
     path.write_bytes(path.read_bytes()[:-1])
     assert read(path, 50, limit=10).column("x") == [[2**40 + 1]] * 10
+
+
+@pytest.mark.parametrize("name", ["parquet", "file", "orc"])
+@pytest.mark.parametrize("last", [NUMBERED, NUMBERED[:0]], ids=["alike", "empty"])
+def test_files_that_were_joined_end_to_end_are_refused(tmp_path, name, last):
+    write, parts = WRITERS.get(name, lambda path, table: pq.write_table(table, path)), []
+    for table in (NUMBERED, last):
+        write(tmp_path / "t", table)
+        parts.append((tmp_path / "t").read_bytes())
+    (tmp_path / "t").write_bytes(b"".join(parts))
+    with pytest.raises(DataError, match=r"is several \w+ files joined end to end"):
+        read(tmp_path / "t")
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "orc", "avro"])
+def test_what_stands_in_the_place_of_a_file_is_shown(tmp_path, suffix):
+    (tmp_path / f"t.{suffix}").write_text("version https://git-lfs.github.com/spec/v1\nsize 1234\n")
+    with pytest.raises(DataError, match=r"file, but starts with b'version https://git-lfs"):
+        read(tmp_path / f"t.{suffix}")

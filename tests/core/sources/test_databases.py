@@ -17,8 +17,9 @@ from shardwright.base.passwords import with_password, without_password
 from shardwright.errors import InputNotReadyError
 from shardwright.launch.cli import run
 from shardwright.launch.commands.jobs import schema
-from shardwright.sources.databases import held, snowflake, sql
-from shardwright.sources.databases.held import hash_rows
+from shardwright.sources import held
+from shardwright.sources.databases import snowflake, sql
+from shardwright.sources.held import hash_rows
 from shardwright.transforms import ReadTable, WriteDataset
 from tests.support.jobs import as_multiset, numbered, rows_in, shards_in
 from tests.support.pipelines import pipeline

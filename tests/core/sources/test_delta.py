@@ -244,3 +244,12 @@ def test_a_variant_column_is_refused_by_name(root):
     delta_commit(root, {"protocol": protocol}, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
     with pytest.raises(DataError, match="a column of the type variant"):
         read(root)
+
+
+def test_a_commit_that_was_copied_empty_is_refused(root):
+    for number in (1, 2):
+        write_deltalake(root, numbered(number), mode="append")
+    max(root.glob("_delta_log/*.json")).write_bytes(b"")
+    with pytest.raises(DataError, match=r"01\.json is empty, so its table is damaged"):
+        read(root)
+    assert ids(root, snapshot=0) == [1]

@@ -155,6 +155,7 @@ def test_numbers_in_names_are_in_order():
 def test_side_files_are_no_rows_unless_they_are_all_there_is(given):
     assert list(listed("manifest.json", given)) == ["manifest.json"]
     beside = "a.csv.metadata manifest a.avsc schema.json README.md a.csv-metadata.json"
+    beside += " a.csv.dvc a.csv:Zone.Identifier"
     assert list(listed(f"a.csv {beside}", given)) == ["a.csv"]
 
 

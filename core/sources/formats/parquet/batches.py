@@ -3,14 +3,14 @@
 A dictionary's long value may fill any number of rows, so the rows that were read say nothing of the next.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwright.sources.formats.parquet.file import Leaf, Leaves, ParquetFile
+from shardwright.runtime.spill import in_loads_of
+from shardwright.sources.formats.parquet.file import Leaf, ParquetFile
 from shardwright.table.arrays import LIST_TYPES
 from shardwright.table.nested.flatten import flatten_batch
 
@@ -23,24 +23,30 @@ _DICTIONARY_BYTES = 1 << 20
 _DICTIONARY_ROWS = 256  # With fewer, keeping one costs more than it saves.
 
 
-class _LeafSizes(NamedTuple):
+class _Column:
     """One leaf in some row groups."""
 
-    leaf: Leaf
-    pieces: list[pq.ColumnChunkMetaData]
-    values: int
-    size: int  # Decoded, if no value is stored once for many.
+    def __init__(self, leaf: Leaf, groups: Sequence[pq.RowGroupMetaData]) -> None:
+        self.leaf, self.pieces = leaf, [group.column(leaf.number) for group in groups]
+        self.values = sum(piece.num_values for piece in self.pieces)
+        self.stored = [piece.total_uncompressed_size for piece in self.pieces]
+        width = max(8, leaf.scalar.byte_width) if isinstance(leaf.scalar, pa.FixedSizeBinaryType) else 8
+        self.size = max(self.values * width, sum(self.stored))  # If no value is stored once for many.
+        self.is_variable = self.pieces[0].physical_type == "BYTE_ARRAY"
+        encodings = {name for piece in self.pieces for name in piece.encodings} if self.is_variable else set()
+        self.shares_prefixes = "DELTA_BYTE_ARRAY" in encodings
+        self.is_coded = not self.shares_prefixes and any(name.endswith("_DICTIONARY") for name in encodings)
 
     @property
-    def is_variable(self) -> bool:
-        return bool(self.pieces[0].physical_type == "BYTE_ARRAY")
-
-    def is_encoded(self, ending: str) -> bool:
-        return any(encoding.endswith(ending) for piece in self.pieces for encoding in piece.encodings)
+    def suits_dictionary(self) -> bool:
+        """Whether it is little more than a dictionary and its indices, which are then kept as such."""
+        is_one = self.is_coded and self.leaf.may_be_dictionary and len(self.pieces) == 1
+        is_small = self.stored[0] <= _DICTIONARY_BYTES + 2 * self.values
+        return bool(is_one and is_small and self.values >= _DICTIONARY_ROWS)
 
 
 def read_batches(
-    parquet: ParquetFile, groups: Sequence[int], leaves: Leaves, budget: int
+    parquet: ParquetFile, groups: Sequence[int], leaves: Sequence[Leaf], budget: int
 ) -> Iterator[pa.RecordBatch | pa.Table]:
     """Each batch takes at most a few times `budget` bytes, with its dictionaries not decoded."""
     described = [parquet.footer.row_group(index) for index in groups]
@@ -49,104 +55,59 @@ def read_batches(
         for start in range(0, rows, 1 << 16):
             yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
         return
-    columns = {index: _column(leaf, [g.column(index) for g in described]) for index, leaf in leaves.items()}
-    parquet.prefetch([piece for column in columns.values() for piece in column.pieces])
-    most = _AT_WORST * budget
-    is_uneven = sum(c.size for c in columns.values() if c.is_variable or c.leaf.is_repeated) > most
-    is_uneven = is_uneven and any(c.size > most // 2 for c in columns.values())
-    kept = [index for index, column in columns.items() if _suits_dictionary(column)]
-    decoded = {index: column for index, column in columns.items() if index not in kept}
-    longest = _longest_values(parquet, groups, decoded, rows, most)
+    columns, most = [_Column(leaf, described) for leaf in leaves], _AT_WORST * budget
+    parquet.prefetch([piece for column in columns for piece in column.pieces])
+    is_uneven = sum(c.size for c in columns if c.is_variable or c.leaf.is_repeated) > most
+    is_uneven = is_uneven and any(c.size > most // 2 for c in columns)
+    longest = _longest_values(parquet, groups, [c for c in columns if not c.suits_dictionary], rows, most)
     # A list may have any number of items, so only its dictionary can stand for long ones.
-    nested = [
-        index
-        for index, length in longest.items()
-        if leaves[index].is_repeated and length > _SHORT_BYTES and length * columns[index].values > most
-        if columns[index].is_encoded("_DICTIONARY") and not columns[index].is_encoded("DELTA_BYTE_ARRAY")
-    ]
+    swelling = [c for c, length in longest.items() if length > _SHORT_BYTES and length * c.values > most]
+    nested = [column for column in swelling if column.leaf.is_repeated and column.is_coded]
     if nested and len(groups) > 1:  # Arrow cannot join their dictionaries.
         for group in groups:
             yield from read_batches(parquet, [group], leaves, budget)
         return
-    kept += nested
-    size = max(1, sum(column.size for column in columns.values()))
+    kept = [column.leaf.number for column in columns if column.suits_dictionary or column in nested]
+    size = max(1, sum(column.size for column in columns))
     # Arrow builds a dictionary anew for each batch, so they are read in larger ones and sliced.
     usual = max(1, min(rows, rows * budget * (4 if kept else 1) // size))
-    swollen = sum(length * columns[index].values for index, length in longest.items() if index not in kept)
+    swollen = sum(length * column.values for column, length in longest.items() if column not in nested)
     step = max(1, min(usual // (_CAUTION if is_uneven else 1), rows * most // max(1, swollen)))
-    batches = parquet.batches(groups, list(leaves), step, kept)
-    has_dictionaries = kept or any(leaf.has_categories for leaf in leaves.values())
-    yield from batches if step == usual or has_dictionaries else _joined(batches, budget)
-
-
-def _column(leaf: Leaf, pieces: list[pq.ColumnChunkMetaData]) -> _LeafSizes:
-    width = max(8, leaf.scalar.byte_width) if isinstance(leaf.scalar, pa.FixedSizeBinaryType) else 8
-    values = sum(piece.num_values for piece in pieces)
-    stored = sum(piece.total_uncompressed_size for piece in pieces)
-    return _LeafSizes(leaf, pieces, values, max(values * width, stored))
-
-
-def _suits_dictionary(column: _LeafSizes) -> bool:
-    """Whether the column is little more than a dictionary and its indices, which are then kept as such."""
-    if not column.leaf.may_be_dictionary or len(column.pieces) > 1 or column.values < _DICTIONARY_ROWS:
-        return False
-    if not column.is_encoded("_DICTIONARY") or column.is_encoded("DELTA_BYTE_ARRAY"):
-        return False
-    return bool(column.pieces[0].total_uncompressed_size <= _DICTIONARY_BYTES + 2 * column.values)
+    batches = parquet.batches(groups, leaves, step, read_dictionary=kept)
+    if step < usual and not (kept or any(leaf.has_categories for leaf in leaves)):
+        # Small batches are put together, since every batch has an overhead.
+        loads = in_loads_of(budget // 2, batches, pa.RecordBatch.get_total_buffer_size)
+        batches = map(pa.Table.from_batches, loads)
+    yield from batches
 
 
 def _longest_values(
-    parquet: ParquetFile, groups: Sequence[int], columns: dict[int, _LeafSizes], rows: int, most: int
-) -> dict[int, int]:
+    parquet: ParquetFile, groups: Sequence[int], columns: list[_Column], rows: int, most: int
+) -> dict[_Column, int]:
     """For each column that may store a value once for many rows, a bound on such a value's bytes."""
-    bounds, coded = {}, []
-    for index, column in columns.items():
-        if column.is_variable and not column.leaf.has_categories:
-            stored = max(piece.total_uncompressed_size for piece in column.pieces)
-            if column.is_encoded("DELTA_BYTE_ARRAY"):
-                bounds[index] = min(stored, _SHARED_PREFIX_BYTES)
-            elif column.is_encoded("_DICTIONARY"):
-                bounds[index] = stored
-                coded.append(index)
-    worst = sum(bounds[index] * columns[index].values for index in coded)
-    in_lists = any(columns[index].leaf.is_repeated for index in coded)
+    plain = [column for column in columns if not column.leaf.has_categories]
+    prefixed = {c: min(max(c.stored), _SHARED_PREFIX_BYTES) for c in plain if c.shares_prefixes}
+    coded = {column: max(column.stored) for column in plain if column.is_coded}
+    worst = sum(length * column.values for column, length in coded.items())
+    in_lists = any(column.leaf.is_repeated for column in coded)
     if worst <= most or (not in_lists and rows * most // worst >= _DICTIONARY_ROWS):
-        return bounds
-    fields = {columns[index].leaf.field for index in coded}
-    needed = [index for index, column in columns.items() if column.leaf.field in fields]
-    found = dict.fromkeys(coded, 0)
-    for group in groups:
-        for index, length in _longest_words(parquet, group, needed, {i: columns[i] for i in coded}).items():
-            found[index] = max(found[index], length)
-    return bounds | found
+        return prefixed | coded
+    found = [_longest_words(parquet, group, [column.leaf for column in coded]) for group in groups]
+    return prefixed | {column: max(each.get(column.leaf.name, 0) for each in found) for column in coded}
 
 
-def _longest_words(
-    parquet: ParquetFile, group: int, needed: list[int], coded: dict[int, _LeafSizes]
-) -> dict[int, int]:
+def _longest_words(parquet: ParquetFile, group: int, coded: list[Leaf]) -> dict[str, int]:
     """Arrow gives a whole dictionary with the first value that it reads from it."""
-    lengths: dict[int, int] = {}
-    for batch in parquet.batches([group], needed, 1, list(coded), growing=True):
+    lengths: dict[str, int] = {}
+    needed, numbers = parquet.with_their_fields(coded), [leaf.number for leaf in coded]
+    for batch in parquet.batches([group], needed, 1, growing=True, read_dictionary=numbers):
         flat = flatten_batch(batch)
-        for index in coded.keys() - lengths.keys():
-            values = flat[coded[index].leaf.name]
+        for name in {leaf.name for leaf in coded} - lengths.keys():
+            values = flat[name]
             while isinstance(values.type, LIST_TYPES):
                 values = values.values
             if len(words := getattr(values, "dictionary", values.drop_null())):
-                lengths[index] = pc.max(pc.binary_length(words)).as_py()
+                lengths[name] = pc.max(pc.binary_length(words)).as_py()
         if len(lengths) == len(coded):
             break
     return lengths
-
-
-def _joined(batches: Iterable[pa.RecordBatch], budget: int) -> Iterator[pa.RecordBatch | pa.Table]:
-    """Small batches put together, since every batch has an overhead."""
-    held, size = [], 0
-    for batch in batches:
-        held.append(batch)
-        size += batch.get_total_buffer_size()
-        if size >= budget // 2:
-            yield pa.Table.from_batches(held)
-            held, size = [], 0
-    if held:
-        yield pa.Table.from_batches(held)

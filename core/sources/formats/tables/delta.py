@@ -71,11 +71,12 @@ def _needed(names: Sequence[str], version: int) -> list[str]:
 
 def _fetch(names: Iterable[str], root: str, folder: Path) -> None:
     def fetch(name: str) -> None:
-        if not (folder / name).resolve().is_relative_to(folder):
+        if not (path := folder / name).resolve().is_relative_to(folder):
             raise DataError(f"The log of {root} names {name}, which lies outside the table.")
-        path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(storage.store_for(root).read_bytes(storage.join(root, name)))
+        # The library would take an empty commit for one that changed nothing.
+        if not path.write_bytes(storage.store_for(root).read_bytes(storage.join(root, name))):
+            raise DataError(f"{storage.join(root, name)} is empty, so its table is damaged. Copy it again.")
 
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(fetch, names))

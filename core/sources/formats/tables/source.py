@@ -2,11 +2,12 @@
 
 import functools
 import importlib
+import json
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -16,26 +17,25 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, ShardwrightError, UsageError, missing_extra
 from shardwright.schema.infer.contents import Contents
-from shardwright.schema.infer.profile import Profile, profile_rows
+from shardwright.schema.infer.profile import profile_rows
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
 from shardwright.sources.formats.parquet.source import ParquetSource
-from shardwright.sources.formats.tables.columns import StoredNames, stored_names
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.sources.registry import FORMATS, TableSign
-from shardwright.table.arrays import ValueType, decoded, kind_of, scalar_type, with_scalars
-from shardwright.table.files import InputFile, TableFile
+from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, scalar_type, with_scalars
+from shardwright.table.files import InputFile, Snapshot
 from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.nested.names import json_column
 from shardwright.table.rows import Rows
 
+_NESTINGS = (pa.StructType, pa.MapType, LIST_TYPES)
 _WIDENINGS = {("date", "timestamp"), ("int64", "float32")}  # Those that change a feature's type.
 
 
-class _SnapshotLayout(NamedTuple):
-    stored: Chunk  # As the Parquet source surveyed it, with the deleted rows.
-    names: StoredNames
-    deleted: bytes
+# From the table's names to the file's, both as `flatten_batch` makes them. A nested value has None where the
+# file has other fields in it than the table, or other names for them.
+_Names = dict[str, Any]
 
 
 class TableSource(ParquetSource):
@@ -50,38 +50,40 @@ class TableSource(ParquetSource):
                 f"--format is {self.format}, but {file.url} was not reached through such a "
                 "table's log. Name the table's folder, or leave --format out."
             )
-        return super().plan(file, _of_stored(reading))
+        # A declared schema speaks of the table's names, which need not be the file's.
+        return super().plan(file, replace(reading, declared=None if reading.infers else Schema(()), also=()))
 
     def combine(self, surveys: Sequence[tuple[Chunk, Any]], reading: Reading) -> SurveyedFile:
         file, surveyed = surveys[0][0].file, super().combine(surveys, reading)
         assert file.table is not None
         with open_parquet(file) as parquet:
-            names = stored_names(_schema_of(file.table), parquet.arrow_schema, file.table.snapshot, file.url)
+            names = _stored_names(file.table.snapshot, parquet.arrow_schema, file.url)
         deleted, total = unpack_positions(file.table.deleted), surveyed.chunks[0].file_rows
         if len(deleted) and not 0 <= deleted[0] <= deleted[-1] < total:
             raise DataError(f"{file.url} has {total:,} rows, but its table deletes one beyond them.")
         chunks = []
         for chunk in surveyed.chunks:
             first, last = map(int, np.searchsorted(deleted, [chunk.first_row, chunk.first_row + chunk.rows]))
-            layout = _SnapshotLayout(chunk, names, pack_positions(deleted[first:last]))
+            layout = chunk, names, pack_positions(deleted[first:last])
             start, rows, left = chunk.first_row - first, chunk.rows - (last - first), total - len(deleted)
             chunks.append(replace(chunk, layout=layout, first_row=start, rows=rows, file_rows=left))
-        profile = _profile(file, surveyed.profile, names.flat)
+        values, stored = _values_of_a_row(file), surveyed.profile.contents
+        profile = profile_rows(Rows(values, np.zeros(1, np.int64), file), weigh_numbers=True)
+        for name in values.keys() & names.keys():
+            profile.contents[name] = _widened_contents(stored[names[name]], values[name].type)
         return replace(surveyed, chunks=chunks, profile=profile, features=())
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         if not chunk.rows:
             return
-        layout: _SnapshotLayout = chunk.layout
-        names, values = layout.names.flat, _values_of_a_row(chunk.file)
+        with_deleted, names, packed = chunk.layout
+        values, deleted, row = _values_of_a_row(chunk.file), unpack_positions(packed), chunk.first_row
         if reading.declared is not None and not reading.declared.infer_others:
             used = {name.casefold() for name in (*reading.declared.sources, *reading.also)}
             values = {name: value for name, value in values.items() if name.casefold() in used}
-        declared, sources = _declared_as_stored(reading.declared, layout.names, chunk.file)
+        declared, as_json = _declared_as_stored(reading.declared, names, chunk.file)
         wanted = tuple(names[name] for name in values if name in names)
-        deleted, row = unpack_positions(layout.deleted), chunk.first_row
-        of_stored = replace(reading, declared=declared, also=wanted)
-        for stored in super().read(layout.stored, of_stored, notices):
+        for stored in super().read(with_deleted, replace(reading, declared=declared, also=wanted), notices):
             if not len(rows := _without(stored, deleted)):
                 continue
             columns = {
@@ -90,8 +92,8 @@ class TableSource(ParquetSource):
                 else _repeated(value, len(rows))
                 for name, value in values.items()
             }
-            for name, source in sources.items():
-                if (whole := json_column(source)) in rows.columns:
+            for name in as_json:
+                if (whole := json_column(names[name])) in rows.columns:
                     columns[json_column(name)] = rows.columns[whole]
             yield Rows(columns, np.arange(row, row := row + len(rows)), chunk.file)
 
@@ -118,29 +120,89 @@ DeltaSource = functools.partial(TableSource, "delta", "deltalake")
 IcebergSource = functools.partial(TableSource, "iceberg", "pyiceberg")
 
 
-def _of_stored(reading: Reading) -> Reading:
-    """A declared schema speaks of the table's names, which need not be the file's."""
-    return replace(reading, declared=None if reading.infers else Schema(()), also=())
+def _stored_names(snapshot: Snapshot, file: pa.Schema, url: str) -> _Names:
+    """The table's columns may have been renamed, dropped or added since the file was written."""
+    names: _Names = {}
+
+    def match_fields(ours: Sequence[pa.Field], theirs: Sequence[pa.Field], name: str, stored: str) -> bool:
+        alike = [
+            match(each.type, found.type, name + each.name, stored + found.name) and each.name == found.name
+            for each, found in zip(ours, _stored_fields(ours, theirs, snapshot, url), strict=True)
+            if found
+        ]
+        return all(alike) and len(alike) == len(theirs)
+
+    def match(ours: pa.DataType, theirs: pa.DataType, name: str, stored: str) -> bool:
+        """Whether the value is stored as the table has it."""
+        if any(isinstance(ours, kind) != isinstance(theirs, kind) for kind in _NESTINGS):
+            raise DataError(f"{url}: column {name!r} is stored as {theirs}, but is {ours} in its table.")
+        is_alike = True
+        if isinstance(ours, pa.MapType):
+            keys = match(ours.key_type, theirs.key_type, f"{name}/key", f"{stored}/key")
+            is_alike = match(ours.item_type, theirs.item_type, f"{name}/value", f"{stored}/value") and keys
+        elif isinstance(ours, pa.StructType):
+            is_alike = match_fields([*ours], [*theirs], f"{name}/", f"{stored}/")
+        elif isinstance(ours, LIST_TYPES):
+            return match(ours.value_type, theirs.value_type, name, stored)
+        names[name] = stored if is_alike else None
+        return is_alike
+
+    match_fields([f for f in _schema_of(snapshot) if f.name not in snapshot.unstored], [*file], "", "")
+    return names
 
 
-def _declared_as_stored(
-    declared: Schema | None, names: StoredNames, file: InputFile
-) -> tuple[Schema, dict[str, str]]:
+def _stored_fields(
+    ours: Sequence[pa.Field], theirs: Sequence[pa.Field], snapshot: Snapshot, url: str
+) -> list[pa.Field | None]:
+    """For each of the table's columns, or the fields of one of its structs, the file's if it has one."""
+    by_id = {number: field for field in theirs if (number := _id_of(field)) >= 0}
+    by_name, mapping = {field.name: field for field in theirs}, snapshot.mapping
+    if snapshot.format == "iceberg":
+        if by_id or not ours:
+            return [by_id.get(_id_of(field)) for field in ours]
+        if not mapping:
+            raise DataError(
+                f"{url} has no field ids, and its Iceberg table no name mapping, so its columns are "
+                "unknown. Set the table's property schema.name-mapping.default."
+            )
+        aliases = (_names_by_id(mapping).get(_id_of(field), ()) for field in ours)
+        return [next((by_name[name] for name in each if name in by_name), None) for each in aliases]
+    if mapping == "id":
+        if ours and not by_id:
+            raise DataError(f"{url} has no field ids, by which its Delta table finds columns.")
+        return [by_id.get(_id_of(field, b"delta.columnMapping.id")) for field in ours]
+    folded, physical = {field.name.casefold(): field for field in theirs}, b"delta.columnMapping.physicalName"
+    names = (field.metadata[physical].decode() if mapping == "name" else field.name for field in ours)
+    return [by_name.get(name) or folded.get(name.casefold()) for name in names]
+
+
+def _id_of(field: pa.Field, key: bytes = b"PARQUET:field_id") -> int:
+    return int((field.metadata or {}).get(key, -1))
+
+
+@functools.lru_cache(maxsize=16)
+def _names_by_id(mapping: str) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    pending: list[Any] = json.loads(mapping)
+    for entry in pending:
+        names[entry.get("field-id")] = entry["names"]
+        pending += entry.get("fields") or ()
+    return names
+
+
+def _declared_as_stored(declared: Schema | None, names: _Names, file: InputFile) -> tuple[Schema, list[str]]:
     """The declared types, which have a say in how Parquet is read, and what is wanted as JSON."""
-    known: dict[str, str | None] = {**names.flat, **names.nested}
-    folded = {name.casefold(): name for name in known}
-    features, as_json = [], {}
+    folded, features, as_json = {name.casefold(): name for name in names}, [], []
     for feature in declared.features if declared else ():
-        name = feature.source if feature.source in known else folded.get(feature.source.casefold(), "")
-        if feature.type == "json" and name:
-            if (stored := known[name]) is None:
-                raise DataError(
-                    f"{file.url}: column {name!r} cannot be read as json, since its table has other names "
-                    "for the fields in it than the file. Declare those fields one by one."
-                )
-            as_json[name] = stored
-        if stored := as_json.get(name) or names.flat.get(name):
+        name = feature.source if feature.source in names else folded.get(feature.source.casefold(), "")
+        if stored := names.get(name):
             features.append(Feature(feature.name, feature.type, feature.shape, stored))
+            as_json += [name] if feature.type == "json" else []
+        elif name and feature.type == "json":
+            raise DataError(
+                f"{file.url}: column {name!r} cannot be read as json, since its table has other names "
+                "for the fields in it than the file. Declare those fields one by one."
+            )
     return Schema(tuple(features)), as_json
 
 
@@ -154,7 +216,7 @@ def _without(rows: Rows, deleted: Integers) -> Rows:
 def _values_of_a_row(file: InputFile) -> dict[str, pa.Array]:
     """Each flat column of the table, with the one value that it has where the file does not hold it."""
     assert file.table is not None
-    schema, known = _schema_of(file.table), dict(file.table.values)
+    schema, known = _schema_of(file.table.snapshot), dict(file.table.values)
     columns = [
         pa.array([known[field.name]], field.type) if field.name in known else pa.nulls(1, field.type)
         for field in schema
@@ -183,15 +245,6 @@ def _repeated(value: pa.Array, count: int) -> pa.Array:
     return pa.nulls(count, value.type) if value.null_count else pa.repeat(value[0], count)
 
 
-def _profile(file: InputFile, stored: Profile, names: Mapping[str, str]) -> Profile:
-    values = _values_of_a_row(file)
-    # The Parquet source may leave a column out, and says so itself.
-    values = {name: v for name, v in values.items() if name not in names or names[name] in stored.contents}
-    profile = profile_rows(Rows(values, np.zeros(1, np.int64), file), weigh_numbers=True)
-    held = {n: _widened_contents(stored.contents[names[n]], v.type) for n, v in values.items() if n in names}
-    return replace(profile, contents=profile.contents | held)
-
-
 def lacking(root: str, what: str, feature: str, advice: str = "Export it to Parquet.") -> DataError:
     return DataError(f"{root} is {what} with {feature}, which Shardwright cannot read. {advice}")
 
@@ -216,8 +269,8 @@ def pack_schema(schema: pa.Schema) -> bytes:
     return zlib.compress(schema.serialize())
 
 
-def _schema_of(file: TableFile) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(zlib.decompress(file.snapshot.schema)))
+def _schema_of(snapshot: Snapshot) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(zlib.decompress(snapshot.schema)))
 
 
 def pack_positions(positions: Integers) -> bytes:
