@@ -3,7 +3,6 @@
 import re
 import time
 from contextlib import suppress
-from typing import Any
 
 from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
@@ -56,8 +55,8 @@ class Dataflow(RemoteRunner):
             return None
         return "aarch64" if (self.given.machine_type or "").startswith(_ARM_MACHINES) else "x86_64"
 
-    def translate(self, pipeline: Any) -> None:
-        pipeline.run()  # Under Beam's --dry_run, this stops short of staging.
+    def translate(self) -> None:
+        self.pipeline.run()  # Under Beam's --dry_run, this stops short of staging.
 
     def describe(self) -> dict[str, str]:
         if not self.result.has_job:

@@ -1,18 +1,16 @@
 """FlinkRunner. Where it has a cluster, Flink itself is asked about the job."""
 
-import graphlib
 from typing import Any
 
 import requests
 from apache_beam.options.pipeline_options import GoogleCloudOptions
 
-from shardwright.errors import ShardwrightError, UsageError
+from shardwright.errors import ShardwrightError
 from shardwright.pipelines.runners import Build, Submission
-from shardwright.pipelines.runners.portable import Portable, as_url
+from shardwright.pipelines.runners.portable import Portable, as_url, refuse_for_flink_1
 
 _ENDS = {"FINISHED": "DONE", "FAILED": "FAILED", "CANCELED": "CANCELLED"}
 _REST_SECONDS = 30
-_MOST_PATHS = 10**8  # Flink 1.20 planned a graph with under half as many, and hung at four times as many.
 
 
 class Flink(Portable):
@@ -33,18 +31,11 @@ class Flink(Portable):
         if not self.job.dry_run and not self.given.job_endpoint and (url := self.master()):
             # This also fails at once, where Flink's own client would try a silent address for minutes.
             self._earlier_jobs = frozenset(each["jid"] for each in _jobs_at(url))
+        return super().attempt(build, is_first)
 
-        def build_and_check(pipeline: Any) -> None:
-            build(pipeline)
-            name = self.given.flink_job_server_jar or f"flink-{self.given.flink_version}"
-            if "flink-1." in name and _paths_through(pipeline) > _MOST_PATHS:
-                raise UsageError(
-                    "This job has too many joins, windows and fits for Flink 1, whose optimizer takes many "
-                    "times longer with each, and would seem to hang. Convert with the first steps, and then "
-                    "that dataset with the rest. Or run it locally or on Spark."
-                )
-
-        return super().attempt(build_and_check, is_first)
+    def check_graph(self) -> None:
+        if "flink-1." in (self.given.flink_job_server_jar or f"flink-{self.given.flink_version}"):
+            refuse_for_flink_1(self.pipeline)
 
     def describe(self) -> dict[str, str]:
         return super().describe() | ({"console_url": url} if (url := self.master()) else {})
@@ -65,22 +56,8 @@ class Flink(Portable):
 
     def _our_jobs(self) -> list[Any]:
         jobs = _jobs_at(url) if (url := self.master()) else []
-        name = self.options.view_as(GoogleCloudOptions).job_name
+        name = self.pipeline.options.view_as(GoogleCloudOptions).job_name
         return [job for job in jobs if job["name"] == name and job["jid"] not in self._earlier_jobs]
-
-
-def _paths_through(pipeline: Any) -> int:
-    """To the PCollection that has the most, side inputs included. Flink 1 walks each one before it starts."""
-    sources = {
-        made: list(step.inputs.values())
-        for step in pipeline.to_runner_api().components.transforms.values()
-        for made in step.outputs.values()
-        if not step.subtransforms and made not in step.inputs.values()
-    }
-    paths: dict[str, int] = {}
-    for name in graphlib.TopologicalSorter(sources).static_order():
-        paths[name] = sum(paths[source] for source in sources.get(name, ())) or 1
-    return max(paths.values(), default=0)
 
 
 def _jobs_at(url: str) -> Any:

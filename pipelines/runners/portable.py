@@ -2,12 +2,14 @@
 
 import platform
 import shutil
+from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
 import grpc
 from apache_beam.options.pipeline_options import PortableOptions
+from apache_beam.pipeline import PipelineVisitor
 from apache_beam.portability.api import beam_job_api_pb2
 from apache_beam.runners.portability.portable_runner import PortableRunner
 
@@ -30,6 +32,7 @@ EXIT_WHEN_FULL = "-XX:+ExitOnOutOfMemoryError"
 _KEEP_WORKERS_MS = 10_000
 _RETRY_DELAY_MS = 15_000  # Longer, or the retry would be handed the dead worker.
 _SMALL_JOB_BYTES = 1 << 30  # Running such a job again costs less than starting a worker for each task.
+_MOST_PATHS = 10**8  # Flink 1.20 took two minutes to plan a graph with half as many.
 
 
 class Portable(RemoteRunner):
@@ -125,6 +128,8 @@ class Portable(RemoteRunner):
             handle = self._connect(options, stack)
             if self.is_spark(handle):
                 self._suit_spark(options.view_as(PortableOptions), is_first)
+            elif self.given.job_endpoint and _has_option(handle, "use_data_stream_for_batch"):
+                refuse_for_flink_1(self.pipeline)  # No other job server has that option.
             return handle
 
         with quiet_loopback_workers(), ExitStack() as stack:
@@ -132,10 +137,7 @@ class Portable(RemoteRunner):
             return super().run(build)
 
     def is_spark(self, handle: Any) -> bool:
-        described = handle.job_service.DescribePipelineOptions(
-            beam_job_api_pb2.DescribePipelineOptionsRequest()
-        )
-        return any(option.name == "spark_master" for option in described.options)
+        return _has_option(handle, "spark_master")
 
     def describe(self) -> dict[str, str]:
         return {"job_id": portable_job_id(self.result)}
@@ -207,6 +209,32 @@ class Portable(RemoteRunner):
         """As Beam chooses it."""
         is_embedded = self.uber_jar_option and self.master() is None
         return str(self.given.environment_type or ("LOOPBACK" if is_embedded else "DOCKER")).upper()
+
+
+def _has_option(handle: Any, name: str) -> bool:
+    described = handle.job_service.DescribePipelineOptions(beam_job_api_pb2.DescribePipelineOptionsRequest())
+    return any(option.name == name for option in described.options)
+
+
+class _PathCounter(PipelineVisitor):
+    def __init__(self) -> None:
+        self.paths = Counter[Any]()  # By the step that they lead to.
+
+    def visit_transform(self, transform_node: Any) -> None:
+        inputs = [*transform_node.inputs, *(side.pvalue for side in transform_node.side_inputs)]
+        self.paths[transform_node] = sum(self.paths[each.producer] for each in inputs) or 1
+
+
+def refuse_for_flink_1(pipeline: Any) -> None:
+    """Its optimizer walks each path through the graph, side inputs included, before the job starts."""
+    counter = _PathCounter()
+    pipeline.visit(counter)
+    if max(counter.paths.values()) > _MOST_PATHS:
+        raise UsageError(
+            "This job has too many joins, windows and fits for Flink 1, whose optimizer takes longer with "
+            "each, and would seem to hang. Convert with the first steps, and then that dataset with the "
+            "rest. Or run it locally or on Spark."
+        )
 
 
 def as_url(address: str) -> str:

@@ -48,7 +48,7 @@ class RemoteRunner:
     def __init__(self, job: Job, beam_runner: Any) -> None:
         self.job, self.beam_runner = job, beam_runner
         self.given, self.other_flags = parse_beam_flags(job.beam)
-        self.options: Any = None  # Of the newest pipeline: the given ones, over our defaults.
+        self.pipeline: Any = None  # The newest. Its options are the given ones, over our defaults.
         self.result: Any = None
         self.may_be_running = False  # From the submission until the job is seen in a terminal state.
         self.input_bytes = 0
@@ -65,20 +65,21 @@ class RemoteRunner:
         self._locations = locations
         self.check_options(next(filter(is_local, locations), None))
         with quiet_beam():
-            self._new_pipeline(dry_run=True)
+            self.pipeline = self._new_pipeline(dry_run=True)
             self._stall_minutes()
 
     def run(self, build: Build) -> Submission:
         self.result, self.may_be_running = None, False
         with quiet_beam(), tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-            pipeline = self._new_pipeline(self.job.dry_run)
-            build(pipeline)
+            self.pipeline = self._new_pipeline(self.job.dry_run)
+            build(self.pipeline)
+            self.check_graph()
             details = self._stage_package(Path(folder))
             if self.job.dry_run:
-                self.translate(pipeline)
+                self.translate()
                 return Submission(False, details)
             try:
-                self.result = pipeline.run()
+                self.result = self.pipeline.run()
             except Exception as error:
                 raise explain_failure(error, "The job could not be submitted") from error
             self.may_be_running = True
@@ -99,9 +100,12 @@ class RemoteRunner:
         """The processor to stage a package for, or None where the workers need none."""
         return None
 
-    def translate(self, pipeline: Any) -> None:
+    def check_graph(self) -> None:
+        """Refuses a pipeline that the runner could not run."""
+
+    def translate(self) -> None:
         """Build the graph that would be submitted."""
-        pipeline.to_runner_api()
+        self.pipeline.to_runner_api()
 
     def describe(self) -> dict[str, str]:
         return {}
@@ -126,19 +130,17 @@ class RemoteRunner:
         # Beam's own dry run is what keeps it from calling the cloud as it checks options.
         options = PipelineOptions([*flags, "--dry_run=True"] if dry_run else flags)
         try:
-            pipeline = new_pipeline(self.beam_runner, options)
+            return new_pipeline(self.beam_runner, options)
         except ValueError as error:
             problems = str(error).removeprefix("Pipeline has validations errors:").split()
             raise UsageError(f"Beam refuses these options: {' '.join(problems)}") from None
-        self.options = pipeline.options  # A copy, and the one that counts.
-        return pipeline
 
     def _stage_package(self, folder: Path) -> dict[str, str]:
         machine, theirs = self.worker_machine(), self.given.extra_packages or []
         if machine is None or any(re.match(r"shardwright-\d", Path(path).name) for path in theirs):
             return {}
         package = build_package(folder, self._locations, machine)
-        self.options.view_as(SetupOptions).extra_packages = [str(package), *theirs]
+        self.pipeline.options.view_as(SetupOptions).extra_packages = [str(package), *theirs]
         return {"package": package.name}
 
     def _follow(self, name: str, console_url: str) -> None:
@@ -173,7 +175,9 @@ class RemoteRunner:
         self.may_be_running = doubt is not None
 
     def _stall_minutes(self) -> float:
-        given = str(self.options.view_as(DebugOptions).lookup_experiment("stall_minutes", _STALL_MINUTES))
+        given = str(
+            self.pipeline.options.view_as(DebugOptions).lookup_experiment("stall_minutes", _STALL_MINUTES)
+        )
         if not re.fullmatch(r"\d+(\.\d+)?", given) or not float(given):
             raise UsageError(f"--experiments=stall_minutes: found {given!r}, but expected a number above 0.")
         return float(given)

@@ -76,7 +76,7 @@ def look_up_among_own(
 
 def look_up(
     ours: Table, early: Table, theirs: Table, at: int, title: str, setting: Setting, their_setting: Setting
-) -> tuple[Table, beam.PCollection, beam.PCollection]:
+) -> tuple[Table, list[beam.PCollection], beam.PCollection]:
     """Also gives the tallies of our nodes before it, and those of the table's last pass."""
     runtime = setting.runtime
     # Our scan was made with theirs as a side input. If theirs were a main input here, FnApiRunner would
@@ -97,11 +97,16 @@ def look_up(
     cut_events = large | f"Cut the table for {title}" >> beam.ParDo(_CutEventsFn(setting), chosen)
     pieces = (cut.main, cut_events) | f"Both for {title}" >> beam.Flatten()
     answered, matches = _answers(pieces, scan, at, title, setting)
-    going_on = beam.Map(in_step(runtime, _looked_up), at, AsIter(measures), AsIter(probed), AsIter(matches))
     # Flink and Spark cannot fuse a Flatten whose input also feeds a step that has a side input.
     passed = staying | f"Pass by {title}" >> beam.Map(lambda chunk: chunk)
     chunks = (passed, answered) | f"Rows of {title}" >> beam.Flatten()
-    return Table(chunks, scan | f"Go on to {title}" >> going_on), cut.tally, read.tally
+
+    checking = beam.FlatMap(in_step(runtime, _check_matches), at, measured, AsIter(probed), AsIter(matches))
+    checked = scan | f"Check for {title}" >> checking
+    # Flink's optimizer walks every path through the graph, so there only the commit waits for the check.
+    tallies, awaited = ([cut.tally, checked], []) if runtime.stages_rows else ([cut.tally], [AsIter(checked)])
+    going_on = beam.Map(_looked_up, at, AsIter(measures), *awaited)
+    return Table(chunks, scan | f"Go on to {title}" >> going_on), tallies, read.tally
 
 
 def _answers(pieces: beam.PCollection, scan: beam.PCollection, at: int, title: str, setting: Setting) -> Any:
@@ -152,14 +157,20 @@ def _shuffled(scan: Scan, at: int, size: int, files: FileList | None, is_local: 
 
 
 def _looked_up(scan: Scan, at: int, *found: Iterable[_Seen]) -> Scan:
-    matcher, seen = _matcher(scan, at), functools.reduce(_Seen.merge, itertools.chain(*found), _Seen())
+    latest = functools.reduce(_Seen.merge, itertools.chain(*found), _Seen()).latest
+    return (
+        scan if scan.parts == _BROADCAST else _with(scan, at, _matcher(scan, at).ending_at(latest), done=at)
+    )
+
+
+def _check_matches(scan: Scan, at: int, measured: _Seen, *found: Iterable[_Seen]) -> None:
+    matcher, seen = _matcher(scan, at), functools.reduce(_Seen.merge, itertools.chain(*found), measured)
     if matcher.needs_a_match and seen.our_key and not seen.matched:
         theirs = f"such as {seen.their_key}" if seen.their_key else "none"
         raise DataError(
             f"The step {matcher.name} matches no row. The rows have keys such as {seen.our_key}, and "
             f"{matcher.table} has {theirs}. Check `by`{', `time` and `within`' * bool(matcher.ours.time)}."
         )
-    return scan if scan.parts == _BROADCAST else _with(scan, at, matcher.ending_at(seen.latest), done=at)
 
 
 def _a_key(side: Side, rows: Rows, keyed: Rows) -> str:

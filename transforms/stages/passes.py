@@ -82,12 +82,14 @@ def run_passes(
         elif isinstance(node, Lookup):
             number = cast(int, node.tasks[0].number)
             (theirs, before), is_own = others[number], tables.by_step[number].is_own
-            their_setting = _setting_for(is_own, setting)
-            table, tally, last = look_up(table, early, theirs, at, title, setting, their_setting)
-            tallies.append(tally)
-            if not is_own:
-                for nth, lost in enumerate([*before, last]):
-                    tallies.append(lost | f"Bad rows {nth} of the table for {title}" >> beam.Map(_bad_rows))
+            table, ours, last = look_up(
+                table, early, theirs, at, title, setting, _setting_for(is_own, setting)
+            )
+            tallies += ours
+            for nth, lost in enumerate([*before, last]):
+                tallies.append(
+                    lost | f"Bad rows {nth} of the table for {title}" >> beam.FlatMap(_bad_rows, is_own)
+                )
         elif isinstance(node, Hold) and not node.is_done:
             table, tally = hold(table, at, node, setting)
             tallies.append(tally)
@@ -113,9 +115,10 @@ def _setting_for(is_own: bool, setting: Setting) -> Setting:
     return dataclasses.replace(setting, output=dataclasses.replace(setting.output, options=options))
 
 
-def _bad_rows(tally: Tally) -> Tally:
+def _bad_rows(tally: Tally, is_own: bool) -> Iterator[Tally]:
     """Of another table only those are among the job's rows, so that its account still adds up."""
-    return dataclasses.replace(tally, read=tally.rejects.total(), dropped=0, added=0, steps=Tally().steps)
+    if not is_own:
+        yield dataclasses.replace(tally, read=tally.rejects.total(), dropped=0, added=0, steps=Tally().steps)
 
 
 def _bound(

@@ -147,9 +147,9 @@ def test_a_cluster_that_does_not_answer_is_named():
         run("FlinkRunner", f"--flink_master={address} {POOL}", dry_run=False)
 
 
-@pytest.mark.parametrize("joins", [4, 6])
+@pytest.mark.parametrize("joins", [8, 12])
 def test_a_graph_in_which_flinks_optimizer_would_hang_is_refused(offline, tmp_path, joins):
     steps = [{"join": {"table": "users.csv", "by": "user", "prefix": f"u{n}_"}} for n in range(joins)]
     flags = ["--environment_type=LOOPBACK", "--flink_version=1.20"]
-    with pytest.raises(UsageError, match="too many joins") if joins > 4 else nullcontext():
+    with pytest.raises(UsageError, match="too many joins") if joins > 8 else nullcontext():
         convert("in.csv", tmp_path / "out", steps=steps, runner="FlinkRunner", beam=flags, dry_run=True)

@@ -21,7 +21,7 @@ def quick(monkeypatch):
 
 def flink(result, *flags):
     runner = Flink(Job(beam=flags), FlinkRunner())
-    runner.options, runner.result = PipelineOptions(list(flags)), result
+    runner.pipeline, runner.result = SimpleNamespace(options=PipelineOptions(list(flags))), result
     return runner
 
 
