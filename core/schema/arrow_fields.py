@@ -1,7 +1,6 @@
 """Features in the metadata of Arrow fields, for what an Arrow type cannot say: float64, classes, a shape."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -95,20 +94,18 @@ def with_class_names(
     columns: dict[str, pa.Array], labels: Iterable[Feature], schema: Schema | None, notices: Notices
 ) -> dict[str, pa.Array]:
     """Labels by name, unless the schema reads them as numbers. Hugging Face's -1 means no class."""
+
+    def known(indices: pa.Array) -> pa.Array:
+        if (unknown := values_of(indices := decoded(indices)) == -1).any():
+            notices.add(f"The class index -1 was read as missing in column {label.name!r}.")
+        return without(indices, unknown)
+
     for label in labels:
         features = schema.features if schema else [label]
         read_as = {f.type for f in features if f.source.casefold() == label.name.casefold()}
         if label.name in columns and read_as & {"label", "string", "bytes"}:
-            known = with_scalars(columns[label.name], functools.partial(_classified, label, notices))
-            columns = columns | {label.name: as_names(known, label)}
+            columns = columns | {label.name: as_names(with_scalars(columns[label.name], known), label)}
     return columns
-
-
-def _classified(label: Feature, notices: Notices, indices: pa.Array) -> pa.Array:
-    indices = decoded(indices)
-    if (unknown := values_of(indices) == -1).any():
-        notices.add(f"The class index -1 was read as missing in column {label.name!r}.")
-    return without(indices, unknown)
 
 
 def _class_labels(name: str, feature: Any) -> Iterator[tuple[str, tuple[str, ...]]]:

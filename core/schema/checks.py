@@ -30,10 +30,13 @@ def check_schema(schema: Schema) -> None:
     features = {feature.name: feature for feature in schema.features}
     owners: dict[str, Feature] = {}
     for feature in schema.features:
-        if problem := _problem_of(feature) or _problem_among(feature, features):
+        if problem := _problem_of(feature, features):
             raise UsageError(f"Feature {feature.name!r}: {problem}")
         if feature.type != AUTO and (feature.default is not None or feature.item_default is not None):
-            _check_defaults(feature)
+            from shardwright.schema.conform import columns  # Arrow is slow to import.
+
+            columns.typed_default(feature)
+            columns.typed_item_default(feature)
         for field in feature.fields():
             if (owner := owners.setdefault(field.key, feature)) is not feature:
                 raise UsageError(
@@ -48,7 +51,7 @@ def check_schema(schema: Schema) -> None:
         raise UsageError(f"The column {both[0]!r} is under `drop`, but a feature is read from it.")
 
 
-def _problem_of(feature: Feature) -> str | None:
+def _problem_of(feature: Feature, features: dict[str, Feature]) -> str | None:
     type, shape = feature.type, feature.shape
     if type not in (*TYPES, AUTO):
         if hint := _TYPE_HINTS.get(type):
@@ -97,13 +100,8 @@ def _problem_of(feature: Feature) -> str | None:
         return "`item_default` and `drop_null_items` need a `shape`."
     if feature.item_default is not None and feature.drop_null_items:
         return "give either `item_default` or `drop_null_items`."
-    return None
-
-
-def _problem_among(feature: Feature, features: dict[str, Feature]) -> str | None:
     if feature.parallel_to is not None:
-        other = features.get(feature.parallel_to)
-        if other is None:
+        if (other := features.get(feature.parallel_to)) is None:
             return f"`parallel_to` names no feature. {suggest(feature.parallel_to, features, 'features')}"
         if any(f.type == "file" or not (f.shape or f.type in ("boxes", AUTO)) for f in (feature, other)):
             return "`parallel_to` joins two lists of values or boxes."
@@ -112,12 +110,3 @@ def _problem_among(feature: Feature, features: dict[str, Feature]) -> str | None
         if image is None or image.type != "image":
             return "`pixels: normalize` needs the image's size, so write the boxes under an image's `boxes`."
     return None
-
-
-def _check_defaults(feature: Feature) -> None:
-    from shardwright.schema.conform import columns  # Arrow is slow to import.
-
-    if feature.default is not None:
-        columns.typed_default(feature)
-    if feature.item_default is not None:
-        columns.typed_item_default(feature)

@@ -91,6 +91,8 @@ def typed_item_default(feature: Feature) -> pa.Array:
 
 
 def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
+    if value is None:
+        return pa.nulls(1)
     if feature.type in (*FETCHED, "json"):
         feature = replace(feature, type="string")
     # A default may be written in the column's own format or in the standard one.

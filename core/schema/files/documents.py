@@ -3,7 +3,8 @@
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
@@ -32,7 +33,8 @@ def parse_document(data: bytes, url: str) -> Any:
         try:
             return json.loads(text, object_pairs_hook=lambda pairs: _mapping(pairs, url), parse_float=str)
         except json.JSONDecodeError:
-            return _from_yaml(yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)), url)
+            root = yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+            return root and _value_of(root, url, itertools.count())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         found = excerpt(without_logins("".join(text.splitlines()[line : line + 1]).strip(" ")))
@@ -56,29 +58,23 @@ def _mapping(pairs: list[tuple[str, Any]], url: str, lines: Sequence[int] = ()) 
     return result
 
 
-def _from_yaml(root: yaml.Node | None, url: str) -> Any:
-    count = itertools.count()
-
-    def value_of(node: yaml.Node, may_be_null: bool) -> Any:
-        if next(count) >= _MOST_NODES:
-            raise UsageError(f"{url} is too large once its aliases are expanded.")
-        if isinstance(node, yaml.ScalarNode):
-            return None if may_be_null and not node.style and node.value in _NULLS else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [value_of(item, may_be_null=False) for item in node.value]
-        inherited, own, lines = dict[str, Any](), [], []
-        for key, child in node.value:
-            line = key.start_mark.line + 1
-            if not isinstance(key, yaml.ScalarNode):
-                raise UsageError(f"{url}, line {line}: expected a name before the colon. Put it in quotes.")
-            value = value_of(child, may_be_null=True)
-            bases = value if isinstance(value, list) else [value]
-            if key.value == "<<" and not key.style and all(isinstance(base, dict) for base in bases):
-                for base in bases:
-                    inherited = base | inherited
-            else:
-                own.append((key.value, value))
-                lines.append(line)
-        return inherited | _mapping(own, url, lines)
-
-    return root and value_of(root, may_be_null=True)
+def _value_of(node: yaml.Node, url: str, count: Iterator[int], may_be_null: bool = True) -> Any:
+    if next(count) >= _MOST_NODES:
+        raise UsageError(f"{url} is too large once its aliases are expanded.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if may_be_null and not node.style and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value_of(item, url, count, may_be_null=False) for item in node.value]
+    inherited, own, lines = dict[str, Any](), [], []
+    for key, child in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{url}, line {line}: expected a name before the colon. Put it in quotes.")
+        value = _value_of(child, url, count)
+        bases = value if isinstance(value, list) else [value]
+        if key.value == "<<" and not key.style and all(isinstance(base, dict) for base in bases):
+            inherited = dict(ChainMap(inherited, *bases))
+        else:
+            own.append((key.value, value))
+            lines.append(line)
+    return inherited | _mapping(own, url, lines)

@@ -21,6 +21,8 @@ from shardwright.table import VARIABLE
 _TOP_KEYS = ("features", "infer_others", "drop")
 # Features that may be written inside another, and so get Model Garden's keys.
 _PARTS = {"image": ("label", "boxes"), "boxes": ("label", "confidence")}
+_PART_NAMES = {"label": "/class/label", "boxes": BOXES_OF_IMAGE, "confidence": "/confidence"}
+_PART_TYPES = {"boxes": "boxes", "confidence": "float32"}
 _UNSET = Feature("", AUTO)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -52,20 +54,17 @@ def is_inline(given: object) -> bool:
 
 def schema_to_dict(schema: Schema) -> dict[str, Any]:
     """The form that `load_schema` takes, made of what JSON can hold."""
-    document: dict[str, Any] = {"features": {feature.name: _entry_of(feature) for feature in schema.features}}
-    if schema.infer_others:
-        document["infer_others"] = True
-    if schema.drop:
-        document["drop"] = list(schema.drop)
-    return document
+    entries = {feature.name: _entry_of(feature) for feature in schema.features}
+    settings = {"infer_others": schema.infer_others, "drop": list(schema.drop)}
+    return {"features": entries} | {key: value for key, value in settings.items() if value}
 
 
 def schema_to_yaml(schema: Schema) -> str:
     """A schema file with a line for each feature."""
-    document = schema_to_dict(schema)
-    entries = document["features"].items()
-    document["features"] |= {name: _OneLine(entry) for name, entry in entries if isinstance(entry, dict)}
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
+    root = _Representer(sort_keys=False).represent_data(schema_to_dict(schema))
+    for _, entry in root.value[0][1].value:
+        entry.flow_style = True
+    return str(yaml.serialize(root, allow_unicode=True, width=math.inf))
 
 
 def schema_json_schema() -> dict[str, Any]:
@@ -116,13 +115,10 @@ def _schema_of(document: Any) -> Schema:
 
 
 def _features_of(entries: Any, prefix: str) -> Iterator[Feature]:
-    if isinstance(entries, list | tuple) and not any(isinstance(entry, Mapping) for entry in entries):
-        pairs = [(name, None) for name in entries]
-    elif isinstance(entries, Mapping):
-        pairs = list(entries.items())
-    else:
+    are_names = isinstance(entries, list | tuple) and not any(isinstance(each, Mapping) for each in entries)
+    if not (are_names or isinstance(entries, Mapping)):
         raise UsageError(f"`features` maps each name to a type, as in `id: int64`. Found {excerpt(entries)}.")
-    for key, entry in pairs:
+    for key, entry in [(name, None) for name in entries] if are_names else entries.items():
         own_name = _parsed(_text, key, "A feature's name")
         name = prefix + own_name
         if isinstance(entry, Mapping) and "features" in entry:
@@ -139,7 +135,7 @@ def _features_of(entries: Any, prefix: str) -> Iterator[Feature]:
             )
 
 
-def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: Mapping[str, Any]) -> Iterator[Feature]:
+def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: dict[str, Any]) -> Iterator[Feature]:
     values = {"type": AUTO, **implied}
     parts = _PARTS.get(_type_name(str(given.get("type") or values["type"])), ())
     for key, value in given.items():
@@ -160,23 +156,13 @@ def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: Mapping[str
         values.setdefault("shape", (VARIABLE,))
         values["type"] = "string" if values["type"] == AUTO else values["type"]
     yield Feature(name, **values)
-    for part in parts:
-        if (entry := given.get(part)) is not None:
-            own = entry if isinstance(entry, Mapping) else {"column": entry}
-            yield from _part(name, values["type"], part, own)
-
-
-def _part(owner: str, type: str, part: str, given: Mapping[Any, Any]) -> Iterator[Feature]:
-    """A feature that was written inside another, with its standard name and what its place implies."""
-    name = f"{owner if type == 'image' else owner.removesuffix('/bbox')}/class/label"
-    implied: dict[str, Any] = {"column": part, "type": "label" if "names" in given else "int64"}
-    if type == "boxes":
-        implied |= {"shape": (VARIABLE,), "parallel_to": owner}
-    if part == "boxes":
-        name, implied["type"] = owner + BOXES_OF_IMAGE, "boxes"
-    elif part == "confidence":
-        name, implied["type"] = f"{owner}/confidence", "float32"
-    return _feature_and_parts(name, given, implied)
+    # A feature that is written inside another has a standard name, and the settings that its place implies.
+    for part in (part for part in parts if given.get(part) is not None):
+        own = given[part] if isinstance(given[part], Mapping) else {"column": given[part]}
+        implied = {"column": part, "type": _PART_TYPES.get(part, "label" if "names" in own else "int64")}
+        implied |= {"shape": (VARIABLE,), "parallel_to": name} if values["type"] == "boxes" else {}
+        owner = name.removesuffix("/bbox") if (values["type"], part) == ("boxes", "label") else name
+        yield from _feature_and_parts(owner + _PART_NAMES[part], own, implied)
 
 
 def _parsed(parse: Callable[[Any], Any], value: Any, place: str) -> Any:
@@ -201,17 +187,8 @@ def _as_json(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class _OneLine(dict[str, Any]):
-    pass
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_data(self, data: Any) -> yaml.Node:
-        if isinstance(data, _OneLine):
-            return self.represent_mapping("tag:yaml.org,2002:map", data.items(), flow_style=True)
+class _Representer(yaml.representer.SafeRepresenter):
+    def represent_data(self, data: Any) -> Any:
         if isinstance(data, str) and not data.isprintable():  # PyYAML would write some line breaks as spaces.
             return self.represent_scalar("tag:yaml.org,2002:str", data, '"')
         return super().represent_data(data)

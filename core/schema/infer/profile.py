@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import pyarrow as pa
 
@@ -42,21 +42,14 @@ class Profile:
         return cls(contents, {tuple(columns): sighting} if columns else {})
 
     def merge(self, other: "Profile") -> "Profile":
-        contents = self.contents | other.contents
-        for name in self.contents.keys() & other.contents.keys():
-            contents[name] = self.contents[name].merge(other.contents[name])
-        sightings = self.sightings | other.sightings
-        for names in self.sightings.keys() & other.sightings.keys():
-            sightings[names] = self.sightings[names].merge(other.sightings[names])
-        bad_rows = filter(None, (self.first_bad, other.first_bad))
-        return Profile(contents, sightings, min(bad_rows, key=_place, default=None))
+        first_bad = min(filter(None, (self.first_bad, other.first_bad)), key=_place, default=None)
+        contents, sightings = _merged(self.contents, other.contents), _merged(self.sightings, other.sightings)
+        return Profile(contents, sightings, first_bad)
 
     def with_index(self, file: InputFile | None, index: PandasIndex) -> "Profile":
         """The profile of one file, with what pandas says of its index."""
-        contents = dict(self.contents)
-        for name in contents.keys() & index.unnamed:
-            contents[name] = contents[name].with_sign(Sign.UNNAMED_INDEX)
-        profile = replace(self, contents=contents)
+        unnamed = dict.fromkeys(self.contents.keys() & index.unnamed, Contents(signs=Sign.UNNAMED_INDEX))
+        profile = self.merge(Profile(unnamed))
         if index.name is None:
             return profile
         # Its first two numbers and its last two show whether float32 would change any.
@@ -94,6 +87,10 @@ def profile_rows(rows: Rows, *, weigh_numbers: bool = False) -> Profile:
         columns[name] = profile_cells(column, style) if style else contents_of(column, weigh_numbers)
     profile = Profile.of_columns(rows.file, columns, int(rows.numbers[0]) if len(rows) else 0)
     return replace(profile, first_bad=min(rows.rejected, key=_place, default=None))
+
+
+def _merged(first: dict[Any, Any], second: dict[Any, Any]) -> dict[Any, Any]:
+    return first | second | {key: first[key].merge(second[key]) for key in first.keys() & second.keys()}
 
 
 def _place(bad: BadRow) -> tuple[str, int, str]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import operator
 from dataclasses import dataclass
 
@@ -28,17 +29,10 @@ _MANY_KEYS = 1000  # Of one object. With more, they are likely to be data.
 class _Column:
     """A column under all its spellings, of which the first is its name."""
 
+    name: str
     spellings: list[str]
     contents: Contents
     files: int
-
-    @property
-    def name(self) -> str:
-        return self.spellings[0]
-
-    @property
-    def has_values(self) -> bool:
-        return not self.contents.types or self.contents.cells is not None or bool(self.contents.kinds)
 
     def may_be(self, name: str, contents: Contents, files: int) -> bool:
         """Whether a name that differs from its own in letter case alone is another spelling of it."""
@@ -50,21 +44,20 @@ class _Column:
 
 class _Columns:
     def __init__(self, profile: Profile) -> None:
-        self.all: list[_Column] = []
         self._alike: dict[str, list[_Column]] = {}
-        files = profile.files_by_name()
+        files, found = profile.files_by_name(), []
         for name in profile.names():
-            alike = self._alike.setdefault(name.casefold(), [])
-            if same := next((c for c in alike if c.may_be(name, profile.contents[name], files[name])), None):
+            alike, contents = self._alike.setdefault(name.casefold(), []), profile.contents[name]
+            if same := next((column for column in alike if column.may_be(name, contents, files[name])), None):
                 same.spellings.append(name)
-                same.contents = same.contents.merge(profile.contents[name])
-                same.files |= files[name]
+                same.contents, same.files = same.contents.merge(contents), same.files | files[name]
             else:
-                alike.append(_Column([name], profile.contents[name], files[name]))
-                self.all.append(alike[-1])
+                alike.append(_Column(name, [name], contents, files[name]))
+                found.append(alike[-1])
         # Where all objects or lists of them in a batch were empty, the source could only name their parent.
         parents = {name[:end] for name in files for end, letter in enumerate(name) if letter == "/"}
-        self.all = [column for column in self.all if column.name not in parents or column.has_values]
+        outlines = {c for c in found if c.name in parents and c.contents.types and not c.contents.kinds}
+        self.all = [column for column in found if column not in outlines or column.contents.cells]
         self.places = {column: place for place, column in enumerate(self.all)}
 
     def find(self, *names: str) -> list[_Column]:
@@ -161,23 +154,16 @@ def _sources_of(feature: Feature, columns: _Columns) -> list[_Column]:
     return parts + columns.find(*needed)
 
 
-def _found_in(column: _Column, notices: Notices) -> set[ValueType]:
-    """The types of its values or, if it has none, the types that its files declare."""
+def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
     contents = column.contents
     found = set(contents.types)
     if contents.cells is not None:
         found.add(ValueType(contents.cells.infer(column.name, notices)))
-    if not any(kind for kind, _ in found):
-        return found | contents.idle_types
-    if contents.is_inexact and contents.is_whole:
+    if not any(kind for kind, _ in found):  # With no values, it has the types that its files declare.
+        found |= contents.idle_types
+    elif contents.is_inexact and contents.is_whole:
         found = {ValueType("int64" if kind == "float32" else kind, shape) for kind, shape in found}
-        if Sign.TOO_LARGE in contents.signs:
-            found.add(ValueType("string"))
-    return found
-
-
-def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
-    found = _found_in(column, notices)
+        found |= {ValueType("string")} if Sign.TOO_LARGE in contents.signs else set()
     kinds = frozenset(kind for kind, _ in found if kind is not None)
     if unknown := sorted(kinds - ARROW_TYPES.keys()):
         raise DataError(
@@ -199,7 +185,7 @@ def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
             f"Column {column.name!r} has values of the types {' and '.join(sorted(kinds))}, so all are "
             "written as text. If one type is right, declare it in a schema."
         )
-    if kind == "float32" and column.contents.is_inexact:
+    if kind == "float32" and contents.is_inexact:
         kind = "float64"
     shape = feature.shape or _common_shape([shape for _, shape in found])
     if any(kind and len(own) < len(shape) for kind, own in found) and not feature.shape:
@@ -212,9 +198,8 @@ def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
     """The deepest shape, with only the fixed lengths that all agree on."""
-    depth = max(map(len, shapes), default=0)
-    lengths = [{shape[level] for shape in shapes if len(shape) > level} for level in range(depth)]
-    return tuple(min(seen) if len(seen) == 1 else VARIABLE for seen in lengths)
+    levels = ({*lengths} - {0} for lengths in itertools.zip_longest(*shapes, fillvalue=0))
+    return tuple(min(seen) if len(seen) == 1 else VARIABLE for seen in levels)
 
 
 def _without_unnamed_indexes(columns: list[_Column], notices: Notices) -> list[_Column]:

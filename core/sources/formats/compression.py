@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from typing import Any, BinaryIO
 
 from isal import igzip_lib
@@ -75,25 +76,20 @@ class FileRange(io.RawIOBase):
     """A file from `start` on. It refuses a file that is not the one that was listed."""
 
     def __init__(self, file: InputFile, start: int = 0) -> None:
-        super().__init__()
-        self._position = start
-        self._size = file.size
-        self._ranges: RangeReader | None = None  # For close(), should opening fail.
-        self._ranges = open_as_listed(file)
+        self._position, self._size, self._closing = start, file.size, ExitStack()
+        self._ranges = self._closing.enter_context(closing(open_as_listed(file)))
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        assert self._ranges is not None
         view = memoryview(buffer)[: max(0, self._size - self._position)]
         count = self._ranges.read_into(self._position, view) if len(view) else 0
         self._position += count
         return count
 
     def close(self) -> None:
-        if self._ranges is not None and not self.closed:
-            self._ranges.close()
+        self._closing.close()
         super().close()
 
 
@@ -114,9 +110,7 @@ def changed_error(file: InputFile) -> DataError:
 
 class _PieceReader(io.RawIOBase):
     def __init__(self, source: BinaryIO, pieces: Pieces) -> None:
-        super().__init__()
-        self._source, self._pieces = source, pieces
-        self._ready = memoryview(b"")
+        self._source, self._pieces, self._ready = source, pieces, memoryview(b"")
         self._error: Exception | None = None  # A generator that has failed would seem to have ended.
 
     def readable(self) -> bool:

@@ -5,7 +5,7 @@ a column is inferred to be numbers only on its own evidence.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shardwright.errors import DataError
@@ -104,17 +104,15 @@ class NumberFormat:
         self.profiles = chosen | {name: _flagged(chosen[name], flags) for name, flags in self._flags.items()}
         self.style = candidate_styles(options)[use_comma]
         if options.thousands is None:
-            self.style = CellStyle(self.style.decimal, "".join(self._thousands_in_use()))
+            self.style = CellStyle(self.style.decimal, "".join(filter(self._groups, self.style.thousands)))
 
-    def _thousands_in_use(self) -> Iterator[str]:
-        numeric = {name: profile for name, profile in self.profiles.items() if profile.is_mostly_numeric}
-        for mark in self.style.thousands:
-            grouped = {name: profile for name, profile in numeric.items() if profile.flags & GROUPS[mark]}
-            if sure := [name for name, profile in grouped.items() if not profile.is_in_doubt]:
-                fix = "If it is not, pass --thousands none."
-                self.notices.append(f"in {_named(sure)}, {spell(mark)!r} was read as a thousands mark. {fix}")
-            if grouped:
-                yield mark
+    def _groups(self, mark: str) -> bool:
+        """Whether some column of numbers has this thousands mark."""
+        grouped = {n: p for n, p in self.profiles.items() if p.flags & GROUPS[mark] and p.is_mostly_numeric}
+        if sure := [name for name, profile in grouped.items() if not profile.is_in_doubt]:
+            fix = "If it is not, pass --thousands none."
+            self.notices.append(f"in {_named(sure)}, {spell(mark)!r} was read as a thousands mark. {fix}")
+        return bool(grouped)
 
     def _weigh_together(self) -> bool:
         """Whether a file of semicolons has decimal commas."""

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright import _kernel
@@ -31,6 +30,7 @@ START, END, LINE, FAULT = range(4)  # What is kept of a row. Its fault is 0, MAL
 _EDGE_SLACK = 128
 _MOST_ROWS, _MOST_CELLS = 1 << 17, 1 << 23
 LINE_END = re.compile(rb"\r\n?|\n")
+_LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n|\Z)")
 _NUMBER = re.compile(rb"[-+]?[\d.]+")
 _NUMBER_OR_GAP = re.compile(rb'(?i)"?([-+]?[\d.,]*|n/?a|nan|null|none)"?')
 _FITTING = 0.9  # A few of the rows may be ragged.
@@ -156,30 +156,19 @@ def records(data: bytes, grammar: Grammar, final: bool) -> Iterator[Record]:
     """Every whole record, blank or not. One that is UNCLOSED or BROKEN is the last."""
     delimiter, quote = grammar.delimiter.encode(), grammar.quote.encode()
     start, is_dump = 0, grammar.escape == DUMP
-    while start < len(data):
-        end, following = _line_end(data, start)
-        line = data[start:end]
-        if (quote and quote in line) or (is_dump and b"\\" in line):
+    while start < len(data) and (found := _LINE.match(data, start)):
+        if (quote and quote in found[1]) or (is_dump and b"\\" in found[1]):
             record = _quoted_record(data, start, grammar)
         else:
-            record = Record(grammar, line, start, following, 1, line.split(delimiter))
-        if record.problem == BROKEN or (record.problem == UNCLOSED and final):
+            record = Record(grammar, found[1], start, found.end(), 1, found[1].split(delimiter))
+        may_go_on = record.following == len(data) and (record.end == len(data) or data.endswith(b"\r"))
+        if final or record.problem == BROKEN or not may_go_on:
             yield record
-            return
-        if not final and record.following == len(data) and (record.end == len(data) or data.endswith(b"\r")):
-            return
-        yield record
         start = record.following
 
 
 def count_lines(text: bytes) -> int:
     return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
-
-
-def _line_end(data: bytes, start: int) -> tuple[int, int]:
-    """Where the line from `start` ends, and where the next starts."""
-    found = LINE_END.search(data, start)
-    return found.span() if found else (len(data), len(data))
 
 
 @functools.cache
@@ -212,7 +201,8 @@ def _quoted_record(data: bytes, start: int, grammar: Grammar) -> Record:
         if not data.startswith(delimiter, at):
             break
         at += 1
-    return Record(grammar, data[start:at], start, _line_end(data, at)[1], lines + 1, cells, problem)
+    following = min(at + 1 + data.startswith(b"\r\n", at), len(data))
+    return Record(grammar, data[start:at], start, following, lines + 1, cells, problem)
 
 
 def _for_kernel(grammar: Grammar) -> tuple[Any, bytes, bytes, int, int]:
@@ -233,23 +223,14 @@ def weigh_backslashes(data: Any, grammar: Grammar) -> int:
 def first_swallowing(data: memoryview, places: Edges, lines: int, grammar: Grammar) -> int | None:
     """The line of the first row whose own lines would each be a row, as between two stray quotes."""
     long = places[np.diff(places[:, LINE].astype(np.int64), append=lines) > 1]
-    for start, end, line in long[_has_cells_enough(data, long, grammar)][:, [START, END, LINE]].tolist():
-        if _is_rows(bytes(data[start:end]), grammar):
-            return int(line)
-    return None
-
-
-def _has_cells_enough(data: memoryview, places: Edges, grammar: Grammar) -> npt.NDArray[np.bool_]:
-    """Which records have the delimiters of two rows. Those of prose, with a space after them, are no sign."""
-    text = np.frombuffer(data, np.uint8)
+    text, spans = np.frombuffer(data, np.uint8), long[:, [START, END]]
     delimiters = np.flatnonzero(text == ord(grammar.delimiter))
     spaced = delimiters[text.take(delimiters + 1, mode="clip") == ord(" ")]
-    count, in_prose = (
-        np.diff(np.searchsorted(found, places[:, [START, END]])).ravel() for found in (delimiters, spaced)
-    )
+    count, in_prose = (np.diff(np.searchsorted(found, spans)).ravel() for found in (delimiters, spaced))
+    # It needs the delimiters of two rows. Those of prose, with a space after them, are no sign.
     is_prose = (2 * in_prose >= count) & (grammar.delimiter != "\t" and not grammar.trim)
-    enough: npt.NDArray[np.bool_] = (count >= 2 * (grammar.width - 1)) & ~is_prose
-    return enough
+    suspects = long[(count >= 2 * (grammar.width - 1)) & ~is_prose].tolist()
+    return next((line for start, end, line, _ in suspects if _is_rows(bytes(data[start:end]), grammar)), None)
 
 
 def _is_rows(text: bytes, grammar: Grammar) -> bool:
