@@ -19,10 +19,9 @@ from shardwright.plan.scan import Scan
 from shardwright.runtime.runtime import Runtime
 from shardwright.schema.conform.json_features import with_whole
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
-from shardwright.schema.infer.meanings import with_exact_times, with_input_types
 from shardwright.schema.infer.pinned import PinnedSchema, with_declarations_of, with_types_of
 from shardwright.schema.infer.profile import Profile
-from shardwright.schema.infer.resolve import resolve_schema
+from shardwright.schema.infer.resolve import resolve_schema, with_exact_times, with_input_types
 from shardwright.schema.model import Schema
 from shardwright.sources import model
 from shardwright.sources.formats.csv.header import refuse_headless

@@ -15,7 +15,8 @@ from shardwright.plan.keeping import effects_of_rules, keep_as_read
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.times import names_zone
-from shardwright.schema.infer.meanings import TextProfile, with_meanings
+from shardwright.schema.conform.by_value import TextProfile
+from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Meaning, Schema
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.columnwise import scalars_of

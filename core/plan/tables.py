@@ -18,7 +18,7 @@ from shardwright.plan.plan import Plan, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.numbers import FINITE, WHOLE
 from shardwright.schema.cells.parse import trimmed
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.files.schema_file import is_inline
 from shardwright.schema.model import Feature, Schema

@@ -33,10 +33,10 @@ def check_schema(schema: Schema) -> None:
         if problem := _problem_of(feature, features):
             raise UsageError(f"Feature {feature.name!r}: {problem}")
         if feature.type != AUTO and (feature.default is not None or feature.item_default is not None):
-            from shardwright.schema.conform import columns  # Arrow is slow to import.
+            from shardwright.schema.conform import casts  # Arrow is slow to import.
 
-            columns.typed_default(feature)
-            columns.typed_item_default(feature)
+            casts.typed_default(feature)
+            casts.typed_item_default(feature)
         for field in feature.fields():
             if (owner := owners.setdefault(field.key, feature)) is not feature:
                 raise UsageError(

@@ -10,7 +10,7 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import Keys, splitmix
 from shardwright.errors import UsageError, excerpt
 from shardwright.example.encode import encode_rows, hashes_of
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.nested.flatten import flatten_batch

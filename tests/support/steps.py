@@ -10,9 +10,8 @@ from shardwright.base.notices import Notices
 from shardwright.plan.input_spec import FileList, Origin
 from shardwright.plan.scan import Scan
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
-from shardwright.schema.infer.meanings import with_input_types
 from shardwright.schema.infer.profile import profile_rows
-from shardwright.schema.infer.resolve import resolve_schema
+from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.sources.listing.versions import Listing
 from shardwright.sources.options import ReadOptions
 from shardwright.steps.registry import parse_steps

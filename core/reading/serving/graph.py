@@ -16,7 +16,7 @@ from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, as
 from shardwright.reading.serving.requests import ReadRequests, is_narrow
 from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
-from shardwright.schema.conform.columns import typed_default, typed_item_default
+from shardwright.schema.conform.casts import typed_default, typed_item_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding

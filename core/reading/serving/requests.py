@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from shardwright.base.options import number_or_nan
 from shardwright.dataset.manifest import InputRules
 from shardwright.errors import DataError
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import TEMPORAL, Feature, Schema

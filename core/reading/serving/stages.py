@@ -24,7 +24,7 @@ from shardwright.reading.serving.requests import (
     within,
 )
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.schema.infer.meanings import with_meanings
+from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.features import columns_of, with_features
 from shardwright.steps.fetch.step import Fetch, names_files

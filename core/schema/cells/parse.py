@@ -4,7 +4,7 @@ import ast
 import itertools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt, suggest
 from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, match_number, number_in
-from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable, Tallies
+from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
 from shardwright.table.arrays import Mask, present, to_mask, typed_as, unnest, without
@@ -22,7 +22,7 @@ from shardwright.table.files import CellStyle
 from shardwright.table.rows import Fault, Faults
 
 NUMBER_KINDS = {"int64": AS_INT64, "float32": AS_FLOAT64, "float64": AS_FLOAT64}
-MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
+_MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
 
 _BOOLEANS = ("false", "true", "0", "1", "no", "yes", "f", "t", "n", "y", "0.0", "1.0")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
@@ -79,8 +79,20 @@ def split_weights(texts: pa.Array, separator: str) -> tuple[pa.Array, pa.Array, 
     return lists.holding(keys), lists.holding(weights), faults
 
 
-def number_faults(cells: pa.Array, failed: Sequence[int], type: str, style: CellStyle) -> Faults:
-    """Why the cells at these indices are not numbers of this type."""
+def parse_columns(
+    table: CellTable, types: Mapping[int, str], style: CellStyle, notices: Notices
+) -> Iterator[Converted]:
+    """The columns at these places, as numbers where they have such a type, and else as text."""
+    kinds = [NUMBER_KINDS.get(type, AS_TEXT) for type in types.values()]
+    for place, (values, failed, had_markers) in zip(
+        types, table.convert([*types], kinds, style), strict=True
+    ):
+        if had_markers:
+            notices.add(_MARKER_NOTICE)
+        yield values, _number_faults(table.texts(place), failed, types[place], style) if failed else {}
+
+
+def _number_faults(cells: pa.Array, failed: Sequence[int], type: str, style: CellStyle) -> Faults:
     faults, decimals = {}, (style.decimal, *",.")
     others = [*itertools.product(decimals, [""]), *itertools.product(decimals, ",. '")]
     for index, cell in zip(failed, cells.take(failed).cast(pa.binary()).to_pylist(), strict=True):
@@ -101,11 +113,8 @@ def number_faults(cells: pa.Array, failed: Sequence[int], type: str, style: Cell
 
 def parse_scalars(cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices) -> Converted:
     """The typed values, and what is wrong with the cells that have none."""
-    if kind := NUMBER_KINDS.get(feature.type):
-        ((values, failed, had_markers),) = CellTable.of(cells).convert([0], [kind], style)
-        if had_markers:
-            notices.add(MARKER_NOTICE)
-        return values, number_faults(cells, failed, feature.type, style) if failed else {}
+    if feature.type in NUMBER_KINDS:
+        return next(parse_columns(CellTable.of(cells), {0: feature.type}, style, notices))
     if feature.type not in ("bool", "label", *TEMPORAL):
         return cells.cast(pa.binary()) if feature.type == "bytes" else cells, {}
     words = trimmed(cells.cast(pa.string()))
@@ -138,7 +147,7 @@ def _word_fault(word: str, feature: Feature) -> Fault:
 def _missing(words: pa.Array, style: CellStyle, notices: Notices) -> Mask:
     missing = are_markers(words) if style.markers else np.zeros(len(words), bool)
     if missing.any():
-        notices.add(MARKER_NOTICE)
+        notices.add(_MARKER_NOTICE)
     return missing
 
 

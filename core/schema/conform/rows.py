@@ -11,8 +11,7 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.boxes import corners_of
-from shardwright.schema.conform.casts import as_cells, without_nan
-from shardwright.schema.conform.columns import convert_column, fill_gaps
+from shardwright.schema.conform.casts import as_cells, convert_column, fill_gaps, without_nan
 from shardwright.schema.conform.json_features import at_depth, checked_json
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import harmed_by_float32
 from shardwright.schema.model import Feature, Schema
-from shardwright.table.arrays import LIST_TYPES, Lists, present, unnest, values_of
+from shardwright.table import arrays
+from shardwright.table.arrays import LIST_TYPES, Lists, present, unnest, values_of, with_scalars
 from shardwright.table.rows import Fault, Faults, Rows
 
 _UNCHANGED = ("int64", "string", "bytes", "label", "file", "json")
@@ -66,16 +67,13 @@ def stored_columns(columns: Mapping[str, pa.Array], schema: Schema, notices: Not
 def _store(column: pa.Array, dtype: str, name: str, notices: Notices) -> pa.Array:
     if dtype == "float64":
         return _as_packed_doubles(column)
-    is_list = isinstance(column.type, LIST_TYPES)
-    type = column.type.value_type if is_list else column.type
-    if dtype in ("string", "bytes") or type == (pa.int64() if dtype == "int64" else pa.float32()):
+    type = arrays.scalar_type(column.type)
+    if dtype in ("string", "bytes") or type == arrays.ARROW_TYPES[dtype]:
         return column
-    if is_list:
-        lists, items = unnest(column)
-        return lists.holding(_store(items, dtype, name, notices))
     if dtype == "float32":
-        return _to_float32(column, name, notices)
-    return (column.view(pa.int32()) if type == pa.date32() else column).cast(pa.int64())
+        return with_scalars(column, lambda doubles: _to_float32(doubles, name, notices))
+    counts = with_scalars(column, lambda days: days.view(pa.int32())) if type == pa.date32() else column
+    return with_scalars(counts, lambda each: each.cast(pa.int64()))
 
 
 def _ragged(column: pa.Array, feature: Feature, notices: Notices) -> list[pa.Array]:

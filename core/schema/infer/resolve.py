@@ -1,11 +1,13 @@
-"""From what the user declared and what the input holds to a complete schema."""
+"""From what the user declared and what the input holds to a complete schema, and its columns' meanings."""
 
-import collections
-import dataclasses
 import functools
 import itertools
 import operator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
 
 from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
@@ -13,7 +15,7 @@ from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.contents import Contents, Sign
 from shardwright.schema.infer.profile import Profile
-from shardwright.schema.model import AUTO, FETCHED, Feature, Schema
+from shardwright.schema.model import AUTO, FETCHED, TEMPORAL, UUID, Feature, Meaning, Schema
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import ARROW_TYPES, ValueType
 from shardwright.table.nested.names import name_key
@@ -193,7 +195,7 @@ def _inferred(feature: Feature, column: _Column, notices: Notices) -> Feature:
             f"Column {column.name!r} has both lists and single values, and is taken as lists. "
             "To keep each value as it is, declare the column as json in a schema."
         )
-    return dataclasses.replace(feature, type=kind, shape=shape, is_exact=True)
+    return replace(feature, type=kind, shape=shape, is_exact=True)
 
 
 def _common_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -217,7 +219,7 @@ def _without_unnamed_indexes(columns: list[_Column], notices: Notices) -> list[_
 def _note_keys_as_data(columns: list[_Column], notices: Notices) -> None:
     paths = (column.name.split("/") for column in columns if Sign.EXACT_KEYS in column.contents.signs)
     keys = {("/".join(path[:end]), path[end]) for path in paths for end in range(1, len(path))}
-    for name, count in collections.Counter(name for name, _ in keys).items():
+    for name, count in Counter(name for name, _ in keys).items():
         if count > _MANY_KEYS:
             notices.add(f"The objects in {name!r} have {count:,} keys, each a feature. {map_advice(name)}")
 
@@ -252,3 +254,36 @@ def _listed(columns: list[_Column]) -> str:
 def _joined(names: list[str], most: int = 8) -> str:
     names = list(dict.fromkeys(names))
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def with_meanings(schema: Schema, meanings: Mapping[str, Meaning | None]) -> Schema:
+    features = (replace(f, meaning=meanings[f.name]) if meanings.get(f.name) else f for f in schema.features)
+    return replace(schema, features=tuple(features))
+
+
+def with_input_types(schema: Schema, profile: Profile) -> Schema:
+    """With the meanings that the survey shows."""
+    folded = {name.casefold(): contents for name, contents in profile.contents.items()}
+    found = {f: profile.contents.get(f.source) or folded.get(f.source.casefold()) for f in schema.features}
+    return with_meanings(schema, {f.name: _by_types(f, seen) for f, seen in found.items() if seen})
+
+
+def with_exact_times(schema: Schema, declared: Schema | None) -> Schema:
+    """Only a declared type lets a time lose its nanoseconds."""
+    typed = {f.source.casefold() for f in (declared.features if declared else ()) if f.type != AUTO}
+    exact = {f.name: f.source.casefold() not in typed for f in schema.features if f.type in TEMPORAL}
+    features = (replace(f, is_exact=exact[f.name]) if f.name in exact else f for f in schema.features)
+    return replace(schema, features=tuple(features))
+
+
+def _by_types(feature: Feature, contents: Contents) -> Meaning | None:
+    types = contents.arrow_types
+    if contents.cells or not types:
+        return None
+    if feature.type == "bytes" and types == {pa.binary(16)}:  # As Parquet, Arrow and Iceberg store them.
+        return UUID
+    if feature.type == "timestamp" and all(map(pa.types.is_temporal, types)):
+        return Meaning("timestamp", is_zoned=any(getattr(type, "tz", None) for type in types))
+    if feature.type in ("float32", "float64") and all(map(pa.types.is_decimal, types)):
+        return Meaning("decimal", scale=max(0, *(type.scale for type in types)))
+    return Meaning("float32") if feature.type in ("float32", "float64") and types == {pa.float32()} else None

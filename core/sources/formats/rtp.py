@@ -69,12 +69,12 @@ class RtpSource(TextSource):
             layout.columns[len(options.labels) :],
         )
         style = CellStyle(markers=False, separator=options.value_separator)
-        labels = Selection(dict(zip(label_places, options.labels, strict=True)), reading)
-        fields = Selection(dict(enumerate(names)), reading)
+        labels = Selection(dict(zip(label_places, options.labels, strict=True)), style, reading)
+        fields = Selection(dict(enumerate(names)), style, reading)
         for rows, table, widths in chunks.read_cell_batches(chunk, len(fields.names)):
             counts, packed = split_column(table, packed_place, options.feature_separator, len(names))
-            faults = fields.add_to(rows, packed, style, notices) | labels.add_to(rows, table, style, notices)
-            faults |= chunks.encoding_faults(rows.columns, layout)
+            faults = fields.add_to(rows, packed, layout, notices)
+            faults |= labels.add_to(rows, table, layout, notices)
             faults = _apply_defaults(rows, reading) | faults
             for index, count in chunks.nonzero(counts).items():
                 fix = "Check --labels and --feature-separator. List every field in the schema or in --fields."
@@ -95,12 +95,11 @@ class RtpKeyValueSource(TextSource):
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         between, after_key = reading.options.feature_separator, reading.options.value_separator
         names, style = chunk.layout.columns, CellStyle(markers=False, separator=after_key)
-        selection, keys = Selection(dict(enumerate(names)), reading), [name.encode() for name in names]
+        selection, keys = Selection(dict(enumerate(names)), style, reading), list(map(str.encode, names))
         features = {f.source: f for f in reading.declared.features} if reading.declared else {}
         for rows, lines, _ in chunks.read_cell_batches(chunk, len(names)):
             strays, table, seen = arrange_pairs(lines, keys, between, after_key)
-            faults = selection.add_to(rows, table, style, notices)
-            faults |= chunks.encoding_faults(rows.columns, chunk.layout)
+            faults = selection.add_to(rows, table, chunk.layout, notices)
             if seen[-1]:
                 notices.add("Some rtp-kv keys are not in the schema, and were left out.")
             for name in compress(names, seen):

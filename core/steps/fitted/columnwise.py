@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.options import NAMES, TEXT, option
-from shardwright.schema.conform.casts import shown
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column, shown
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.steps.declared import REQUIRED, Declared

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardwright.base.options import NAMES, TEXT, choice, option
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
-from shardwright.schema.infer.meanings import with_meanings
+from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.declared import REQUIRED, Declared

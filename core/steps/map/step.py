@@ -16,7 +16,7 @@ from shardwright.errors import ShardwrightError, UsageError, excerpt
 from shardwright.runtime.calling import Caller
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.worker import WorkerLostError
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import TypedRows, conform, find_column
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema

@@ -9,7 +9,7 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.numbers import CellProfile
 from shardwright.schema.cells.parse import profile_cells
-from shardwright.schema.conform.columns import convert_column
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import conform
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.files import CellStyle

@@ -79,10 +79,9 @@ class CsvSource(TextSource):
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout: CsvLayout = chunk.layout
-        selection = Selection(dict(enumerate(layout.columns)), reading)
+        selection = Selection(dict(enumerate(layout.columns)), layout.style, reading)
         for rows, table, counts in text_chunks.read_cell_batches(chunk, len(selection.names)):
-            faults = selection.add_to(rows, table, layout.style, notices)
-            faults |= text_chunks.encoding_faults(rows.columns, layout)
+            faults = selection.add_to(rows, table, layout, notices)
             faults |= {row: _shape_fault(n, layout.grammar, reading.options) for row, n in counts.items()}
             rows = rows.reject(faults)
             rows.rejected = [_with_likely_fix(bad) for bad in rows.rejected]

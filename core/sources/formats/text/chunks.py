@@ -15,8 +15,8 @@ from shardwright import _kernel
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt
 from shardwright.schema.cells.numbers import ALL_TEXT, CellProfile
-from shardwright.schema.cells.parse import MARKER_NOTICE, NUMBER_KINDS, number_faults
-from shardwright.schema.cells.table import AS_TEXT, CellTable, Edges, Tallies, not_utf8
+from shardwright.schema.cells.parse import NUMBER_KINDS, parse_columns
+from shardwright.schema.cells.table import CellTable, Edges, Tallies, not_utf8
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.compression import changed_error
 from shardwright.sources.formats.text import records, stream
@@ -204,8 +204,6 @@ def read_cell_batches(chunk: Chunk, columns: int) -> Iterator[tuple[Rows, CellTa
             rows = Rows({}, numbers, chunk.file, lines, raw=functools.partial(_raw, block.data, places, row))
             yield rows, replace(table, nulls=layout.nulls), nonzero(places[:, FAULT])
         row, line, block.used = row + scan.rows, line + scan.lines, scan.size
-    if row != chunk.first_row + chunk.rows:
-        raise changed_error(chunk.file)
 
 
 def nonzero(faults: Edges) -> dict[int, int]:
@@ -216,7 +214,7 @@ def nonzero(faults: Edges) -> dict[int, int]:
 class Selection:
     """The columns of a table of cells that a job needs, with numbers parsed straight from the text."""
 
-    def __init__(self, names: Mapping[int, str], reading: Reading) -> None:
+    def __init__(self, names: Mapping[int, str], style: CellStyle, reading: Reading) -> None:
         """`names` are the table's columns by their places."""
         types = dict.fromkeys(reading.also) | (reading.declared.scalar_types if reading.declared else {})
         if folded := {source.casefold(): types[source] for source in types.keys() - {*names.values()}}:
@@ -224,23 +222,18 @@ class Selection:
             respelled = (name for name in names.values() if name.casefold() in folded and name not in dropped)
             types = {name: folded[name.casefold()] for name in respelled} | types
         self.names = {place: name for place, name in names.items() if name in types or reading.infers}
-        self._types = [types.get(name) or "" for name in self.names.values()]
-        self._kinds = [NUMBER_KINDS.get(type, AS_TEXT) for type in self._types]
+        self._style, self._types = style, {place: types.get(name) or "" for place, name in self.names.items()}
 
-    def add_to(self, rows: Rows, table: CellTable, style: CellStyle, notices: Notices) -> Faults:
-        """Give the rows these columns, and return what is wrong with their numbers."""
-        faults: Faults = {}
-        converted = table.convert(list(self.names), self._kinds, style)
-        for (place, name), type, column in zip(self.names.items(), self._types, converted, strict=True):
-            rows.columns[name] = column.values
-            if type not in NUMBER_KINDS and type != "string":  # It is left for its features to parse.
-                rows.cells[name] = style
-            if column.had_markers:
-                notices.add(MARKER_NOTICE)
-            if column.failed:
-                for index, fault in number_faults(table.texts(place), column.failed, type, style).items():
-                    faults.setdefault(index, replace(fault, column=name))
-        return faults
+    def add_to(self, rows: Rows, table: CellTable, layout: TextLayout, notices: Notices) -> Faults:
+        """Give the rows these columns, and return what is wrong with their numbers and their text."""
+        faults, converted = Faults(), parse_columns(table, self._types, self._style, notices)
+        for (place, name), (column, wrong) in zip(self.names.items(), converted, strict=True):
+            rows.columns[name] = column
+            if self._types[place] not in NUMBER_KINDS and self._types[place] != "string":
+                rows.cells[name] = self._style  # It is left for its features to parse.
+            for index, fault in wrong.items():
+                faults.setdefault(index, replace(fault, column=name))
+        return faults | encoding_faults(rows.columns, layout)
 
 
 def encoding_faults(columns: dict[str, pa.Array], layout: TextLayout) -> Faults:
