@@ -120,25 +120,25 @@ def _step_of(record: StepRecord) -> JobStep:
 
 
 def _without_names(manifest: Manifest, steps: Sequence[JobStep], unneeded: set[str]) -> Manifest:
-    """With stand-ins for the unneeded keys of objects, and without the categories of unneeded columns."""
+    """With stand-ins for the unneeded keys of objects, and without unneeded categories and classes."""
     settings = [[job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs]
     read = {name.casefold() for step in steps for name in step.effects.inputs}
     patterns = {*map(str.casefold, _texts(settings)), *read}
     keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
     stand_ins = {name: _stand_in(name, sorted(patterns)) for name in keys}
+    unread = {name for name in unneeded if name.casefold() not in read}
 
     def blanked(job: JobRecord) -> JobRecord:
         features: dict[str, Any] = {}
         for name, entry in job.schema_before_steps["features"].items():
             if isinstance(entry, dict) and entry.get("parallel_to") in stand_ins:
                 entry = {setting: value for setting, value in entry.items() if setting != "parallel_to"}
+            if isinstance(entry, dict) and "names" in entry and name in unread:
+                entry = {"type": "string"} | {key: entry[key] for key in ("shape", "column") if key in entry}
             features.setdefault(stand_ins.get(name, name), entry)
         if rules := job.input_rules:
-            meanings = {name: each for name, each in rules.meanings.items() if name in features}
-            for name in unneeded & meanings.keys():
-                if meanings[name].order and name.casefold() not in read:
-                    del meanings[name]
-            rules = replace(rules, meanings=meanings)
+            meanings = ((name, each) for name, each in rules.meanings.items() if name in features)
+            rules = replace(rules, meanings={n: m for n, m in meanings if not (m.order and n in unread)})
         schema = job.schema_before_steps | {"features": features}
         return replace(job, schema_before_steps=schema, input_rules=rules)
 

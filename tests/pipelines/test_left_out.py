@@ -157,3 +157,21 @@ def test_the_categories_of_a_column_that_a_step_drops_are_nowhere():
     dataset = made(pa.table({"id": [1, 2], "rank": ranks}), steps=[{"drop": "rank"}])
     assert not told("out")
     assert_serves(dataset, [{"id": 1, "rank": "hidden-low"}])
+
+
+def test_the_classes_of_a_label_that_a_step_drops_are_nowhere():
+    label = {"type": "label", "names": ["hidden-a", "hidden-b"]}
+    made(ROWS, "between", schema={"features": {"city": "string", "secret": label}})
+    dataset = made("between", steps=[{"drop": "secret"}])
+    assert not told("out")
+    assert_serves(dataset, [ROWS[0], ROWS[1] | {"secret": 1}])
+
+
+def test_the_fit_of_a_column_stays_while_a_window_over_it_does():
+    rows = [row | {"user": 1, "time": time} for time, row in enumerate(ROWS)]
+    made(rows, "between", steps=FITS)
+    window = {"history": {"by": "user", "time": "time", "values": {"last": "last(secret, 2)"}}}
+    joining = {"join": {"table": [{"user": 1, "x": 2}], "by": "user"}}
+    dataset = made("between", steps=[window, joining, DROP, {"group": {"by": "user"}}])
+    assert told("out") == {b"hidden-"}
+    assert len(dataset.vocabulary("last")) == 2

@@ -168,9 +168,7 @@ class _Loader:
 
 
 def _failed(files: Files, fault: Fault, feature: Feature, found: Any) -> Files:
-    return Files(
-        files.row, fault=dataclasses.replace(fault, column=feature.source, found=excerpt(found, 200))
-    )
+    return Files(files.row, fault=Fault(fault.reason, feature.source, excerpt(found, 200), fault.fix))
 
 
 def _column_of(values: list[Any], field: Field) -> pa.Array:

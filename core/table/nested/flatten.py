@@ -17,7 +17,7 @@ from shardwright.table.nested.flatten_python import columns_of_dicts
 from shardwright.table.nested.names import json_column
 from shardwright.table.nested.nesting import USUAL, Nesting, json_texts, plain_values
 from shardwright.table.retyping import PLAIN_FOR_VIEW
-from shardwright.table.rows import BadRow, Rows
+from shardwright.table.rows import Rows
 
 _PLAIN_ARRAYS = {pa.Int64Array, pa.Int32Array, pa.FloatArray, pa.DoubleArray, pa.StringArray}
 
@@ -47,22 +47,17 @@ def rows_from_dicts(
     most_cells: float = math.inf,
 ) -> Rows:
     """Python rows as flat columns. A row with a value that has no Arrow form is rejected."""
-    numbers = np.arange(len(dicts)) if numbers is None else np.asarray(numbers, np.int64)
-    rows = Rows({}, numbers, file, None if lines is None else np.asarray(lines, np.int64), raw=raw)
-    rejected: list[BadRow] = []
+    ids = np.arange(len(dicts)) if numbers is None else np.asarray(numbers, np.int64)
+    rows, good = Rows({}, ids, file, None if lines is None else np.asarray(lines, np.int64)), dicts
+    rows.raw = raw or (lambda number: _as_text(dicts[int(np.searchsorted(ids, number))]))
     while True:
-        columns, faults = columns_of_dicts(dicts, nesting, most_cells)
+        columns, faults = columns_of_dicts(good, nesting, most_cells)
         if not faults:
-            rows.columns, rows.rejected = columns, sorted(rejected, key=lambda bad: bad.row)
+            rows.columns, rows.raw = columns, raw
+            rows.rejected.sort(key=lambda bad: bad.row)
             return rows
-        for index, fault in faults.items():
-            number = int(rows.numbers[index])
-            line = None if rows.lines is None else int(rows.lines[index])
-            text = raw(number) if raw else _as_text(dicts[index])
-            rejected.append(BadRow(file.url if file else None, number, line, fault, text))
         # Begin again, so that the bad rows leave no trace in the columns' names and types.
-        rows = rows.take(np.delete(np.arange(len(dicts)), list(faults)))
-        dicts = [row for index, row in enumerate(dicts) if index not in faults]
+        rows, good = rows.reject(faults), [row for index, row in enumerate(good) if index not in faults]
 
 
 def _as_text(row: object) -> str:
