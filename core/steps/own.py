@@ -16,7 +16,6 @@ from shardwright.steps.features import held_to
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
 from shardwright.steps.fitted.stored_fit import StoredFit
 from shardwright.steps.nodes import Context, Effects, Fit, JobStep, Keeper, Shuffle, Summarizer
-from shardwright.steps.patterns import is_picked
 from shardwright.steps.protocols import Fitter, Regrouper, Step, name_of
 from shardwright.steps.splitting.assign import PARENT, with_families
 from shardwright.table.arrays import decoded
@@ -104,9 +103,6 @@ class OwnFitter(OwnStep, Fittable):
             raise UsageError(f"The step {self.name} is a fitter. Give the step that its `finish` returned.")
         return WithFit(self, StoredFit.parse(read(self.fit_path(nth)), self.fit_path(nth), read))
 
-    def fit_path(self, nth: int) -> str:
-        return super().fit_path(nth).replace("/", "/own-")  # A user's class may share a name with ours.
-
     def fit_settings(self) -> dict[str, Any]:
         return {"fitter": json.loads(json.dumps(self.settings()))}
 
@@ -116,9 +112,7 @@ class OwnFitter(OwnStep, Fittable):
     def bind_fit(self, fit: StoredFit, context: Context) -> FitStep:
         bound = _call(self.given, "bound", context.schema)
         step = _Checked(bound.finish(bound.summary_from_json(fit.summary)), self, context)
-        changed = [f.name for f in step.target.features if f not in context.schema.features]
-        changed += (f.name for f in step.target.features if is_picked(f.name, self.effects.changes))
-        return _Stored(self, fit, context.nth, tuple(dict.fromkeys(changed)), step)
+        return _Stored(self, fit, context.nth, step)
 
 
 class _Checked(Step):

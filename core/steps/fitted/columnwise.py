@@ -95,7 +95,7 @@ class Columnwise(Declared, Fittable):
         keys = self.keys(context.schema)
         chosen = () if context.schema.is_literal else self._chosen(context.schema)
         floats = tuple(feature for feature in chosen if feature.type in ("float32", "float64"))
-        return Encoding(self, fit, context.nth, tuple(keys), keys, self.changes(fit), floats)
+        return Encoding(self, fit, context.nth, keys, self.changes(fit), floats)
 
     def keys(self, schema: Schema) -> dict[str, str]:
         """For each of its features, the column that holds the values."""

@@ -32,7 +32,7 @@ class Fittable(JobStep):
         return settings
 
     def fit_path(self, nth: int) -> str:
-        return layout.fit_path(self.name, nth)
+        return layout.fit_path(self.name, nth, self.effects.is_own)
 
     def fit_settings(self) -> dict[str, Any]:
         """Those that its fit depends on."""
@@ -53,7 +53,6 @@ class FitStep(Step):
     owner: Fittable
     fit: StoredFit
     nth: int
-    encoded: Sequence[str]  # The features whose values it makes.
 
     @property
     def path(self) -> str:

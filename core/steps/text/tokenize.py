@@ -65,7 +65,7 @@ class TokenizerStep(Declared):
         return step
 
     def located(self, folder: str) -> Self:
-        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))
+        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))  # type: ignore[call-arg]
 
     def files(self, nth: int) -> dict[str, bytes]:
         return dict(zip(self.paths(nth), (self.file.content, self.file.config), strict=False))
