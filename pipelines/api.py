@@ -13,7 +13,7 @@ from shardwright.pipelines.job import Job, Summary
 from shardwright.pipelines.schedule import Schedule
 from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
-from shardwright.schema.conform.json_features import nesting_of, with_whole
+from shardwright.schema.conform.rows import nesting_of, with_whole
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.sources.memory import GivenTable, MemoryTable, is_table
 from shardwright.sources.table_options import Inputs, Location, TableOptions

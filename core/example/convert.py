@@ -11,8 +11,7 @@ from shardwright.base import MAX_NESTING
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, excerpt
 from shardwright.example.proto import Example
-from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.conform.rows import conform
+from shardwright.schema.conform.rows import conform, nesting_of
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.profile import profile_rows

@@ -15,8 +15,7 @@ from shardwright.errors import DataError, ShardwrightError, UsageError, counted,
 from shardwright.schema.conform.by_value import values_spelled, words_of
 from shardwright.schema.conform.casts import cast_scalars, faults_at, without_nan
 from shardwright.schema.conform.rows import find_column
-from shardwright.schema.infer.contents import Contents
-from shardwright.schema.infer.profile import Profile, profile_rows
+from shardwright.schema.infer.profile import Contents, Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.sources.formats.compression import open_decompressed

@@ -15,7 +15,7 @@ from apache_beam.utils.timestamp import Duration, Timestamp
 from shardwright.base import MAX_NESTING
 from shardwright.errors import UsageError
 from shardwright.schema.arrow_fields import as_names, features_in
-from shardwright.schema.conform.json_features import nesting_of
+from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.logical import check_known

@@ -15,7 +15,7 @@ from shardwright.errors import DataError, UsageError, excerpt, suggest
 from shardwright.reading.arguments import Columns, Sizes
 from shardwright.reading.serving.requests import NotPlainError, ReadRequests, divided, root_of
 from shardwright.reading.tensors import import_tensorflow
-from shardwright.schema.conform.json_features import nesting_of
+from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.conform.stored import to_stored, without_overflows
 from shardwright.schema.model import FETCHED, Schema
 from shardwright.steps.fetch.step import Fetch

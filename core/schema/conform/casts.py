@@ -18,6 +18,7 @@ from shardwright.schema.conform.stored import overflows, rounding_notice
 from shardwright.schema.model import FETCHED, TEMPORAL, UUID, Feature
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, LIST_TYPES, Mask, kind_of, present, values_of, without
+from shardwright.table.batches import as_usual
 from shardwright.table.files import CellStyle
 from shardwright.table.logical import INTERVAL, pack_intervals, parts_of
 from shardwright.table.nested.flatten import rows_from_dicts
@@ -38,7 +39,7 @@ def convert_column(
     depth, kind = len(feature.shape) - level, kind_of(values.type)
     if isinstance(values, pa.UnionArray):
         parts = [convert_column(member, style, feature, notices, level) for member in arrays.members(values)]
-        joined = pc.coalesce(*(_widened(column) for column, _ in parts))
+        joined = pc.coalesce(*(as_usual(column) for column, _ in parts))
         return joined, {index: fault for _, faults in parts for index, fault in faults.items()}
     is_list = isinstance(values.type, LIST_TYPES)
     if is_list and depth:
@@ -116,20 +117,8 @@ def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
 def _filled(column: pa.Array, value: pa.Array) -> pa.Array:
     column = arrays.decoded(column)
     if column.type != value.type:
-        column, value = _widened(column), _widened(value)
+        column, value = as_usual(column), as_usual(value)
     return pc.fill_null(column, value[0])
-
-
-def _widened(column: pa.Array) -> pa.Array:
-    """Columns of one feature type may differ in their widths, but not in the widest."""
-    return arrays.decoded(column).cast(_widest(column.type))
-
-
-def _widest(type: pa.DataType) -> pa.DataType:
-    if isinstance(type, LIST_TYPES):
-        return pa.large_list(_widest(type.value_type))
-    wide = {"float32": pa.float64(), "string": pa.large_string(), "bytes": pa.large_binary()}
-    return wide.get(str(kind_of(type)), type)
 
 
 def _convert_lists(

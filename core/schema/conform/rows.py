@@ -1,7 +1,10 @@
 """Rows as a source gives them, turned into one typed column for each feature."""
 
 import functools
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +14,14 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.boxes import corners_of
-from shardwright.schema.conform.casts import as_cells, convert_column, fill_gaps, without_nan
-from shardwright.schema.conform.json_features import at_depth, checked_json
+from shardwright.schema.conform.casts import as_cells, convert_column, faults_at, fill_gaps, without_nan
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
 from shardwright.table.files import CellStyle
 from shardwright.table.nested.names import json_column, name_key, paths_to
-from shardwright.table.nested.nesting import json_texts, plain_values
+from shardwright.table.nested.nesting import USUAL, Nesting, json_text, json_texts, plain_values
 from shardwright.table.rows import Fault, Faults, Rows
 
 _ALREADY_TYPED = {
@@ -28,6 +30,27 @@ _ALREADY_TYPED = {
     "string": {pa.string().id, pa.large_string().id},
     "bytes": {pa.binary().id, pa.large_binary().id},
 }
+
+
+def nesting_of(schema: Schema | None, also: Iterable[str] = ()) -> Nesting:
+    """What a source must know of the schema as it flattens. `also` are other columns that are read."""
+    if schema is None:
+        return USUAL
+    as_json = {name_key(feature.source) for feature in schema.features if feature.type == "json"}
+    as_maps = {
+        name_key(source.removesuffix("/key")): len(feature.shape) - 1
+        for feature in schema.features
+        if feature.shape
+        for source in feature.sources
+        if source.endswith("/key")
+    }
+    flat = {*map(name_key, also)} if as_json else set()
+    for feature in schema.features if as_json else ():
+        if feature.type != "json":
+            flat.update(map(name_key, feature.sources))
+        flat.add(name_key(feature.source).rpartition("/")[0])
+    opened = {name for name in as_json if any(f"{other}/".startswith(f"{name}/") for other in flat)}
+    return Nesting(frozenset(as_json), frozenset(opened), as_maps, frozenset(map(name_key, schema.whole)))
 
 
 @dataclass
@@ -169,7 +192,7 @@ class _Conforming:
         if self._find(json_column(source)):
             texts = self._column(json_column(source))
         elif self._find(source) in self.rows.cells:
-            texts = self._noted(source, checked_json(self._column(source)))
+            texts = self._noted(source, _checked_json(self._column(source)))
         elif any(name_key(name).startswith(f"{name_key(source)}/") for name in self.rows.columns):
             raise UsageError(
                 f"Feature {feature.name!r}: objects that come from code cannot be kept as json. "
@@ -177,7 +200,9 @@ class _Conforming:
             )
         else:
             texts = json_texts(plain_values(self._column(source)))
-        texts = self._noted(source, at_depth(self._outlined(texts, source, MAX_NESTING), len(feature.shape)))
+        texts = self._noted(
+            source, _texts_at_depth(self._outlined(texts, source, MAX_NESTING), len(feature.shape))
+        )
         converted = convert_column(texts, None, replace(feature, type="string"), self.notices)
         self.typed[feature.name] = self._filled(self._noted(source, converted), feature)
 
@@ -242,3 +267,54 @@ class _Conforming:
         self._note(feature.sources[0], {lists.owner_of(box): fault for box, fault in faults.items()})
         for field, side in zip(feature.fields(), corners.T, strict=True):
             self.typed[field.key] = lists.holding(pa.array(side))
+
+
+def with_whole(declared: Schema | None, names: Iterable[str]) -> Schema | None:
+    """With the columns that steps need whole, unless it takes them apart itself."""
+    schema = declared or Schema((), infer_others=True)
+    opened = {source.partition("/")[0] for source in (*schema.sources, *schema.drop) if "/" in source}
+    opened -= {feature.source for feature in schema.features if feature.type == "json"}
+    names = tuple(name for name in names if name not in opened)
+    return replace(schema, whole=names) if names else declared
+
+
+def _checked_json(cells: pa.Array) -> Converted:
+    """Cells of text, which are to be JSON already."""
+    bad = np.array([cell is not None and not _is_json(cell) for cell in cells.to_pylist()], bool)
+    return arrays.without(cells, bad), faults_at(cells, bad, "expected JSON", "Declare the column as string.")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _texts_at_depth(texts: pa.Array, depth: int) -> Converted:
+    """JSON texts, perhaps in lists, joined or taken apart so that they lie `depth` lists deep."""
+    if not depth and not texts.type.num_fields and not pa.types.is_null(texts.type):
+        return arrays.decoded(texts), {}
+    shaped, bad = [], np.zeros(len(texts), bool)
+    for index, value in enumerate(texts.to_pylist()):
+        try:
+            shaped.append(None if value is None else _at_depth(value, depth))
+        except TypeError:
+            shaped.append(None)
+            bad[index] = True
+    faults = faults_at(texts, bad, "expected a list, not a single value", "Leave out the feature's `shape`.")
+    return pa.array(shaped, arrays.typed_as("json", depth)), faults
+
+
+def _at_depth(value: Any, depth: int) -> Any:
+    if isinstance(value, list):
+        items = [_at_depth(item, max(depth - 1, 0)) for item in value]
+        return items if depth else f"[{','.join(items)}]"
+    if not depth:
+        return "null" if value is None else value
+    if (parsed := None if value is None else json.loads(value)) is None:
+        return None
+    if not isinstance(parsed, list):
+        raise TypeError("not a list")
+    return _at_depth(list(map(json_text, parsed)), depth)

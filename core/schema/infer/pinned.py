@@ -11,8 +11,7 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, DatasetError, RacedError
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
-from shardwright.schema.infer.contents import Contents, Sign
-from shardwright.schema.infer.profile import Profile
+from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.infer.resolve import UNNAMED_INDEX_NOTICE
 from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.storage.dated import Pattern

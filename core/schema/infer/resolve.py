@@ -13,8 +13,7 @@ from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.checks import check_schema
-from shardwright.schema.infer.contents import Contents, Sign
-from shardwright.schema.infer.profile import Profile
+from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, FETCHED, TEMPORAL, UUID, Feature, Meaning, Schema
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import ARROW_TYPES, ValueType

@@ -15,9 +15,16 @@ from shardwright.base.notices import Notices
 from shardwright.errors import DataError
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns, with_class_names
-from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.infer.contents import Contents, contents_of, is_decided, without_values
-from shardwright.schema.infer.profile import Found, Profile, profile_rows
+from shardwright.schema.conform.rows import nesting_of
+from shardwright.schema.infer.profile import (
+    Contents,
+    Found,
+    Profile,
+    contents_of,
+    is_decided,
+    profile_rows,
+    without_values,
+)
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile

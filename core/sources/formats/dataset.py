@@ -16,8 +16,7 @@ from shardwright.dataset.layout import FEATURES
 from shardwright.dataset.shards import Shards
 from shardwright.errors import DataError, UsageError
 from shardwright.records.payloads import in_bounded_batches
-from shardwright.schema.infer.contents import Contents, Sign
-from shardwright.schema.infer.profile import Profile
+from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile

@@ -23,9 +23,8 @@ from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
-from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.infer.contents import Contents, Sign
-from shardwright.schema.infer.profile import Profile, profile_rows
+from shardwright.schema.conform.rows import nesting_of
+from shardwright.schema.infer.profile import Contents, Profile, Sign, profile_rows
 from shardwright.sources.formats.compression import Pieces
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile

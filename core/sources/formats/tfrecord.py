@@ -24,8 +24,7 @@ from shardwright.records.frames import (
     scan_frames,
 )
 from shardwright.records.payloads import Payloads, Stretch, in_bounded_batches
-from shardwright.schema.infer.contents import Contents, Sign
-from shardwright.schema.infer.profile import Profile
+from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, Schema
 from shardwright.sources.formats.binary import BinaryFile
 from shardwright.sources.formats.compression import FileRange, detect_compression, open_decompressed

@@ -19,7 +19,6 @@ from shardwright.sources.options import ReadOptions, spell
 from shardwright.table.files import CellStyle
 
 _OTHER = {".": ",", ",": "."}
-
 Tallied = tuple[str, CellProfile, CellProfile]
 
 

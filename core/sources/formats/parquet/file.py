@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwright.errors import DataError
-from shardwright.schema.infer.contents import (
+from shardwright.schema.infer.profile import (
     Contents,
     Sign,
     contents_of_type,

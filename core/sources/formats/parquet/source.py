@@ -13,9 +13,8 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.schema.arrow_fields import described_columns
 from shardwright.schema.conform.casts import lose_nanoseconds
-from shardwright.schema.conform.json_features import nesting_of
-from shardwright.schema.infer.contents import contents_of, is_decided, without_values
-from shardwright.schema.infer.profile import Profile
+from shardwright.schema.conform.rows import nesting_of
+from shardwright.schema.infer.profile import Profile, contents_of, is_decided, without_values
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.batches import BATCH_BYTES, Annotations, in_slices, naming, runs_within
 from shardwright.sources.formats.calendars import calendar_keys

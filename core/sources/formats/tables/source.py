@@ -16,8 +16,7 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, ShardwrightError, UsageError, missing_extra
-from shardwright.schema.infer.contents import Contents
-from shardwright.schema.infer.profile import profile_rows
+from shardwright.schema.infer.profile import Contents, profile_rows
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
 from shardwright.sources.formats.parquet.source import ParquetSource
