@@ -113,10 +113,10 @@ class SupervisedProgress(Progress, SharedInProcess):
 class Heartbeat(Progress):
     """How a launcher learns that a cluster's workers still get on: they keep changing one staged file."""
 
-    def __init__(self, staging: str) -> None:
+    def __init__(self, staging: str, may_queue: bool = False) -> None:
         super().__init__()
-        self._url = storage.join(staging, "heartbeat")
-        self._last: bytes | None = None
+        self._url, self._may_queue = storage.join(staging, "heartbeat"), may_queue
+        self._last: bytes | None = b""
         self._heard_at = 0.0
 
     def check(self, place: Place | None = None) -> None:
@@ -127,14 +127,14 @@ class Heartbeat(Progress):
         publish()
 
     def seconds_of_silence(self) -> float:
-        """Neither the wait for a first worker counts, nor the commit, nor an outage of the store."""
+        """Neither the commit counts, nor an outage of the store, nor the wait of a job that may queue."""
         try:
             beat = _read(self._url)
         except StorageError:
             return 0.0
-        if beat != self._last or beat == _COMMITTING:
+        if beat != self._last or beat == _COMMITTING or (beat is None and self._may_queue):
             self._last, self._heard_at = beat, time.monotonic()
-        return time.monotonic() - self._heard_at if self._heard_at else 0.0
+        return time.monotonic() - self._heard_at
 
 
 @functools.lru_cache(maxsize=16)

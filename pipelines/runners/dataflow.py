@@ -19,6 +19,8 @@ _POLLS_FOR_A_REASON = 10  # It may be logged half a minute after the job has fai
 
 
 class Dataflow(RemoteRunner):
+    may_queue = True
+
     def __init__(self, job: Job) -> None:
         if not has_dataflow_client():
             raise UsageError(

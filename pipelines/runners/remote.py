@@ -44,6 +44,7 @@ class RemoteRunner:
     """Any Beam runner, with nothing added. Subclasses know more about theirs."""
 
     stages_rows = False
+    may_queue = False  # Whether the runner itself ends a job for which it cannot start workers.
 
     def __init__(self, job: Job, beam_runner: Any) -> None:
         self.job, self.beam_runner = job, beam_runner
@@ -57,7 +58,7 @@ class RemoteRunner:
 
     def runtime(self, staging: str, input_bytes: int) -> Runtime:
         """What the workers are given."""
-        self._heartbeat, self.input_bytes = Heartbeat(staging), input_bytes
+        self._heartbeat, self.input_bytes = Heartbeat(staging, self.may_queue), input_bytes
         return Runtime(self._heartbeat, stages_rows=self.stages_rows)
 
     def check(self, locations: Sequence[str]) -> None:
@@ -157,9 +158,9 @@ class RemoteRunner:
         if end is None:
             self._stop(name)
             raise ShardwrightError(
-                f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. A JVM "
-                "of the runner may be out of memory: look for OutOfMemoryError in its log. If one batch of "
-                "rows can take so long, raise --experiments=stall_minutes=N."
+                f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. The "
+                "cluster may have no room for it, or a JVM may be out of memory: see the runner's log. If a "
+                "queue or one batch of rows can take so long, raise --experiments=stall_minutes=N."
             )
         self.may_be_running = False
         state, failure = end

@@ -1,3 +1,6 @@
+import pytest
+
+from shardwright.errors import DataError
 from shardwright.pipelines import convert
 from shardwright.pipelines.runners.remote import RemoteRunner
 from shardwright.steps.registry import STEPS
@@ -17,3 +20,15 @@ def test_rows_that_wait_in_staging_give_a_local_runs_bytes(tmp_path, monkeypatch
     convert(output="local", **job)
     assert convert(output="staged", runner="FnApiRunner", **job).rows["written"] > 100
     assert dataset_files(tmp_path / "staged") == dataset_files(tmp_path / "local")
+
+
+def test_a_join_that_matches_no_row_keeps_a_cluster_from_committing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(RemoteRunner, "stages_rows", True)
+    (tmp_path / "clicks.csv").write_text("user\n1\n2\n")
+    (tmp_path / "users.csv").write_text("user,age\n3,40\n")
+    with pytest.raises(DataError, match="matches no row"):
+        convert(
+            "clicks.csv", "out", steps=[{"join": {"table": "users.csv", "by": "user"}}], runner="FnApiRunner"
+        )
+    assert not (tmp_path / "out" / "shardwright.json").exists()

@@ -16,15 +16,16 @@ def clock(monkeypatch):
     return clock
 
 
-def test_silence_counts_from_the_last_work_and_not_in_a_queue_or_a_commit(clock, tmp_path):
-    launcher, worker = Heartbeat(str(tmp_path)), Heartbeat(str(tmp_path))
+@pytest.mark.parametrize("may_queue", [True, False])
+def test_silence_counts_from_the_last_work_and_not_in_a_queue_or_a_commit(clock, tmp_path, may_queue):
+    launcher, worker = Heartbeat(str(tmp_path), may_queue), Heartbeat(str(tmp_path))
 
     def silence_after(seconds):
         launcher.seconds_of_silence()
         clock.now += seconds
         return launcher.seconds_of_silence()
 
-    assert silence_after(9000) == 0
+    assert silence_after(9000) == (0 if may_queue else 9000)
     worker.check()
     assert (silence_after(100), silence_after(200)) == (100, 300)
     worker.check()
