@@ -40,9 +40,6 @@ def mix_keys(keys: _Buffer, /) -> None:
 def mix_values(keys: _Buffer, present: _Buffer, offsets: _Buffer, data: _Buffer, /) -> None:
     """Hashes a column into the keys."""
 
-def order_keys(keys: _Buffer, order: _Buffer, scratch: _Buffer, /) -> None:
-    """A stable argsort of uint64."""
-
 def find_frames(data: bytes, check_payloads: bool, /) -> tuple[bytes, bytes]:
     """As int64s: the offsets of the leading whole frames and their end, and the numbers of the damaged."""
 

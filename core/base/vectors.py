@@ -22,9 +22,17 @@ def splitmix(values: Keys) -> Keys:
 
 
 def order_of(keys: Keys) -> Integers:
-    """A stable argsort."""
-    order = np.empty(len(keys), np.int64)
-    _kernel.order_keys(np.ascontiguousarray(keys), order, np.empty(4 * len(keys), np.uint64))
+    """A stable argsort. NumPy sorts numbers far faster than indices, so each index is packed in its key."""
+    packed, bits = keys - keys.min(initial=KEY_SPACE - 1), len(keys).bit_length()
+    lost_bits = max(int(packed.max(initial=0)).bit_length() + bits - 64, 0)
+    packed >>= np.uint64(lost_bits)
+    packed <<= np.uint64(bits)
+    packed |= np.arange(len(keys), dtype=np.uint64)
+    packed.sort()
+    order: Integers = (packed & np.uint64(2**bits - 1)).view(np.int64)
+    packed >>= np.uint64(bits)
+    if lost_bits and (packed[1:] == packed[:-1]).any():  # Quick, as they are nearly in order.
+        order = order[np.argsort(keys[order], kind="stable")]
     return order
 
 

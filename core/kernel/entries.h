@@ -71,7 +71,7 @@ static HOT void put_short_entries(Cursor *cursor, const uint8_t *states_end) {
     *cursor = at;
 }
 
-static inline size_t varint_size(uint64_t value) { return ((size_t)bit_length(value | 1) * 9 + 64) / 64; }
+static inline size_t varint_size(uint64_t value) { return (highest_bit(value | 1) * 9 + 73) / 64; }
 
 /* May touch up to 8 bytes past what it writes. */
 static inline uint8_t *put_varint(uint8_t *out, uint64_t value) {

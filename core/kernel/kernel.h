@@ -81,7 +81,6 @@ static inline void store64(void *to, uint64_t value) { memcpy(to, &value, sizeof
 /* For a bit to be found, one must be set. */
 static inline size_t lowest_bit(uint64_t bits) { return (size_t)__builtin_ctzll(bits); }
 static inline size_t highest_bit(uint64_t bits) { return 63 - (size_t)__builtin_clzll(bits); }
-static inline int bit_length(uint64_t bits) { return (int)highest_bit(bits) + 1; }
 static inline size_t count_bits(uint64_t bits) { return (size_t)__builtin_popcountll(bits); }
 
 enum { CACHE_LINE = 64, AHEAD = 4, MOST_PREFETCHED = 1024 };

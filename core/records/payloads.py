@@ -1,5 +1,6 @@
 """Records in memory. They stay where they were read, so slicing, joining and shuffling copy no data."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -72,34 +73,24 @@ class Payloads:
 
 
 def in_batches(runs: Iterable[Payloads], size: int, drop_remainder: bool = False) -> Iterator[Payloads]:
-    waiting: list[Payloads] = []
-    lacking = size
-    for run in runs:
-        at = 0
-        while len(run) - at >= lacking:
-            yield Payloads.join([*waiting, run[at : at + lacking]])
-            waiting, at, lacking = [], at + lacking, size
-        if at < len(run):
-            waiting.append(run[at:])
-            lacking -= len(run) - at
-    if waiting and not drop_remainder:
-        yield Payloads.join(waiting)
+    batches = in_bounded_batches(runs, size, math.inf)
+    return (batch for batch in batches if len(batch) == size or not drop_remainder)
 
 
 def in_bounded_batches(
-    runs: Iterable[Payloads], most_records: int, most_bytes: int | None = None
+    runs: Iterable[Payloads], most_records: int, most_bytes: float | None = None
 ) -> Iterator[Payloads]:
     """Batches of `most_records`, or of fewer where the records are large."""
-    waiting: list[Payloads] = []
-    size, lacking = 0, most_records
+    waiting, count, size = list[Payloads](), 0, 0
     for run in runs:
-        while run:
-            part, run = run[:lacking], run[lacking:]
-            waiting.append(part)
-            size += int((part.places[:, 2] - part.places[:, 1]).sum())
-            lacking -= len(part)
-            if size >= (most_bytes or _BATCH_BYTES) or not lacking:
+        at = 0
+        while at < len(run):
+            waiting.append(part := run[at : at + most_records - count])
+            at, count = at + len(part), count + len(part)
+            if count < most_records:
+                size += int((part.places[:, 2] - part.places[:, 1]).sum())
+            if count == most_records or size >= (most_bytes or _BATCH_BYTES):
                 yield Payloads.join(waiting)
-                waiting, size, lacking = [], 0, most_records
+                waiting, count, size = [], 0, 0
     if waiting:
         yield Payloads.join(waiting)

@@ -150,11 +150,15 @@ class ShardReader:
         self._last_member: tuple[int, list[bytes]] = (0, [])
         self._file = self.open_file(self.url)
         self.size = self._file.stat.size
-        if self.stored and self.size != self.stored.file.bytes:
-            raise self._wrong_size(self.stored.file.bytes)
+        if self.stored and self.size != (expected := self.stored.file.bytes):
+            sizes = f"the file has {self.size:,} bytes, and the manifest says {expected:,}"
+            if self.size < expected and self._index:
+                raise record_error(self.url, self._index.record_at(self.size), f"{CUT_SHORT}: {sizes}")
+            self._refuse(record_error(self.url, self.records, sizes))
         if self.stored and self.check_crcs and self._file.stat not in self.sound_pages:
             if not self.is_the_one(self._file, self.stored):
-                self._refuse_another()
+                problem = f"{self.url} has its checksum, but not its digest"
+                self._refuse(DatasetError(f"The manifest is damaged: {problem}. Write the dataset again."))
             self.sound_pages[self._file.stat] = set()
 
     def read(self, start: int, stop: int) -> Iterator[Payloads]:
@@ -247,18 +251,8 @@ class ShardReader:
             )
         yield last
 
-    def _refuse_another(self) -> NoReturn:
-        for _ in self._stretches(self._whole):  # Raises at the first record that is amiss, or at the end.
+    def _refuse(self, error: DatasetError) -> NoReturn:
+        """Names the first record that is amiss, and raises this error only if there is none."""
+        for _ in self._stretches(self._whole):
             pass
-        raise DatasetError(
-            f"The manifest is damaged: {self.url} has its checksum, but not its digest. "
-            "Write the dataset again."
-        )
-
-    def _wrong_size(self, expected: int) -> DatasetError:
-        sizes = f"the file has {self.size:,} bytes, and the manifest says {expected:,}"
-        if self.size < expected and self._index:
-            return record_error(self.url, self._index.record_at(self.size), f"{CUT_SHORT}: {sizes}")
-        for _ in self._stretches(self._whole):  # Raises at the first record that is amiss.
-            pass
-        return record_error(self.url, self.records, sizes)
+        raise error

@@ -1,7 +1,7 @@
 """The bytes of a shard and of its index, which `shard` reads."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,6 @@ from shardwright.records.records import Records
 from shardwright.storage.base import Writer
 
 
-class Gzip(NamedTuple):
-    compress: Callable[[memoryview], bytes]
-    member_bytes: int  # Reading one record decompresses its whole member.
-
-
 class Written(NamedTuple):
     """What the manifest says of a shard, beside its files."""
 
@@ -27,18 +22,13 @@ class Written(NamedTuple):
     unzipped_bytes: int | None
 
 
-def gzip_at(level: int | None) -> Gzip:
-    """Without a level it is ISA-L, which is several times faster than any level of zlib."""
-    if level is None:
-        return Gzip(lambda data: igzip_lib.compress(data, 1, igzip_lib.COMP_GZIP), 64 << 10)
-    return Gzip(lambda data: zlib.compress(data, level, wbits=16 + zlib.MAX_WBITS), 256 << 10)
-
-
-def write_shard(pieces: Iterable[Records], file: Writer, index: Writer, gzip: Gzip | None) -> Written:
+def write_shard(
+    pieces: Iterable[Records], file: Writer, index: Writer, gzip: bool, level: int | None
+) -> Written:
     """From runs of frames that each fill their buffer."""
     file, index = TailDigester(file), PageDigester(index)
     records = size = 0
-    members = _GzipMembers(file, gzip) if gzip else None
+    members = _GzipMembers(file, level) if gzip else None
     for piece in pieces:
         offsets = piece.starts + size
         index.write(offsets.astype("<u8").data)
@@ -55,9 +45,9 @@ def write_shard(pieces: Iterable[Records], file: Writer, index: Writer, gzip: Gz
 class _GzipMembers:
     """A member holds the records that start in one stretch of `member_bytes`, however they arrive."""
 
-    def __init__(self, file: Writer, gzip: Gzip) -> None:
-        self._file = file
-        self._compress, self._member_bytes = gzip
+    def __init__(self, file: Writer, level: int | None) -> None:
+        self._file, self._level = file, level
+        self._member_bytes = 64 << 10 if level is None else 256 << 10  # Reading a record unzips its member.
         self._stretch = 0
         self._pending = bytearray()
         self._table = [0, 0]  # Each member's first record, and its offset in the file.
@@ -79,7 +69,10 @@ class _GzipMembers:
 
     def _end_member(self, rest: memoryview, next_record: int) -> bytes:
         whole = memoryview(self._pending + rest) if self._pending else rest
-        member = self._compress(whole)
+        if self._level is None:  # ISA-L is several times faster than any level of zlib.
+            member = igzip_lib.compress(whole, 1, igzip_lib.COMP_GZIP)
+        else:
+            member = zlib.compress(whole, self._level, wbits=16 + zlib.MAX_WBITS)
         self._pending.clear()
         self._table += [next_record, self._table[-1] + len(member)]
         return member

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -21,8 +21,6 @@ from shardwright import storage
 from shardwright.base.pickling import SharedInProcess, dumps_by_value
 from shardwright.errors import StorageError
 from shardwright.runtime.spill import SpillFile, Stretch
-
-Spill = TypeVar("Spill", bound=SpillFile)
 
 _HEAD = struct.Struct("<QQ")  # The size and the checksum of what follows.
 _LOG = ".log"
@@ -103,14 +101,14 @@ class Checkpoints(SharedInProcess):
             with suppress(pickle.PicklingError, TypeError):  # As for a user's step that holds a lock.
                 data = pickle.dumps((list(names), list(stretches), dumps_by_value(value), data))
                 with self._lock:
-                    self._log = self._log or self.new_spill(SpillFile, _LOG)
+                    self._log = self._log or self.new_spill(_LOG)
                     self._log.write(_HEAD.pack(len(data), xxhash.xxh3_64_intdigest(data)) + data)
         self._count(xxhash.xxh3_64_intdigest(data), 0)
 
-    def new_spill(self, kind: type[Spill], suffix: str = "") -> Spill:
+    def new_spill(self, suffix: str = "") -> SpillFile:
         with self._lock:
             name = f"{self._prefix}{len(self._files):06}-{os.urandom(4).hex()}{suffix}"
-            self._files.append(made := kind(self._folder, name))
+            self._files.append(made := SpillFile(self._folder, name))
             return made
 
     @property

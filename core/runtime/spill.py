@@ -55,7 +55,7 @@ class SpillFile(SharedInProcess):
         self._hash = xxhash.xxh3_64()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_reopened, (type(self), self.path)) if self.path else super().__reduce__()
+        return (_reopened, (self.path,)) if self.path else super().__reduce__()
 
     def append(self, pieces: Iterable[Any]) -> int:
         """Returns where the first piece starts."""
@@ -88,11 +88,11 @@ class SpillFile(SharedInProcess):
         self._file.close()
 
 
-def _reopened(kind: type[SpillFile], path: str) -> Any:
+def _reopened(path: str) -> Any:
     if found := living.get(path):
         return found
     os.stat(path)  # A file that is gone must not be made anew.
-    return kind(*os.path.split(path))
+    return SpillFile(*os.path.split(path))
 
 
 def spill_beside(output: str | None, scratch: str | None) -> SpillFile:

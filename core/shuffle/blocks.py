@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from shardwright.base.vectors import Bytes, Integers, Keys
 from shardwright.records.records import Records
-from shardwright.runtime.spill import AnySpill, SpillFile, StagedSpill
+from shardwright.runtime.spill import AnySpill
 
 CARRIED_BYTES = 8 << 20
 
@@ -70,16 +70,6 @@ class CarriedBlock:
             yield part, CarriedBlock.of(self.keys[first:last], sizes, data)
 
 
-class InShuffle:
-    """The carrier whose blocks hold their records."""
-
-    def pack(self, sorted_keys: Keys, records: Records) -> Iterator[Block]:
-        done = 0
-        for piece in records.pieces(CARRIED_BYTES):
-            yield CarriedBlock.of(sorted_keys[done : done + len(piece)], piece.sizes, piece.data)
-            done += len(piece)
-
-
 @dataclass(frozen=True)
 class SpilledBlock:
     file: AnySpill
@@ -87,6 +77,14 @@ class SpilledBlock:
     count: int
     nbytes: int
     held: npt.NDArray[Any] | None = None  # Its entries, where they are needed more than once.
+
+    @classmethod
+    def of(cls, sorted_keys: Keys, records: Records, spill: AnySpill) -> SpilledBlock:
+        entries = np.zeros(len(records) + 1, _ENTRY)
+        entries["key"][:-1] = sorted_keys
+        entries["offset"][1:] = np.cumsum(records.sizes)
+        entries["offset"] += spill.append(piece.data.data for piece in records.pieces())
+        return cls(spill, spill.append([entries.view(np.uint8)]), len(records), records.nbytes)
 
     def entries(self) -> npt.NDArray[Any]:
         if self.held is not None:
@@ -111,32 +109,21 @@ class SpilledBlock:
             yield part, SpilledBlock(self.file, at, last - first, size, held)
 
 
+Block = CarriedBlock | SpilledBlock
+
+
+def blocks_of(sorted_keys: Keys, records: Records, spill: AnySpill | None) -> Iterator[Block]:
+    """Without a spill, they carry the records."""
+    if spill:
+        yield SpilledBlock.of(sorted_keys, records, spill)
+        return
+    done = 0
+    for piece in records.pieces(CARRIED_BYTES):
+        yield CarriedBlock.of(sorted_keys[done : done + len(piece)], piece.sizes, piece.data)
+        done += len(piece)
+
+
 def carrying(block: Block) -> Block:
     """The same block with its records, wherever they lay."""
     data = np.empty(block.nbytes, np.uint8)
     return CarriedBlock.of(*block.load(data), data)
-
-
-def _spilled(spill: AnySpill, sorted_keys: Keys, records: Records) -> Iterator[SpilledBlock]:
-    entries = np.zeros(len(records) + 1, _ENTRY)
-    entries["key"][:-1] = sorted_keys
-    entries["offset"][1:] = np.cumsum(records.sizes)
-    size = int(entries["offset"][-1])
-    entries["offset"] += spill.append(piece.data.data for piece in records.pieces())
-    yield SpilledBlock(spill, spill.append([entries.view(np.uint8)]), len(records), size)
-
-
-class OnDisk(SpillFile):
-    """The carrier whose blocks are addresses on this machine."""
-
-    pack = _spilled
-
-
-class InStaging(StagedSpill):
-    """The carrier whose blocks are addresses in the staging folder."""
-
-    pack = _spilled
-
-
-Block = CarriedBlock | SpilledBlock
-Carrier = InShuffle | OnDisk | InStaging

@@ -12,7 +12,8 @@ import numpy as np
 from shardwright.base.vectors import Bytes, Integers, Keys, order_of
 from shardwright.example.encode import Encoder, larger_buffer
 from shardwright.records.records import Records
-from shardwright.shuffle.blocks import Block, CarriedBlock, OnDisk, SpilledBlock
+from shardwright.runtime.spill import SpillFile
+from shardwright.shuffle.blocks import Block, CarriedBlock, SpilledBlock
 from shardwright.shuffle.keys import in_key_order
 
 RUN_BYTES = 64 << 20
@@ -79,7 +80,7 @@ class Merger:
         """Any amount of blocks. Where they exceed a window, they are merged a range of keys at a time."""
         carried, spilled, size = list[CarriedBlock](), list[SpilledBlock](), 0
         with ExitStack() as files:
-            spill = functools.cache(lambda: files.enter_context(closing(OnDisk(None))))
+            spill = functools.cache(lambda: files.enter_context(closing(SpillFile(None))))
             for block in blocks:
                 if isinstance(block, CarriedBlock):
                     carried.append(block)
@@ -88,7 +89,7 @@ class Merger:
                 size += block.nbytes
                 while carried and size > WINDOW_BYTES:
                     block = carried.pop()
-                    spilled += spill().pack(block.keys, block.records())
+                    spilled.append(SpilledBlock.of(block.keys, block.records(), spill()))
             if carried:
                 yield self.merge([*carried, *spilled])[1]
             elif spilled:

@@ -10,10 +10,11 @@ from shardwright.base.vectors import Integers, Keys
 from shardwright.example.compact import framed_sizes
 from shardwright.example.encode import Encoder, hashes_of
 from shardwright.records.records import Records
+from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema
 from shardwright.shuffle import keys
-from shardwright.shuffle.blocks import Block, Carrier
+from shardwright.shuffle.blocks import Block, blocks_of
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.shuffle.merge import Run, Sorter
 from shardwright.steps.splitting.assign import Assigner
@@ -73,14 +74,14 @@ class BlockEncoder:
         self,
         options: WriteOptions,
         schema: Schema,
-        carrier: Carrier,
+        spill: AnySpill | None,
         tally: Tally,
         sorter: Sorter,
         joins: bool,
     ) -> None:
         """With `joins`, a tiny batch may wait for others, so its buffers must not change."""
         self._joins = joins
-        self._options, self._schema, self._carrier, self._tally = options, schema, carrier, tally
+        self._options, self._schema, self._spill, self._tally = options, schema, spill, tally
         self._assigner = Assigner(options)
         self._joiner, self._sorter = Joiner(), sorter
 
@@ -118,5 +119,5 @@ class BlockEncoder:
         for number, sorted_keys, records in runs:
             split = self._assigner.names[number]
             self._tally.add_records(split, KeyHistogram.of(sorted_keys, framed_sizes(records)))
-            for block in self._carrier.pack(sorted_keys, records):
+            for block in blocks_of(sorted_keys, records, self._spill):
                 yield split, block

@@ -12,7 +12,7 @@ from shardwright.dataset import layout
 from shardwright.errors import UsageError
 from shardwright.records.files import Shard
 from shardwright.records.records import Records
-from shardwright.records.writer import Written, gzip_at, write_shard
+from shardwright.records.writer import Written, write_shard
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.writing.options import WriteOptions
 
@@ -115,5 +115,5 @@ def stage_shard(
         target.stage(layout.shard_path(template, options.name, split, number, count)) as file,
         target.stage(layout.index_path(split, number)) as index,
     ):
-        written = write_shard(pieces, file, index, gzip_at(options.gzip_level) if options.gzip else None)
+        written = write_shard(pieces, file, index, options.gzip, options.gzip_level)
         yield StagedShard(split, number, written, file.result(), index.result())

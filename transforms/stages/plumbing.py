@@ -18,7 +18,7 @@ from shardwright.errors import UsageError
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import Progress
 from shardwright.runtime.runtime import Runtime
-from shardwright.shuffle.blocks import InStaging, OnDisk
+from shardwright.runtime.spill import AnySpill, SpillFile, StagedSpill
 from shardwright.sources.table_options import TableOptions
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
@@ -50,7 +50,7 @@ class Setting:
 
 
 class SpillingFn(beam.DoFn):
-    _spill: OnDisk | InStaging | None = None
+    _spill: AnySpill | None = None
 
     def __init__(self, setting: Setting) -> None:
         self.runtime, self.output = setting.runtime, setting.output
@@ -58,17 +58,17 @@ class SpillingFn(beam.DoFn):
     def start_bundle(self) -> None:
         self._spill = None
 
-    def spill(self) -> OnDisk | InStaging | None:
+    def spill(self) -> AnySpill | None:
         """The bundle's scratch space, or None where rows and records must travel through the runner."""
         self._spill = self._spill or self._new_spill()
         return self._spill
 
-    def _new_spill(self) -> OnDisk | InStaging | None:
+    def _new_spill(self) -> AnySpill | None:
         scratch, output = self.runtime.scratch, self.output
         if not scratch:
-            return InStaging(output.new_staged_url()) if output and self.runtime.stages_rows else None
+            return StagedSpill(output.new_staged_url()) if output and self.runtime.stages_rows else None
         beside = output.staging if output and storage.is_local(output.folder) else None
-        return scratch.keep(OnDisk(scratch.folder or beside), output.run if output else "")
+        return scratch.keep(SpillFile(scratch.folder or beside), output.run if output else "")
 
 
 def is_batch(elements: beam.PCollection) -> bool:

@@ -20,8 +20,7 @@ from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import CONVERTING, Place
 from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.spill import Stretch
-from shardwright.shuffle.blocks import InStaging, OnDisk
+from shardwright.runtime.spill import AnySpill, SpillFile, Stretch
 from shardwright.sources.model import Chunk
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.stage import Stage
@@ -80,8 +79,8 @@ class ScanFn(SpillingFn):
         """Those whose cells a rejected row may show."""
         return scan.kept_columns if self.is_final else None
 
-    def _new_spill(self) -> OnDisk | InStaging | None:
-        return self._checkpoints.new_spill(OnDisk) if self._checkpoints else super()._new_spill()
+    def _new_spill(self) -> AnySpill | None:
+        return self._checkpoints.new_spill() if self._checkpoints else super()._new_spill()
 
     def put_reads_aside(self) -> None:
         self.log.account.reads.put_aside(self.output.keep_lines if self.output else None)
@@ -214,7 +213,7 @@ class ScanFn(SpillingFn):
     def _sealed(self) -> tuple[_Finished, list[Stretch]]:
         assert self._total is not None
         stretches = [each.stretch for each in self.log.staged]
-        stretches += [self._spill.seal()] if isinstance(self._spill, OnDisk) else []
+        stretches += [self._spill.seal()] if isinstance(self._spill, SpillFile) else []
         finished = _Finished(self._made, self.log.account, self._rows)
         self._total.merge(finished.tally)
         self.start_bundle()
@@ -251,7 +250,7 @@ class ScanFn(SpillingFn):
         pa.default_memory_pool().release_unused()  # This thread has no more use for its batches' memory.
         twin = copy.copy(self._unused)
         twin.runtime, twin._checkpoints, twin._scan, twin._total = Runtime(), None, self._scan, Tally()
-        twin._spill = self._checkpoints.new_spill(OnDisk)
+        twin._spill = self._checkpoints.new_spill()
         return twin._scan_alone
 
     def _scan_alone(self, chunks: list[AnyChunk]) -> tuple[_Finished, list[Stretch]]:

@@ -18,7 +18,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.conform.stored import without_overflows
 from shardwright.schema.model import Schema
-from shardwright.shuffle.blocks import Block, InShuffle, carrying
+from shardwright.shuffle.blocks import Block, blocks_of, carrying
 from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.passes import Tallies
@@ -52,9 +52,8 @@ class _EncodeFn(ScanFn):
             # A user's code may fill the buffers that it has handed over again.
             joins = not any(map(runs_users_code, scan.stages))
             self._sorter = self._sorter or Sorter()
-            carrier = self.spill() or InShuffle()
             self._encoder = BlockEncoder(
-                self.output.options, scan.schema, carrier, self.log.account, self._sorter, joins
+                self.output.options, scan.schema, self.spill(), self.log.account, self._sorter, joins
             )
         has_steps = any(stage.step for stage in scan.stages)
         for rows in batches:
@@ -160,10 +159,9 @@ class _SortRangeFn(_MergingFn):
     def process(self, group: tuple[Key, Iterable[Block]]) -> Iterator[tuple[str, Block]]:
         (split, _), blocks = group
         with self.runtime.progress.step():
-            carrier = self.spill() or InShuffle()
             for load in in_loads_of(RUN_BYTES, self._at_hand(blocks)):
                 self.runtime.progress.check()
-                yield from ((split, block) for block in carrier.pack(*self._merger.merge(load)))
+                yield from ((split, block) for block in blocks_of(*self._merger.merge(load), self.spill()))
 
 
 class _WriteShardFn(_MergingFn):

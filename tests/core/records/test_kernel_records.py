@@ -53,13 +53,6 @@ def test_keys_are_ordered_as_by_a_stable_sort_however_they_cluster(count):
         assert np.array_equal(order_of(keys), np.argsort(keys, kind="stable"))
 
 
-def test_ordering_refuses_buffers_that_are_too_small():
-    keys = np.arange(4, dtype=np.uint64)
-    for order, scratch in ((3, 16), (4, 15)):
-        with pytest.raises(ValueError, match="do not fit"):
-            _kernel.order_keys(keys, np.empty(order, np.int64), np.empty(scratch, np.int64))
-
-
 def test_mixing_gives_the_numbers_of_splitmix64():
     states = np.array([0, 0, 0x9E3779B97F4A7C15], np.uint64)
     assert splitmix(states[::2]).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]

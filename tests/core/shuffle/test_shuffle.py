@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from shardwright.records.records import Records
+from shardwright.runtime.spill import SpillFile
 from shardwright.shuffle import keys, merge
-from shardwright.shuffle.blocks import InShuffle, OnDisk
+from shardwright.shuffle.blocks import blocks_of
 from shardwright.shuffle.keys import MOST_BINS, KeyHistogram
 from tests.oracles.records import frame
 
@@ -74,18 +75,18 @@ def test_cuts_give_even_parts(count, slack):
 
 
 @pytest.mark.parametrize(("window", "least"), [(10**9, 10**8), (10**9, 3000), (3000, 10**8)])
-@pytest.mark.parametrize("carrier", [InShuffle, lambda: OnDisk(None)])
-def test_blocks_that_are_cut_and_merged_give_key_order(monkeypatch, carrier, window, least):
+@pytest.mark.parametrize("is_spilled", [False, True])
+def test_blocks_that_are_cut_and_merged_give_key_order(monkeypatch, is_spilled, window, least):
     monkeypatch.setattr(merge, "_LEAST_WINDOW_BYTES", least)
     monkeypatch.setattr(merge, "_LEAST_READ_BYTES", 0)
     monkeypatch.setattr(merge, "WINDOW_BYTES", window)
-    rng, carrier = random.Random(2), carrier()
+    rng, spill = random.Random(2), SpillFile(None) if is_spilled else None
     by_key = {rng.getrandbits(64): rng.randbytes(rng.randrange(60)) for _ in range(900)}
     cuts = np.array([2**60, 2**60 + 1, 2**63], np.uint64)
     parts = [[], [], [], []]
     for start in range(0, 900, 100):
         run = sorted(list(by_key)[start : start + 100])
-        for block in carrier.pack(np.array(run, np.uint64), records_of([by_key[key] for key in run])):
+        for block in blocks_of(np.array(run, np.uint64), records_of([by_key[key] for key in run]), spill):
             for number, part in block.cut(cuts):
                 parts[number].append(pickle.loads(pickle.dumps(part)))
 
