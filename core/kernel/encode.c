@@ -235,11 +235,12 @@ static Route route_of(const Column *column) {
 
 /* Reads one column's description, and checks that its buffers cover `rows` rows. */
 static bool read_column(PyObject *description, size_t rows, Column *column, Py_buffer *views) {
-    size_t row, item, items;
-    if (!PyArg_ParseTuple(description, "y*inz*z*iz*nnz*iz*", &views[KEY], &column->kind, &row,
+    size_t item;
+    if (!PyArg_ParseTuple(description, "y*inz*z*iz*nnz*iz*", &views[KEY], &column->kind, &column->first_row,
                           &views[VALIDITY], &views[LIST_OFFSETS], &column->list_width, &views[INDICES], &item,
-                          &items, &views[VALUE_OFFSETS], &column->value_width, &views[VALUES]))
+                          &column->item_count, &views[VALUE_OFFSETS], &column->value_width, &views[VALUES]))
         return false;
+    size_t row = column->first_row, items = column->item_count;
     size_t list_width = (size_t)column->list_width, width = (size_t)column->value_width;
     bool is_list = views[LIST_OFFSETS].buf, is_lookup = views[INDICES].buf;
     bool is_bytes = column->kind == BYTES_LIST;
@@ -255,8 +256,6 @@ static bool read_column(PyObject *description, size_t rows, Column *column, Py_b
     if (!fits) return refuse("a column's buffers do not fit its description");
     column->key = views[KEY].buf;
     column->key_size = (size_t)views[KEY].len;
-    column->first_row = row;
-    column->item_count = items;
     column->validity = views[VALIDITY].buf;
     column->values = views[VALUES].buf;
     column->values_size = (size_t)views[VALUES].len;

@@ -7,6 +7,7 @@ reads only the blocks of events in which its windows start or end. Those in betw
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -92,56 +93,51 @@ def answer_part(
             yield from table.answer(HeldChunk(ours).rows(), events)
         return
     matcher = table.matcher
-    load = functools.lru_cache(3)(lambda block: table.index(block.pieces))
-    blocks, growth = [], 0
-    theirs = _in_order(lambda: pieces(False), table, spill(), 0, by_key=matcher.theirs.time is None)
-    size = sum(block.size for block in theirs)
-    for block in theirs:
-        blocks.append(_Summary.of(block, load(block), matcher))
-        growth = max(growth, matcher.added_bytes(load(block), size))
-    for block in _in_order(lambda: pieces(True), table, spill(), growth, by_key=False):
-        rows = HeldChunk(tuple(block.pieces)).rows()
+    theirs, count = _in_order(lambda: pieces(False), table, spill(), 0, by_key=matcher.theirs.time is None)
+    summaries = [_Summary.of(block, table, count) for block in theirs]
+    growth = max((summary.growth for summary in summaries), default=0)
+    load = functools.lru_cache(3)(lambda number: table.indexed(theirs[number].rows()))
+    for block in _in_order(lambda: pieces(True), table, spill(), growth, by_key=False)[0]:
+        rows = block.rows()
         windows = matcher.windows(rows)
         nothing = matcher.partials(table.index(()), windows)
-        partials = itertools.chain([nothing], _partials(block, windows, blocks, load, matcher))
-        yield matcher.with_values(rows, matcher.merged(partials))
-
-
-@dataclass(eq=False)
-class _Block:
-    """Rows that are neighbours by the hash of their key, and then by time and id."""
-
-    pieces: list[Piece] = dataclasses.field(default_factory=list)
-    size: int = 0
-    least_hash: int = 2**64
-    most_hash: int = 0
+        partials = _partials(_hashes_in(rows), windows, summaries, load, matcher)
+        yield matcher.with_values(rows, matcher.merged(itertools.chain([nothing], partials)))
 
 
 class _Summary(NamedTuple):
-    block: _Block
+    """Of a block of events. Each pair is the least and the most."""
+
+    hashes: tuple[int, int]
     key: bytes | None  # If all its events have one.
     times: tuple[int, int]
     known: tuple[int, int]
     whole: list[Partial]  # For one row that has that key, and sees them all.
+    growth: int  # The bytes that such events may add to a row.
 
     @classmethod
-    def of(cls, block: _Block, events: Events, matcher: Matcher) -> "_Summary":
+    def of(cls, block: HeldChunk, table: Table, all_events: int) -> "_Summary":
+        hashes, events = _hashes_in(rows := block.rows()), table.indexed(rows)
         everything = Windows(events.keys[:1], *(np.array([time]) for time in (EARLIEST, LATEST, LATEST - 1)))
         known = (EARLIEST, EARLIEST) if events.known is None else (events.known.min(), events.known.max())
         key = events.keys[0].as_py() if len(events.keys) == 1 else None
-        return cls(
-            block, key, (events.times[0], events.times[-1]), known, matcher.partials(events, everything)
-        )
+        times, whole = (events.times[0], events.times[-1]), table.matcher.partials(events, everything)
+        return cls(hashes, key, times, known, whole, table.matcher.added_bytes(events, all_events))
+
+
+def _hashes_in(rows: Rows) -> tuple[int, int]:
+    assert rows.groups is not None
+    return int(rows.groups.min()), int(rows.groups.max())
 
 
 def _partials(
-    ours: _Block,
+    ours: tuple[int, int],
     windows: Windows,
     blocks: Sequence[_Summary],
-    load: Callable[[_Block], Events],
+    load: Callable[[int], Events],
     matcher: Matcher,
 ) -> Iterator[list[Partial]]:
-    """From the blocks of events that some of the rows see, in order."""
+    """From the blocks of events that some of the rows see, in order. `ours` bounds the rows' hashes."""
     keys, passed = pc.unique(windows.keys), list[list[Partial]]()
     starts, ends, times = ((each.min(), each.max()) for each in windows[1:])
 
@@ -151,8 +147,8 @@ def _partials(
             yield [{name: one.take(first) for name, one in each.items()} for each in matcher.merged(passed)]
             passed.clear()
 
-    for block, key, (first, last), known, whole in blocks:
-        if block.most_hash < ours.least_hash or block.least_hash > ours.most_hash:
+    for number, (hashes, key, (first, last), known, whole, _) in enumerate(blocks):
+        if hashes[1] < ours[0] or hashes[0] > ours[1]:
             continue
         if last < starts[0] or first > ends[1] or known[0] > times[1]:
             continue
@@ -161,14 +157,17 @@ def _partials(
             passed.append(whole)
         else:
             yield from for_each_row()
-            yield matcher.partials(load(block), windows)
+            yield matcher.partials(load(number), windows)
     yield from for_each_row()
 
 
 def _in_order(
     pieces: Callable[[], Iterable[Piece]], table: Table, spill: AnySpill, growth: int, by_key: bool
-) -> list[_Block]:
-    """Cuts where a sample says. `by_key` keeps a key's rows in one block, to find any that is there twice."""
+) -> tuple[list[HeldChunk], int]:
+    """Blocks of neighbours by the hash of their key, and then by time and id; and the count of rows.
+
+    It cuts where a sample says. `by_key` keeps a key's rows in one block, to find any that is there twice.
+    """
     samples, weights = [np.empty(0, "S24")], [np.empty(0)]
     for piece in at_hand(pieces()):
         rows = piece.rows()
@@ -179,23 +178,15 @@ def _in_order(
     order = np.argsort(sample := np.concatenate(samples))
     filled = np.cumsum(np.concatenate(weights)[order]) // groups.LOAD_BYTES
     cuts = np.unique(sample[order][1:][np.diff(filled) > 0])
-    blocks = [_Block() for _ in range(len(cuts) + 1)]
+    blocks, total = defaultdict(list), 0
     for rows in groups.in_loads(piece.rows() for piece in at_hand(pieces())):
-        assert rows.groups is not None
         if by_key:  # It stops at a repeated key, before that can fill a block.
             table.indexed(rows)
+        total += len(rows)
         numbers = np.searchsorted(cuts, _places(rows, by_key), "right")
-        least, most = np.full(len(blocks), 2**64 - 1, np.uint64), np.zeros(len(blocks), np.uint64)
-        np.minimum.at(least, numbers, rows.groups)
-        np.maximum.at(most, numbers, rows.groups)
-        sizes = np.bincount(numbers)
         for number, piece in groups.cut_by(rows, numbers, spill):
-            block = blocks[number]
-            block.pieces.append(piece)
-            block.size += int(sizes[number])
-            block.least_hash = min(block.least_hash, int(least[number]))
-            block.most_hash = max(block.most_hash, int(most[number]))
-    return [block for block in blocks if block.pieces]
+            blocks[number].append(piece)
+    return [HeldChunk(tuple(blocks[number])) for number in sorted(blocks)], total
 
 
 def _places(rows: Rows, by_key: bool) -> npt.NDArray[Any]:

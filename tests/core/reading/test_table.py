@@ -55,16 +55,18 @@ def typed(tmp_path_factory):
     )
 
 
-@settings(max_examples=80)
-@given(st.data(), st.sampled_from(sorted(SCALARS)), st.integers(0, 3))
-def test_any_column_comes_back_equal(tmp_path_factory, data, type, depth):
-    cells = SCALARS[type]
-    for _ in range(depth):
-        cells = st.lists(cells, max_size=3)
-    table = pa.table(
-        {"x": pa.array(data.draw(st.lists(st.none() | cells, min_size=1, max_size=5)), typed_as(type, depth))}
-    )
-    folder, schema = tmp_path_factory.mktemp("any"), {"x": {"type": type, "shape": [-1] * depth}}
+@settings(max_examples=12)
+@given(st.data(), st.integers(1, 5))
+def test_any_column_comes_back_equal(tmp_path_factory, data, rows):
+    """Each table has a column of every type, since a conversion costs far more than a column."""
+    columns, schema = {}, {}
+    for type, cells in SCALARS.items():
+        for _ in range(depth := data.draw(st.integers(0, 3))):
+            cells = st.lists(cells, max_size=3)
+        values = data.draw(st.lists(st.none() | cells, min_size=rows, max_size=rows))
+        columns[f"{type}s"] = pa.array(values, typed_as(type, depth))
+        schema[f"{type}s"] = {"type": type, "shape": [-1] * depth}
+    folder, table = tmp_path_factory.mktemp("any"), pa.table(columns)
     made = convert_files(write_parquet(folder, table), schema=schema)
     assert (
         shardwright.load(stored(folder / "out", made.schema, train=[made.payloads])).to_arrow().equals(table)
