@@ -60,52 +60,6 @@ _turns = _Turns()
 os.register_at_fork(after_in_child=lambda: _Turns.__init__(_turns))
 
 
-class Caller:
-    """Runs work in this process."""
-
-    is_closed = False
-
-    def __init__(self, work: Work) -> None:
-        self.work = work
-        self._seconds = 0.0
-
-    def check(self) -> None:
-        pass
-
-    def results(self, tasks: Iterable[Any], notices: Notices) -> Iterator[Any]:
-        """Those of each task, in order."""
-        for task in tasks:
-            yield from self._run_here(task)
-
-    def is_repeatable(self, tasks: Sequence[Any]) -> bool:
-        """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
-        if self.work.stays_because:
-            return False
-        with suppress(RuntimeError, ShardwrightError), closing(Pool(1)) as pool:
-            samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
-            return samples[: len(tasks)] == samples[len(tasks) :]
-        return False
-
-    def _sample_in(self, pool: Pool, task: Any) -> list[str]:
-        """Successive calls go to different processes, where there are several."""
-        worker = pool.take()
-        assert worker is not None
-        sample = list(worker.call(self.work, "sample", task, self.check))
-        pool.give_back(worker)
-        return sample
-
-    def _run_here(self, task: Any) -> Iterator[Any]:
-        results = self.work.run(task, self.check)
-        while True:
-            with _turns.of(self):
-                started = time.monotonic()
-                result = next(results, None)
-                self._seconds += time.monotonic() - started
-            if result is None:
-                return
-            yield result
-
-
 class _Ticket:
     """A task that runs ahead of its reader. Its own thread waits for a process, and takes the answers."""
 
@@ -140,13 +94,17 @@ class _Ticket:
         self._stalled.discard(self)
 
 
-class LocalCaller(Caller, SharedInProcess):
-    """Moves work to worker processes, once it has taken long enough here to be worth their start."""
+class Caller(SharedInProcess):
+    """Runs work here, and in `count` processes once it has taken long enough to be worth their start.
 
-    def __init__(self, work: Work, count: int, check: Check) -> None:
-        Caller.__init__(self, work)
-        SharedInProcess.__init__(self)
-        self._count, self._check_run = count, check
+    Only a local run gives a `check`, and its threads then share this object. Any other is pickled as a copy.
+    """
+
+    def __init__(self, work: Work, count: int = 1, check: Check | None = None) -> None:
+        super().__init__()
+        self.work, self._count, self._check_run = work, count, check
+        self.is_closed = False
+        self._seconds = 0.0
         self._lock = threading.Lock()
         self._pool: Pool | None = None
         self._stalled: set[_Ticket] = set()  # Those that hold a process while they wait for their reader.
@@ -154,12 +112,17 @@ class LocalCaller(Caller, SharedInProcess):
         self._first_task: Any = None
         self._stays_because = work.stays_because
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return super().__reduce__() if self._check_run else (Caller, (self.work,))
+
     def check(self) -> None:
         if self.is_closed:
             raise StoppedError
-        self._check_run()
+        if self._check_run:
+            self._check_run()
 
     def results(self, tasks: Iterable[Any], notices: Notices) -> Iterator[Any]:
+        """Those of each task, in order."""
         tasks = iter(tasks)
         with self._lock:
             self._readers += 1
@@ -177,6 +140,15 @@ class LocalCaller(Caller, SharedInProcess):
         finally:
             self._readers -= 1
 
+    def is_repeatable(self, tasks: Sequence[Any]) -> bool:
+        """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
+        if self.work.stays_because:
+            return False
+        with suppress(RuntimeError, ShardwrightError), closing(Pool(1)) as pool:
+            samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
+            return samples[: len(tasks)] == samples[len(tasks) :]
+        return False
+
     def rest(self) -> None:
         """Ends the workers, unless they are in use. More work would start them again."""
         with self._lock:
@@ -187,6 +159,25 @@ class LocalCaller(Caller, SharedInProcess):
     def close(self) -> None:
         self.is_closed = True
         self.rest()
+
+    def _sample_in(self, pool: Pool, task: Any) -> list[str]:
+        """Successive calls go to different processes, where there are several."""
+        worker = pool.take()
+        assert worker is not None
+        sample = list(worker.call(self.work, "sample", task, self.check))
+        pool.give_back(worker)
+        return sample
+
+    def _run_here(self, task: Any) -> Iterator[Any]:
+        results = self.work.run(task, self.check)
+        while True:
+            with _turns.of(self):
+                started = time.monotonic()
+                result = next(results, None)
+                self._seconds += time.monotonic() - started
+            if result is None:
+                return
+            yield result
 
     def _run_in(self, pool: Pool, tasks: Iterator[Any]) -> Iterator[Any]:
         tickets: deque[_Ticket] = deque()

@@ -13,7 +13,7 @@ _ROOT = Path("/")
 
 def default_workers() -> int:
     """One for each core, or as many as the CPU and memory limits of the process's control groups allow."""
-    bounds = [_cores()]
+    bounds = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _groups("cpu"):
         match _numbers(group, "cpu.max") or _numbers(group, "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
@@ -27,10 +27,6 @@ def default_workers() -> int:
 def seconds_waited_for_a_core() -> float:
     """By this thread, so far. Only Linux tells."""
     return sum(int(line.split()[1]) for line in _lines("proc/thread-self/schedstat")) / 1e9
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _groups(controller: str) -> Iterator[Path]:

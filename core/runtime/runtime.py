@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from shardwright.base.pickling import SharedInProcess
-from shardwright.runtime.calling import Caller, LocalCaller, Work
+from shardwright.runtime.calling import Caller, Work
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import StandbyPool
 from shardwright.runtime.progress import BEFORE_ALL, Progress
@@ -49,7 +49,7 @@ class Executor(SharedInProcess):
         super().__init__()
         self._progress, self.workers = progress, workers
         self.pool: StandbyPool | None = None
-        self._callers: list[LocalCaller] = []
+        self._callers: list[Caller] = []
         self._resources = ExitStack()
         self.close = weakref.finalize(self, _close_all, {"": self._resources}, os.getpid())
 
@@ -66,7 +66,7 @@ class Executor(SharedInProcess):
         progress = self._progress  # A caller that held the executor would keep it from being finalized.
         if not progress:
             return Caller(work)
-        self._callers.append(caller := LocalCaller(work, self.workers, lambda: progress.check(BEFORE_ALL)))
+        self._callers.append(caller := Caller(work, self.workers, lambda: progress.check(BEFORE_ALL)))
         return self._resources.enter_context(closing(caller))
 
     def rest(self) -> None:
