@@ -167,7 +167,7 @@ class _FindPeriods(Summarizer[pa.Table]):
             (begins, ends, later_rows), (firsts, lasts, rows) = periods[later], periods[name]
             if later in rules.unclear and firsts[0] < ends[-1] and begins[0] < lasts[-1]:
                 raise rules.hidden_start(later)
-            gaps = np.searchsorted(lasts, begins)  # Which of ours each of its periods lies before.
+            gaps = np.searchsorted(lasts, begins)  # For each period of `later`, the next one of `name`.
             turns = begins[np.unique(gaps, return_index=True)[1]]
             is_apart = (gaps == np.searchsorted(firsts, ends, "right")).all()
             is_by_time = len(turns) == 1 or min(rows.sum(), later_rows.sum()) >= _LEAST_RUN * len(turns)
