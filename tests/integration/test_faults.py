@@ -204,7 +204,7 @@ def test_a_late_removal_spares_the_journal_of_a_later_commit(s3_bucket, tmp_path
 
 
 def test_the_same_job_mends_a_tombstone_that_landed_late(tmp_path):
-    """As it can on a store whose copies pass through this machine."""
+    """As it could on Azure, before a copy there named the version that it replaces."""
     table, out = write_csv(tmp_path / "table.csv", numbered(20)), tmp_path / "out"
     convert(table, out, **OLD)
     files = files_in(str(out))

@@ -78,6 +78,18 @@ with pytest.raises(FileNotFoundError):
     with_azure(azure, f"az.mkdir('lake')\n{code}")
 
 
+def test_a_failed_run_keeps_the_files_that_its_azure_commit_needs(azure, tmp_path):
+    code = f"""
+import shardwright
+from tests.support.promise import cut_short
+job = dict(inputs={str(TRIPS)!r}, output="az://lake/out", scratch={str(tmp_path)!r}, workers=1)
+with cut_short(job["output"]):
+    shardwright.convert(**job)
+assert "Nothing was converted again" in str(shardwright.convert(**job).notices)
+"""
+    with_azure(azure, f"az.mkdir('lake')\n{code}")
+
+
 def test_no_late_request_harms_a_later_azure_dataset(azure):
     code = f"""
 import re, requests, shardwright

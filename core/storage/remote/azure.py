@@ -6,7 +6,7 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from shardwright.storage.remote.service import Service
+from shardwright.storage.remote.service import Refusal, Service
 
 _BLOCK_BYTES = 32 << 20
 
@@ -28,7 +28,7 @@ class Azure(Service):
         """
         try:
             version = self.head(target).version
-        except FileNotFoundError:
+        except (FileNotFoundError, Refusal):
             version = None
         found, blocks = self.head(source), []
         for start in range(0, found.size, _BLOCK_BYTES):
@@ -43,11 +43,13 @@ class Azure(Service):
         self._call(url, "delete_blob", **({"if_match": f'"{version}"'} if version else {}))
 
     def clear(self, prefix: str) -> None:
-        """Removes the empty folders of an account that has real ones."""
+        """Removes the folders of an account that has real ones, once no file is left in them."""
         system, path = self._open(prefix)
         with suppress(FileNotFoundError):
-            for folder in sorted(system.find(path, withdirs=True), reverse=True):
-                system.rm_file(folder)
+            entries = system.find(path, withdirs=True, detail=True)
+            if all(entry["type"] == "directory" for entry in entries.values()):
+                for folder in sorted(entries, reverse=True):
+                    system.rm_file(folder)
 
     def _send_block(self, url: str, data: bytes) -> str:
         """Each attempt has a name of its own, so no list names a block that may still land."""

@@ -128,7 +128,7 @@ class Service:
         raise self._read_only(url)
 
     def clear(self, prefix: str) -> None:
-        """Remove what a folder still holds once its objects are deleted."""
+        """Remove what a folder holds besides its objects, such as unfinished uploads. The objects stay."""
 
     def _read_only(self, url: str) -> Exception:
         return UsageError(
