@@ -134,7 +134,10 @@ class Run(ABC, Generic[T]):
         return dataclasses.replace(summary, details=size | summary.details)
 
     def _prepares_from_output(self) -> bool:
-        """Other jobs are checked first, so that a wrong one is refused before any connection is made."""
+        """Whether the job takes its fit or schema from its output, so that a commit there must end first.
+
+        Any other job is checked before that, so that a wrong one is refused before a connection is made.
+        """
         given = (self.job.fitted, self.job.schema)
         urls = (storage.normalize(each) for each in given if isinstance(each, str | os.PathLike))
         folders = (f"{storage.resolved(url)}/" for url in urls)

@@ -34,7 +34,7 @@ _SECONDS_UNTIL_ABANDONED = 7 * 24 * 3600
 
 
 class CheckpointFolder:
-    """Without a `job`, which is a text of all that decides the dataset, it trusts and keeps nothing."""
+    """`job` is a text of all that decides the dataset. Without one, no checkpoint is trusted or kept."""
 
     def __init__(self, target: Target, scratch: str | None, job: str | None) -> None:
         if scratch or not storage.is_local(target.folder):
@@ -51,7 +51,7 @@ class CheckpointFolder:
         return xxhash.xxh3_128_hexdigest(ascii((self._job, _release())).encode())
 
     def look(self, starts_afresh: bool) -> list[str]:
-        """Clears what no run will take up. Gives the staging folders that the rest needs."""
+        """Removes the checkpoints that no run will resume. Gives the staging folders that the rest need."""
         for other in Path(self.path).parent.glob(f"{_ELSEWHERE}*"):
             with suppress(OSError, ValueError):
                 age = time.time() - max(each.stat().st_mtime for each in [other, *other.iterdir()])

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from shardwright import storage
 from shardwright.errors import DataError, UsageError
@@ -104,25 +105,20 @@ class Pattern:
     def fill(self, span: int, version: int = 0) -> str:
         return _filled(self.text, {**self._numbers(span), "VERSION": version})
 
-    def find(self, spans: int | range | None = None) -> list[Found]:
-        """All that exists, or all for a span or a range of them, by ascending span and version."""
+    def find(self, spans: range | None = None) -> list[Found]:
+        """All that exists, or all for some spans, by ascending span and version."""
         if spans is None:
             return self._find_all({})
-        if isinstance(spans, int):
-            spans = range(spans, spans + 1)
         first, last = self._numbers(spans[0]), self._numbers(spans[-1])
-        shared: dict[str, str] = {}
-        for name in first:
-            if first[name] != last[name] or name == "SPAN":  # A span may be spelled with leading zeros.
-                break
-            shared[name] = str(first[name])
+        # A shared year or month narrows the listing. A span cannot, as it may be spelled with leading zeros.
+        shared = takewhile(lambda name: first[name] == last[name] and name != "SPAN", first)
         low, high = tuple(first.values()), tuple(last.values())
 
         def is_wanted(digits: _Digits) -> bool:
             numbers = tuple(int(digits[name]) for name in first if name in digits)
             return low[: len(numbers)] <= numbers <= high[: len(numbers)]
 
-        found = self._walk(shared, is_wanted, _MOST_FOLDERS_LISTED_APART)
+        found = self._walk({name: str(first[name]) for name in shared}, is_wanted, _MOST_FOLDERS_LISTED_APART)
         return sorted(each for each in found if each.span in spans)
 
     def newest_first(self) -> Iterator[Found]:
@@ -143,11 +139,10 @@ class Pattern:
         return sorted({self._describe(url, digits) for url, digits in self._listed(known, last)})
 
     def _next_folders(self, known: _Digits) -> list[_Digits] | None:
-        """None unless the next folder fills the most significant open placeholders, and leaves others."""
+        """Oldest first. None unless they sort by time, as years above months do, and have more below."""
         open_names = [name for name in _BY_WEIGHT if name in self._names and name not in known]
-        if not open_names:
+        if not (first := next((m for m in _PLACEHOLDER.finditer(self.text) if m[1] not in known), None)):
             return None
-        first = next(match for match in _PLACEHOLDER.finditer(self.text) if match[1] not in known)
         names = {match[1] for match in _PLACEHOLDER.finditer(self._head(first))} - set(known)
         if len(names) == len(open_names) or names != set(open_names[: len(names)]):
             return None

@@ -36,18 +36,6 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _TOP_VALUES = 5
 
-_PARAMETERS = [
-    click.argument("locations", nargs=-1, required=True, metavar="DIR..."),
-    click.option("--date", metavar="DAYS", help="For a dated pattern: YYYY-MM-DD, FIRST..LAST or latest."),
-    click.option("--span", metavar="SPANS", help="For a pattern with {SPAN}: N, FIRST..LAST or latest."),
-    click.option(
-        "--last", type=int, metavar="N", help="The N days or spans up to the one given, or the latest."
-    ),
-    click.option(
-        "--allow-missing", is_flag=True, help="Pass over the days of a window that have no dataset."
-    ),
-]
-
 _split_flag = click.option(
     "--split",
     default="all",
@@ -67,18 +55,24 @@ _splits_flag = click.option(
 def _takes_folders(function: Callable[..., None]) -> Callable[..., None]:
     """Adds DIR... and the window's flags to a command, which gets the folders and the window instead."""
 
+    @click.argument("locations", nargs=-1, required=True, metavar="DIR...")
+    @click.option("--date", metavar="DAYS", help="For a dated pattern: YYYY-MM-DD, FIRST..LAST or latest.")
+    @click.option("--span", metavar="SPANS", help="For a pattern with {SPAN}: N, FIRST..LAST or latest.")
+    @click.option(
+        "--last", type=int, metavar="N", help="The N days or spans up to the one given, or the latest."
+    )
+    @click.option(
+        "--allow-missing", is_flag=True, help="Pass over the days of a window that have no dataset."
+    )
     @functools.wraps(function)
-    def command(locations: tuple[str, ...], **flags: Any) -> None:
+    def command(locations: Any, date: str, span: str, last: int, allow_missing: bool, **flags: Any) -> None:
         from shardwright.reading.window import load_folders
 
-        choice = {name: flags.pop(name) for name in ("date", "span", "last", "allow_missing")}
-        folders, window = load_folders(locations, **choice)
+        folders, window = load_folders(locations, date, span, last, allow_missing)
         if window:
             print_notice(f"The window is {window}.")
         function(folders, window, **flags)
 
-    for parameter in reversed(_PARAMETERS):
-        command = parameter(command)
     return command
 
 
@@ -328,16 +322,17 @@ def verify(
         found = {"ok": not (faults or leaks or doubts), "records": records, "shards": shards}
         compared = {"disjoint": list(map(asdict, overlaps))} if disjoint else {}
         print_json({**found, "faults": list(map(asdict, faults)), **compared})
-    elif not (faults or leaks or doubts):
+    elif faults or leaks or doubts:
+        for leak in leaks:
+            for each in leak.examples:
+                value = json.dumps(each["value"], ensure_ascii=False)[1:-1][:200]
+                print_line(f"{','.join(leak.columns)}: {value} is in {' and '.join(each['splits'])}")
+        for fault in faults:
+            record = "" if fault.record is None else f"record {fault.record}: "
+            print_line(f"{fault.file}: {fault.check}: {record}{fault.problem}")
+    else:
         apart = f" No value of {' or '.join(disjoint)} lies in two splits." if disjoint else ""
         print_line(f"OK: {counted(records, 'record')} in {counted(shards, 'shard')}.{apart}")
-    for leak in () if as_json else leaks:
-        for each in leak.examples:
-            value = json.dumps(each["value"], ensure_ascii=False)[1:-1][:200]
-            print_line(f"{','.join(leak.columns)}: {value} is in {' and '.join(each['splits'])}")
-    for fault in () if as_json else faults:
-        record = "" if fault.record is None else f"record {fault.record}: "
-        print_line(f"{fault.file}: {fault.check}: {record}{fault.problem}")
     if faults:
         files = counted(len({fault.file for fault in faults}), "file")
         raise DatasetError(f"Found {counted(len(faults), 'fault')} in {files}. {REMEDY}")

@@ -7,6 +7,7 @@ from shardwright.storage.dated import Pattern, parse_spans, span_label
 
 
 def found(root, pattern, *folders, span=None):
+    span = span and range(span, span + 1)
     for folder in folders:
         (root / folder).mkdir(parents=True, exist_ok=True)
     return [

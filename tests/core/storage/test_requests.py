@@ -45,7 +45,7 @@ def test_a_missing_marker_is_found_among_many(days):
 def test_a_dated_pattern_lists_only_the_folders_that_can_hold_its_days(days):
     pattern = Pattern(days + "/{YYYY}/{MM}/{DD}")
     with watching(days) as seen:
-        assert [found.span for found in pattern.find(18263)] == [18263]
+        assert [found.span for found in pattern.find(range(18263, 18264))] == [18263]
         assert [unquote(request.path).count("prefix=data/2020/01/02&") for request in seen] == [1]
         seen.clear()
         assert [found.span for found in pattern.find(DAYS[5:])] == list(DAYS[5:])
