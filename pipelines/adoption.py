@@ -45,7 +45,7 @@ class AdoptionRun(Run[Adoption]):
             recipe["schema"] = schema_to_dict(schema)
         declared = schema.features if schema else ()
         self.target = Adoption(self.folder, owner, name=job.name, declared=declared, recipe=recipe)
-        self.recipe, self._inputs = recipe, parse_inputs(job.inputs)
+        self._inputs = parse_inputs(job.inputs)
         return [each.location for each in self._inputs]
 
     def list_inputs(self) -> None:
@@ -71,6 +71,9 @@ class AdoptionRun(Run[Adoption]):
             runtime.progress.check()
             runtime.progress.advance(SURVEYING, size)
 
+        def scan(pair: tuple[InputFile, int]) -> tuple[ScannedFile, KeySurvey]:
+            return target.scan(*pair, after_piece)
+
         def describe(keys: KeySurvey, shards: list[ScannedFile]) -> StagedDataset:
             return target.describe(keys, files.all, shards)
 
@@ -83,7 +86,7 @@ class AdoptionRun(Run[Adoption]):
             | beam.Impulse()
             | "List files" >> beam.FlatMap(numbered)
             | "Spread files" >> spreading(lambda pair: pair[0].index)
-            | "Scan files" >> beam.Map(in_step(runtime, lambda pair: target.scan(*pair, after_piece)))
+            | "Scan files" >> beam.Map(in_step(runtime, scan))
         )
         shards = beam.pvalue.AsList(scanned | "Take shards" >> beam.Map(lambda found: found[0]))
         _ = (

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -51,7 +51,6 @@ class Run(ABC, Generic[T]):
     """One run of a job whose locations hold no placeholders. A subclass says what it reads and builds."""
 
     target: T
-    recipe: Mapping[str, Any]  # All that decides the dataset, but for its inputs.
     runner: "LocalRunner | RemoteRunner"
     reads_database = False
 
@@ -68,7 +67,7 @@ class Run(ABC, Generic[T]):
 
     @abstractmethod
     def prepare(self, owner: str) -> list[str]:
-        """Sets the `target` and the `recipe` from the job alone. Gives the locations that workers read."""
+        """Sets the `target` from the job alone. Gives the locations that workers read."""
 
     @abstractmethod
     def list_inputs(self) -> None:
@@ -79,7 +78,7 @@ class Run(ABC, Generic[T]):
 
     def differences(self, state: FolderState) -> list[str]:
         """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
-        return differences(state, self.recipe, describe_inputs([*self.files.all, *self.other_files]))
+        return differences(state, self.target.recipe, describe_inputs([*self.files.all, *self.other_files]))
 
     def other_reasons_to_replace(self, state: FolderState) -> list[str]:
         return []

@@ -31,15 +31,8 @@ from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
 from shardwright.sources.registry import format_by_name
 from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions
+from shardwright.steps.fitted import reuse
 from shardwright.steps.fitted.fittable import WithFit
-from shardwright.steps.fitted.reuse import (
-    differences_from_pin,
-    grows,
-    keeping_fits,
-    with_fit_of,
-    with_pinned_fit,
-    with_replaced_fit,
-)
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.steps.stage import Conform, Stage
 from shardwright.storage.dated import Pattern
@@ -48,7 +41,6 @@ from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
 
 _UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
-
 _MOST_HEADERS = 200
 
 
@@ -83,8 +75,8 @@ class Conversion(Run[Output]):
         if spec.listing.databases and not spec.row_map:
             spec = dataclasses.replace(spec, reading=with_columns_in_use(spec.reading, plan))
         self.spec, self._tables = spec, Tables.of(plan.steps, folder, spec)
-        self.recipe = {**spec.recipe, **recipe_of(plan.steps), **self._tables.recipe, **options.recipe()}
-        self.target = Output(folder, owner, options=options, input_splits=spec.splits, recipe=self.recipe)
+        recipe = {**spec.recipe, **recipe_of(plan.steps), **self._tables.recipe, **options.recipe()}
+        self.target = Output(folder, owner, options=options, input_splits=spec.splits, recipe=recipe)
         specs = [spec, *self._tables.specs()]
         databases = {location for spec in specs for location in spec.listing.databases}
         self.reads_database = bool(databases)
@@ -95,17 +87,17 @@ class Conversion(Run[Output]):
 
     def _with_earlier_fits(self) -> tuple[JobStep, ...]:
         job = self.job
-        steps = with_fit_of(job.fitted, job.steps) if job.fitted else job.steps
+        steps = reuse.with_fit_of(job.fitted, job.steps) if job.fitted else job.steps
         if self._day:
             name = self.folder.removeprefix(self._day.output.root).strip("/")
-            steps = with_pinned_fit(self._day.output, steps, None if job.limit else name)
+            steps = reuse.with_pinned_fit(self._day.output, steps, None if job.limit else name)
         elif job.date or job.span:
-            steps = with_replaced_fit(self.folder, steps)
-        return keeping_fits(steps) if job.keep_fit else steps
+            steps = reuse.with_replaced_fit(self.folder, steps)
+        return reuse.keeping_fits(steps) if job.keep_fit else steps
 
     def _prepares_from_output(self) -> bool:
         job = self.job
-        may_grow = bool(job.fitted) or any(map(grows, job.steps))
+        may_grow = bool(job.fitted) or any(map(reuse.grows, job.steps))
         return super()._prepares_from_output() or bool(may_grow and (job.date or job.span) and not self._day)
 
     def list_inputs(self) -> None:
@@ -120,12 +112,12 @@ class Conversion(Run[Output]):
         self.target = dataclasses.replace(self.target, input_splits=self.spec.splits)
 
     def other_reasons_to_replace(self, state: FolderState) -> list[str]:
-        from_pin = differences_from_pin(self.job.steps, self.folder)
+        from_pin = reuse.differences_from_pin(self.job.steps, self.folder)
         return from_pin or changed_reads(state, self.spec.known_reads)
 
     def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
         is_unlisted = self.spec.may_read and not lists_reads(manifest)
-        if not is_new and (doubts := doubts_about(self.recipe) or [_UNLISTED] * is_unlisted):
+        if not is_new and (doubts := doubts_about(self.target.recipe) or [_UNLISTED] * is_unlisted):
             for doubt in doubts:
                 self.notices.add(doubt)
             return False
@@ -141,18 +133,18 @@ class Conversion(Run[Output]):
 
     def identity(self) -> str | None:
         reads_unknown_files = any(spec.may_read for spec in self._tables.specs())
-        if self.reads_database or reads_unknown_files or doubts_about(self.recipe):
+        if self.reads_database or reads_unknown_files or doubts_about(self.target.recipe):
             return None
         spec, options = self.spec, dataclasses.replace(self.target.options, overwrite=False)
         pinned = [vars(step) | {"step": None} for step in self._plan.steps if isinstance(step, WithFit)]
         files = [*self.files.all, *self.other_files]
-        return ascii((self.recipe, options, pinned, spec.reading.options, files, spec.file_roots))
+        return ascii((self.target.recipe, options, pinned, spec.reading.options, files, spec.file_roots))
 
     def plan(self) -> dict[str, Any]:
         plan, holds = self._plan, is_worth_holding(self.spec.files.bytes, self.job.is_local)
         plan = plan_of(plan.steps, plan.options, plan.head, bool(self.spec.splits), holds)
         lines = [*plan.lines(), *lines_about_looks(plan)]
-        return {"inputs": list(self.job.inputs), "options": dict(self.recipe), "plan": lines}
+        return {"inputs": list(self.job.inputs), "options": dict(self.target.recipe), "plan": lines}
 
     def build(self, pipeline: Any) -> None:
         from shardwright.transforms import Apply
@@ -215,26 +207,26 @@ def _check_steps_early(spec: InputSpec, steps: Sequence[JobStep]) -> None:
         return
     if spec.declared and spec.declared.is_complete:
         _bind(steps, spec.declared)
-    elif not spec.row_map and not spec.pin and (error := _no_header_has(steps, spec)):
-        raise error
+    elif not spec.row_map and not spec.pin:
+        _check_headers(spec, steps)
 
 
-def _no_header_has(steps: Sequence[JobStep], spec: InputSpec) -> NoColumnError | None:
+def _check_headers(spec: InputSpec, steps: Sequence[JobStep]) -> None:
+    """Refuses a column that none of them has."""
     files, options = spec.files.all, spec.reading.options
     if len(files) > _MOST_HEADERS or any((options.format or format_by_name(f.url)) != "csv" for f in files):
-        return None
+        return
     reading = dataclasses.replace(spec.reading, options=dataclasses.replace(options, limit=1))
-    findings, error = Findings(), None
+    findings = Findings()
     for file in files:
         try:
             _bind(steps, spec.input_schema(findings.merge(survey_first_rows([file], reading)[1])))
-        except NoColumnError as found:
-            error = found
+            return
+        except NoColumnError:
+            if file is files[-1]:
+                raise
         except ShardwrightError:  # One row says little about types, so the job must tell.
-            return None
-        else:
-            return None
-    return error
+            return
 
 
 def _bind(steps: Sequence[JobStep], schema: Schema) -> None:

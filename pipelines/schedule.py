@@ -26,15 +26,8 @@ from shardwright.steps.nodes import JobStep
 from shardwright.steps.patterns import is_glob, overlap
 from shardwright.steps.registry import parse_steps
 from shardwright.steps.rowwise import Sample
-from shardwright.storage.dated import (
-    LATEST,
-    Found,
-    Pattern,
-    is_dated,
-    parse_spans,
-    refuse_misspelt,
-    span_label,
-)
+from shardwright.storage import dated
+from shardwright.storage.dated import Found, Pattern, is_dated, span_label
 
 # A day can lose one race for each pin: the fit, the growth of its vocabularies, the rules and the schema.
 _MOST_RACES = 4
@@ -58,7 +51,7 @@ class Schedule:
         self._tables = [each.location for t in tables if not t.is_in_memory for each in inputs_of(t)]
         self._queries = [*job.dated, *(text for table in tables for text in _query_of(table).dated)]
         for location in (*job.inputs, *self._tables, job.output, job.table or ""):
-            refuse_misspelt(location)
+            dated.refuse_misspelt(location)
         self._check_placeholders()
 
     def run_one(self) -> Summary:
@@ -106,14 +99,14 @@ class Schedule:
             raise UsageError(
                 "A range writes a dataset for each day or span, so --output needs placeholders too."
             )
-        if self._choice == LATEST and all(is_server(each.text) for each in self._dated):
+        if self._choice == dated.LATEST and all(is_server(each.text) for each in self._dated):
             raise UsageError("latest needs a dated input to look at, of files or folders.")
 
     def _spans(self) -> Sequence[int]:
         if self._choice is None:
             raise UsageError("A backfill needs --date FIRST..LAST or --span FIRST..LAST.")
-        if self._choice != LATEST:
-            return parse_spans(self._choice, by_date=self._job.date is not None)
+        if self._choice != dated.LATEST:
+            return dated.parse_spans(self._choice, by_date=self._job.date is not None)
         spans = [found.span for pattern in self._dated for found in islice(pattern.newest_first(), 1)]
         if not spans:
             raise InputNotReadyError(f"Nothing matches {self._dated[0].text} yet.")

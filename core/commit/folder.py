@@ -80,9 +80,9 @@ class FolderState:
         # A commit may be under way, so the manifest is looked for both before and after the journal is.
         others = [name for name in store.list_names(folder) if name[0] != "." and name != "lost+found"]
         state = cls(folder)
-        state._read_manifest()
+        state.read_manifest()
         state.journal = read_journal(folder)
-        if others and not (is_shared or state.manifest or state.journal or state._read_manifest()):
+        if others and not (is_shared or state.manifest or state.journal or state.read_manifest()):
             raise DatasetError(
                 f"{folder} holds {others[0]!r} and no Shardwright dataset, so it is never written over. "
                 "Choose a new or empty folder."
@@ -139,7 +139,7 @@ class FolderState:
             return None
         return None if self.first_lost(journal.placements) else journal
 
-    def _read_manifest(self) -> bool:
+    def read_manifest(self) -> bool:
         """Whether there is one, or its tombstone."""
         url = storage.join(self.folder, MANIFEST)
         with suppress(FileNotFoundError):

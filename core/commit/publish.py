@@ -114,11 +114,16 @@ class _Holder(Lock):
         copy of a unique tombstone. A late copy finds its source gone, and a late removal finds another
         version. Files that will be `replaced` stay as tombstones, since not every store heeds a condition.
         """
+        tombstone = storage.join(staging, token := secrets.token_hex(12))
+
+        def cover(url: str) -> None:
+            if self._store.stat(url):
+                self.place(tombstone, url)
+
         if urls and not storage.is_local(staging):
-            tombstone = storage.join(staging, token := secrets.token_hex(12))
             self._store.write_bytes(tombstone, TOMBSTONE + token.encode())
             try:
-                self._for_each(lambda url: self._store.stat(url) and self.place(tombstone, url), urls)
+                self._for_each(cover, urls)
             finally:
                 self._store.remove(tombstone)
             urls = [url for url in urls if url not in replaced]

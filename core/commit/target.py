@@ -3,10 +3,11 @@
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 import xxhash
 
@@ -40,6 +41,7 @@ class Target:
     run: str
     replaces: str | None = None  # The digest of the manifest that was there when the run began.
     shares_folder: bool = False  # With the files that it adopts.
+    recipe: Mapping[str, Any] = field(default_factory=dict)  # All that decides the content, but the inputs.
 
     @property
     def staging_name(self) -> str:

@@ -4,10 +4,10 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,18 +16,11 @@ import shardwright
 from shardwright import storage
 from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
-from shardwright.commit.folder import digest_of, read_journal
+from shardwright.commit.folder import FolderState, digest_of, read_journal
 from shardwright.commit.publish import StagedDataset
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import (
-    ADOPTED_VERSION,
-    Manifest,
-    RowCounts,
-    Split,
-    is_inside,
-    parse_manifest,
-)
+from shardwright.dataset.manifest import ADOPTED_VERSION, Manifest, RowCounts, Split, is_inside
 from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.decode_keys import Holdings, add_keys, survey_keys
@@ -49,7 +42,6 @@ from shardwright.table.files import InputFile
 _BESIDE_RECORDS = re.compile(
     r"readme|licen[cs]e|.*\.(jsonl?|txt|md|pbtxt|ya?ml|csv|tsv|html|py|sh|log|idx|index)", re.IGNORECASE
 )
-
 _ONE_STREAM = (
     "These gzip files can be read only in order. For training_batches and source, "
     "convert this dataset with --compression gzip."
@@ -60,7 +52,7 @@ _MEND_SCHEMA = "Mend the schema, leave that key out, or have `shardwright conver
 def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> list[InputFile]:
     """The output may be the very folder that holds the files."""
     owned_in = functools.cache(_owned_in)
-    patterns = [replace(each, location=_as_pattern(each.location)) for each in inputs]
+    patterns = list(map(_as_pattern, inputs))
     named, files = {each.location for each in inputs}, list[InputFile]()
     for file in list_plain_files(patterns, Scope(adopts=True)):
         if file.url not in named and _BESIDE_RECORDS.fullmatch(storage.basename(file.url)):
@@ -106,10 +98,10 @@ def check_adoptable(schema: Schema) -> None:
             )
 
 
-def _as_pattern(location: str) -> str:
+def _as_pattern(given: Input) -> Input:
     """A folder becomes a glob, which still finds its files after it has been adopted."""
-    is_folder = storage.store_for(location).is_folder(location)
-    return storage.join(location, "**", "*") if is_folder else location
+    is_folder = storage.store_for(given.location).is_folder(given.location)
+    return replace(given, location=storage.join(given.location, "**", "*")) if is_folder else given
 
 
 def _finds(pattern: Input, files: Sequence[InputFile]) -> bool:
@@ -135,12 +127,9 @@ def _owned_in(folder: str) -> set[str]:
     """What a commit in this folder may remove."""
     if folder.endswith(":/"):  # Above a bucket.
         return set()
-    url, journal = storage.join(folder, layout.MANIFEST), read_journal(folder)
-    paths = set(journal.paths if journal else ())
-    with suppress(FileNotFoundError):
-        if not (data := storage.store_for(url).read_bytes(url)).startswith(layout.TOMBSTONE):
-            paths |= {file.path for file in parse_manifest(data, url).files()}
-    return {storage.join(folder, path) for path in paths}
+    state = FolderState(folder, journal=read_journal(folder))
+    state.read_manifest()
+    return {storage.join(folder, path) for path in state.ours}
 
 
 class ScannedFile(NamedTuple):
@@ -182,7 +171,6 @@ class KeySurvey:
 class Adoption(Target):
     name: str
     declared: tuple[Feature, ...]
-    recipe: Mapping[str, Any]
 
     def scan(
         self, file: InputFile, number: int, after_piece: Callable[[int], None]

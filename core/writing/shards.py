@@ -1,10 +1,9 @@
 """A run's output, and staging its shards and their indexes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from shardwright import storage
 from shardwright.commit.target import StagedFile, Target
@@ -23,7 +22,6 @@ class Output(Target):
 
     options: WriteOptions
     input_splits: tuple[str, ...] = ()
-    recipe: Mapping[str, Any] = field(default_factory=dict)  # All that decides the content, but the inputs.
     last_good: str | None = None  # The dataset from which --max-drift measures.
 
     def __post_init__(self) -> None:

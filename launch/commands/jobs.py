@@ -12,12 +12,7 @@ import click
 from shardwright.dataset.layout import REJECTS
 from shardwright.errors import InputNotReadyError, ShardwrightError, counted, format_bytes
 from shardwright.launch import console
-from shardwright.launch.console import (
-    json_flag,
-    print_json,
-    print_line,
-    print_notice,
-)
+from shardwright.launch.console import json_flag, print_json, print_line, print_notice
 from shardwright.launch.flags import WithBeamFlags, WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas

@@ -1,3 +1,4 @@
+import errno
 import multiprocessing
 import os
 import random
@@ -130,6 +131,14 @@ def test_a_file_appears_only_when_its_block_ends_well(bucket, small_parts, megab
         file.write(DATA)
         assert store.stat(url) is None
     assert store.read_bytes(url) == body + DATA
+
+
+def test_a_full_temporary_folder_is_named_and_nothing_is_uploaded(s3_bucket):
+    store = store_for(s3_bucket)
+    with pytest.raises(StorageError, match="set TMPDIR"), store.open_write(f"{s3_bucket}/file") as file:
+        file.write(DATA)
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert store.list_files(s3_bucket) == []
 
 
 def test_an_upload_that_fails_part_way_publishes_nothing(bucket, small_parts):
