@@ -105,6 +105,10 @@ def test_text_compares_and_orders_by_its_nanoseconds(tmp_path, convert):
     assert list(convert(path, steps=steps)[0]["n"]) == [1, 3, 0]
     with pytest.raises(DataError, match="'t' has nanoseconds"):
         convert(path, steps=[{"history": {"by": "user", "time": "t", "values": {"before": "count"}}}])
+    for sql in ("t + INTERVAL 1 HOUR", "t::TIMESTAMP_NS"):
+        with pytest.raises(UsageError, match="would lose a time's nanoseconds"):
+            convert(path, steps=[{"derive": {"later": sql}}])
+    assert convert(path, steps=[{"derive": {"month": "month(t)"}}])[0]["month"] == 3
 
 
 def test_a_list_of_dates_is_not_ordered_by_its_letters(convert):

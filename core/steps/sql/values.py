@@ -30,6 +30,7 @@ _CHOICES = {
     *("ARRAY_EXTRACT", "ARRAY_SLICE", "list_extract", "list_slice", "list_first", "list_last", "list_value"),
     *("list_filter", "list_distinct", "list_reverse", "list_concat", "list_append", "flatten"),
 }
+_TO_THE_NANOSECOND = ("+", "-", "age", "epoch_ns", "nanosecond")
 _SQL_TYPES = {"duration": "INTERVAL", "int64": "BIGINT", "float64": "DOUBLE", "category": "INTEGER"}
 
 
@@ -218,6 +219,9 @@ class Rewriter:
         kind, known = self._kind(node), [self.meaning_of(children(node)[place]) for place in places]
         if kind and not (node["class"] == "CAST" and kind in TEMPORAL and known[0]):
             return
+        is_fine = function_of(node) in _TO_THE_NANOSECOND or self._type_of(sql_of(node)) == pa.timestamp("ns")
+        if is_fine and any(meaning and meaning.has_nanoseconds for meaning in known):
+            raise ValueError("it would lose a time's nanoseconds. To drop them, declare the column's type")
         for guess in ("timestamp", "date", "time", "float64"):
             trial, before = copy.deepcopy(node), len(self.operands)
             for place, meaning in zip(places, known, strict=True):
