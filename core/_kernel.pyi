@@ -11,8 +11,8 @@ _Grammar: TypeAlias = tuple[int, int, int, bool, bool]  # Delimiter, quote, esca
 _Cells: TypeAlias = tuple[_Buffer, _Buffer, int, int, bool, int, int, bool, bool, bytes, _Buffer]
 _DecodePlan = NewType("_DecodePlan", object)
 
-def crc32c(data: _Buffer, use_table: bool = False, /) -> int:
-    """Unmasked."""
+def masked_crc(data: _Buffer, use_table: bool = False, /) -> int:
+    """The CRC-32C, masked as in a TFRecord. `use_table` does without the processor's instruction."""
 
 def encode(
     columns: list[tuple[Any, ...]], first_row: int, out: _Buffer, ends: _Buffer, signature: int = 0, /

@@ -67,14 +67,13 @@ void crc32c_init(void) {
 #endif
 }
 
-uint32_t masked_crc32c(const uint8_t *data, size_t size) {
-    uint32_t crc = fastest(data, size);
-    return (crc >> 15 | crc << 17) + 0xa282ead8;
-}
+static uint32_t masked(uint32_t crc) { return (crc >> 15 | crc << 17) + 0xa282ead8; }
 
-EXPORTED(crc32c, args) {
+uint32_t masked_crc32c(const uint8_t *data, size_t size) { return masked(fastest(data, size)); }
+
+EXPORTED(masked_crc, args) {
     VIEW data = {0};
     int use_table = 0;
     if (!PyArg_ParseTuple(args, "y*|p", &data, &use_table)) return NULL;
-    return PyLong_FromUnsignedLong((use_table ? portable : fastest)(data.buf, (size_t)data.len));
+    return PyLong_FromUnsignedLong(masked((use_table ? portable : fastest)(data.buf, (size_t)data.len)));
 }

@@ -7,12 +7,12 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
 from shardwright import _kernel
+from shardwright._kernel import masked_crc as masked_crc
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -40,11 +40,6 @@ class Frames(NamedTuple):
     @property
     def records(self) -> int:
         return len(self.offsets) - 1
-
-
-def masked_crc(data: bytes) -> int:
-    crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def scan_frames(pieces: Iterable[bytes], check_payloads: bool) -> Iterator[Frames]:

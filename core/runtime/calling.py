@@ -15,8 +15,7 @@ from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.pool import Pool
 from shardwright.runtime.progress import StoppedError
-from shardwright.runtime.worker import POLL_SECONDS, WorkerLostError
-from shardwright.runtime.worker import Check as Check
+from shardwright.runtime.worker import POLL_SECONDS, Check, WorkerLostError
 
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.
 _RESULTS_AHEAD = 4  # Of one task. Its worker then waits for them to be taken.

@@ -2,6 +2,7 @@
 
 import struct
 
+import google_crc32c
 import numpy as np
 
 from shardwright.example.compact import Key, signature_of
@@ -11,11 +12,15 @@ from shardwright.records.frames import (
     FRAME_BYTES,
     HEADER_BYTES,
     checked_length,
-    masked_crc,
 )
 
 _HEADER = struct.Struct("<II")
 _SHORT, _WHOLE = 0x80, 0xFF
+
+
+def masked_crc(data: bytes) -> int:
+    crc = google_crc32c.value(bytes(data))
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def frame(payload: bytes) -> bytes:

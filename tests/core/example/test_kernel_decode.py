@@ -9,11 +9,11 @@ import pytest
 from shardwright import _kernel
 from shardwright.example import decode
 from shardwright.example.decode import BadExampleError, Decoder, Mask, string_crcs, string_objects
-from shardwright.records.frames import BrokenStreamError, masked_crc, scan_frames
+from shardwright.records.frames import BrokenStreamError, scan_frames
 from shardwright.schema.model import Field
 from tests.oracles import examples as on_protobuf
 from tests.oracles import records as oracle
-from tests.oracles.records import frame
+from tests.oracles.records import frame, masked_crc
 from tests.support.datasets import EVERY_KIND, encode, every_kind_row
 
 ROWS = [every_kind_row(i) for i in range(60)] + [

@@ -1,13 +1,12 @@
 import random
 
-import google_crc32c
 import numpy as np
 import pytest
 
 from shardwright import _kernel
 from shardwright.base.vectors import order_of, splitmix
 from shardwright.records.records import Records
-from tests.oracles.records import frame
+from tests.oracles.records import frame, masked_crc
 
 
 def test_frames_match_tensorflows():
@@ -21,7 +20,7 @@ def test_both_crcs_agree_with_googles_at_any_length_and_alignment(use_tables):
     for start in range(9):
         for size in [*range(70), *range(70, 2000, 37), 69_000]:
             piece = memoryview(data)[start : start + size]
-            assert _kernel.crc32c(piece, use_tables) == google_crc32c.value(bytes(piece))
+            assert _kernel.masked_crc(piece, use_tables) == masked_crc(piece)
 
 
 @pytest.mark.parametrize("piece_bytes", [1, 100, 10**6])
