@@ -109,6 +109,14 @@ def test_a_fit_that_a_step_of_ones_own_does_not_need_is_refused():
         made(ROWS, steps=[FITS[0], Doubling("city"), DROP])
 
 
+def test_a_vocabulary_that_only_filters_rows_is_not_stored_and_so_cannot_grow():
+    after = [{"where": "secret > 0"}, DROP]
+    assert_serves(made(ROWS, steps=[{"vocabulary": "secret"}, *after]))
+    assert not told("out")
+    with pytest.raises(UsageError, match="leaves out 'secret'"):
+        made(ROWS, "grown", steps=[{"vocabulary": {"columns": "secret", "grow": True}}, *after])
+
+
 def test_a_day_stores_of_its_pin_what_it_uses_and_stays_up_to_date(tmp_path):
     def run(span, *steps):
         return backfill("in/{SPAN}.csv", "days/{SPAN}", span=f"{span}..{span}", steps=steps, shuffle=False)[0]

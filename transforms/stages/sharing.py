@@ -72,7 +72,7 @@ class Queue(SharedInProcess):
             yield taken[-1]
 
     def close(self) -> None:
-        del self._elements, self._taken  # So that a later reader fails, and does not find it empty.
+        """Frees nothing, since a worker may still come for an element after its run has failed."""
 
 
 class _QueueFn(beam.DoFn):

@@ -1,8 +1,9 @@
 """The first pass over the input: exact chunks, and what their columns hold."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import call
 from typing import Any
 
 import apache_beam as beam
@@ -71,12 +72,9 @@ class _SmallFiles:
         return self
 
 
-def _surveyed(reading: Reading, parts: Sequence[Any]) -> Any:
-    """Of one chunk, its survey in a list. Of whole files, all that they tell."""
-    if isinstance(parts[0], Chunk):
-        return [survey_chunk(parts[0], reading)]
+def _survey_small(files: Sequence[InputFile], reading: Reading) -> _SmallFiles:
     small = _SmallFiles()
-    for file in parts:
+    for file in files:
         surveys = [(chunk, survey_chunk(chunk, reading)) for chunk in plan_file(file, reading)]
         small.merge(_SmallFiles([file.index], *combine_surveys(surveys, reading)))
     return small
@@ -89,7 +87,7 @@ class _SurveyFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         self._small, self._waiting = _SmallFiles(), list[InputFile]()
-        self._delegate = Delegate(self._runtime.executor.pool, lambda: partial(_surveyed, self._reading))
+        self._delegate = Delegate(self._runtime.executor.pool, lambda: partial(call, reading=self._reading))
 
     def process(self, part: InputFile | Chunk) -> Iterator[tuple[int, Any]]:
         self._delegate.stop_unless_local((part.file if isinstance(part, Chunk) else part).url)
@@ -112,27 +110,27 @@ class _SurveyFn(beam.DoFn):
                 if found := checkpoints.find(name):
                     self._runtime.progress.advance(SURVEYING, 1)
                     return found.value()
-            if (survey := self._survey([chunk])[0]) is not None and checkpoints:
+            if (survey := self._run(survey_chunk, chunk, 1)) is not None and checkpoints:
                 checkpoints.keep([name], survey)
         return survey
 
     def _survey_waiting(self, least: int) -> Iterator[tuple[int, _SmallFiles]]:
         """Hands the surveyed files on, once there are `least` of them."""
         if self._waiting:
-            self._small.merge(self._survey(self._waiting))
+            self._small.merge(self._run(_survey_small, self._waiting, len(self._waiting)))
             self._waiting = []
         if len(self._small.indices) >= least:
             yield self._small.indices[0], self._small
             self._small = _SmallFiles()
 
-    def _survey(self, parts: Sequence[InputFile | Chunk]) -> Any:
+    def _run(self, survey: Callable[..., Any], subject: Any, parts: int) -> Any:
         progress = self._runtime.progress
         with progress.step():
             progress.check()
-            if not (found := self._delegate.call(progress.check, parts)):
+            if (found := self._delegate.call(progress.check, survey, subject)) is None:
                 with self._delegate.measuring():
-                    found = _surveyed(self._reading, parts)
-            progress.advance(SURVEYING, len(parts))
+                    found = survey(subject, self._reading)
+            progress.advance(SURVEYING, parts)
         return found
 
 
