@@ -63,6 +63,7 @@ class Folder:
     missing: dict[str, int | None]  # For each key that may have gaps, the records that lack it, if known.
     features: tuple[Feature, ...] = ()  # Where TFDS wrote the folder. Otherwise the manifest has them.
     why_untyped: str = ""  # Why TFDS's description gives no fields, if it gives none.
+    is_described: bool = True  # Whether there is a description at all, understood or not.
 
     @property
     def records(self) -> int:
@@ -141,7 +142,10 @@ def _from_tfds(url: str, witness: Witness, data: bytes) -> Folder:
     for split in info.splits:
         urls = [join(url, path) for path in shard_paths(info, split, witness.url)]
         splits.append(SplitInfo(split.name, split.shard_lengths, urls, split.num_bytes))
-    fields, gaps, features, problem = read_features(url, info)
+    if (described := read_features(url, info)) is None:
+        why = f"it has no {layout.FEATURES}"
+        return Folder(url, info.name, splits, witness, None, [], {}, why_untyped=why, is_described=False)
+    fields, gaps, features, problem = described
     return Folder(url, info.name, splits, witness, None, fields, dict.fromkeys(gaps), features, problem)
 
 

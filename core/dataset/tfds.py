@@ -128,14 +128,14 @@ class _FoundField(NamedTuple):
     problem: str | None = None  # Why its stored form is not known.
 
 
-def read_features(url: str, info: TfdsInfo) -> tuple[list[Field], list[str], tuple[Feature, ...], str]:
-    """The folder's fields, the keys that may have gaps, the features, and why there are no fields, if so."""
+def read_features(url: str, info: TfdsInfo) -> tuple[list[Field], list[str], tuple[Feature, ...], str] | None:
+    """The fields, the keys that may have gaps, the features, and any problem. None with no description."""
     not_understood = f"its {layout.FEATURES} is not understood ({{}})"
     try:
         tree = info.features or msgspec.json.decode(store_for(url).read_bytes(join(url, layout.FEATURES)))
         found = sorted(_fields(url, tree, "", ()), key=lambda item: item.field.key)
     except FileNotFoundError:
-        return [], [], (), f"it has no {layout.FEATURES}"
+        return None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         return [], [], (), not_understood.format(error)
     features = tuple(each.feature for each in found if each.feature)

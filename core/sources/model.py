@@ -79,8 +79,11 @@ class Reading:
         return replace(self, chunk_bytes=min(self.chunk_bytes, max(even, _LEAST_CHUNK_BYTES)))
 
     def byte_ranges(self, start: int, end: int) -> list[tuple[int, int]]:
-        """One or more, of equal size, since a mix of full and nearly empty ones could leave a worker idle."""
-        count = math.ceil(max(end - start, 1) / self.chunk_bytes)
+        return self.ranges(start, end, end - start)
+
+    def ranges(self, start: int, end: int, size: int) -> list[tuple[int, int]]:
+        """Positions that span `size` bytes, cut evenly, since a nearly empty chunk leaves a worker idle."""
+        count = max(1, min(end - start, math.ceil(size / self.chunk_bytes)))
         return list(pairwise(start + (end - start) * part // count for part in range(count + 1)))
 
 

@@ -122,7 +122,8 @@ def read_chunk(chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Row
             count += rows.input_rows
             yield _with_partitions(rows, reading)
         if count != chunk.rows:
-            raise DataError(f"{chunk.file.url}: counted {chunk.rows:,} rows in a chunk, but read {count:,}.")
+            problem = f"{count:,} rows were found in place of {chunk.rows:,}"
+            raise DataError(f"{chunk.file.url} is damaged: {problem}. Copy or export it again.")
 
 
 def _first(rows: Rows, count: int) -> Rows:

@@ -147,6 +147,9 @@ def test_a_tfds_folder_with_no_features_is_inferred(tmp_path):
     write_text(tmp_path / "in", json.dumps(info), "dataset_info.json")
     assert "inferred from its records" in convert(tmp_path / "in", tmp_path / "out").notices[0]
     assert contents(tmp_path / "out") == {"test": [example(a=1)]}
+    write_text(tmp_path / "in", "{", "features.json")
+    with pytest.raises(DataError, match=r"not known, since its features\.json is not understood"):
+        convert(tmp_path / "in", tmp_path / "again")
 
 
 def test_adopted_gzip_is_converted_as_its_error_advises(tmp_path):

@@ -12,7 +12,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import fastavro
 import pyarrow as pa
@@ -66,12 +66,6 @@ _WIDER = {
 }
 
 
-class _AvroTypes(NamedTuple):
-    avro: Any  # Parsed, to decode by. Times stay numbers, since Python cannot hold every one.
-    arrow: pa.Schema
-    irregular: tuple[str, ...]  # Columns of no one Arrow type. They are null in `arrow`, and read as JSON is.
-
-
 class _AvroFile(BinaryFile):
     damage = (
         *(pa.ArrowException, OSError, ValueError, LookupError, TypeError, ArithmeticError, EOFError),
@@ -84,7 +78,7 @@ class _AvroFile(BinaryFile):
         self.place = "its header"
         entries = _decoded(self, {"type": "map", "values": "bytes"})
         with naming(self.url):
-            self.types = _types_of(entries["avro.schema"])
+            self.avro, self.schema = _schemas_of(entries["avro.schema"])
         if (codec := entries.get("avro.codec", b"null").decode()) not in _CODECS:
             raise DataError(
                 f"{self.url} is compressed with {codec!r}, which cannot be read. "
@@ -121,45 +115,45 @@ class AvroSource(BatchSource):
     def outline(self, file: InputFile) -> FileOutline:
         with _AvroFile(file, "Avro") as opened:
             opened.read_header()
-            return FileOutline(opened.types.arrow.with_metadata(opened.calendar), opened.tell(), file.size)
+            return FileOutline(opened.schema.with_metadata(opened.calendar), opened.tell(), file.size)
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
         with _AvroFile(chunk.file, "Avro") as file:
             file.read_header()
             records, size = list[Any](), 0
             for count, data in file.blocks(chunk):
-                if not records and all(name in unwanted for name in file.types.arrow.names):
+                if not records and all(name in unwanted for name in file.schema.names):
                     yield Part(pa.record_batch({}), count, len(data), file.tell())
                     continue
-                for record, length, is_last in _records(file.decompress(data), count, file.types):
+                for record, length, is_last in _records(file.decompress(data), count, file.avro):
                     records.append(record)
                     # The end of a block is where a later chunk could start, so it is worth waiting for.
                     if (size := size + max(length, 32)) >= _BYTES_AT_ONCE * (1 if is_last else 2):
-                        yield _part(records, file.types, unwanted, nesting, file.tell() if is_last else None)
+                        yield _part(records, file.schema, unwanted, nesting, file.tell() if is_last else None)
                         records, size = [], 0
             if records:
-                yield _part(records, file.types, unwanted, nesting, None)
+                yield _part(records, file.schema, unwanted, nesting, None)
 
 
-def _records(block: bytes, count: int, types: _AvroTypes) -> Iterator[tuple[Any, int, bool]]:
+def _records(block: bytes, count: int, schema: Any) -> Iterator[tuple[Any, int, bool]]:
     """Each with its length in bytes, and whether it is the last."""
     if count > max(len(block), 1 << 20):
         raise ValueError("the block has more records than bytes")
     stream, start = io.BytesIO(block), 0
     for left in reversed(range(count)):
-        yield _decoded(stream, types.avro), stream.tell() - start, not left
+        yield _decoded(stream, schema), stream.tell() - start, not left
         start = stream.tell()
     if start != len(block):
         raise ValueError("the block holds more than its records")
 
 
 def _part(
-    records: list[Any], types: _AvroTypes, unwanted: Collection[str], nesting: Nesting, end: int | None
+    records: list[Any], schema: pa.Schema, unwanted: Collection[str], nesting: Nesting, end: int | None
 ) -> Part:
-    regular = [f for f in types.arrow if f.name not in unwanted and f.name not in types.irregular]
+    regular = [field for field in schema if field.name not in unwanted and not field.metadata]
     batch = pa.RecordBatch.from_struct_array(pa.array(records, pa.struct(regular)))
     size = batch.get_total_buffer_size()
-    if not (irregular := [name for name in types.irregular if name not in unwanted]):
+    if not (irregular := [field.name for field in schema if field.name not in unwanted and field.metadata]):
         return Part(batch, len(records), size, end)
     rows = rows_from_dicts([{name: each[name] for name in irregular} for each in records], nesting=nesting)
     batch = batch.take(rows.numbers) if rows.rejected and regular else batch
@@ -197,23 +191,26 @@ _CODECS: dict[str, Callable[[bytes], bytes]] = {
 
 
 @functools.lru_cache(maxsize=16)
-def _types_of(text: bytes) -> _AvroTypes:
+def _schemas_of(text: bytes) -> tuple[Any, pa.Schema]:
+    """One to decode by, in which times stay numbers since Python cannot hold every one, and Arrow's.
+
+    There a column of no one Arrow type is null and has metadata. It is read as JSON is.
+    """
     named: dict[str, Any] = {}
     # Defaults are of no use in reading, and many writers give wrong ones.
     given = json.loads(text, object_hook=lambda found: {k: v for k, v in found.items() if k != "default"})
     schema = fastavro.parse_schema(given, named)
     if not isinstance(schema, dict) or schema["type"] != "record":
         raise DataError("its Avro values are not records, so it has no columns. Export it as records.")
-    avro, arrow, irregular = [], [], []
+    avro, arrow = [], []
     for field in schema["fields"]:
         name, odd = field["name"], list[str]()
         type = _arrow_type(field["type"], named, (schema["name"],), odd)
         arrow.append(pa.field(name, pa.null(), metadata={EXTENSION: max(odd)}) if odd else (name, type))
-        irregular += [name] if odd else []
         plain = functools.partial(_without_logical_type, keeps_times=bool(odd))
         avro.append({"name": name, "type": json.loads(json.dumps(field["type"]), object_hook=plain)})
     record = {"type": "record", "name": schema["name"], "fields": avro}
-    return _AvroTypes(fastavro.parse_schema(record), pa.schema(arrow), tuple(irregular))
+    return fastavro.parse_schema(record), pa.schema(arrow)
 
 
 def _without_logical_type(type: dict[str, Any], keeps_times: bool) -> dict[str, Any]:

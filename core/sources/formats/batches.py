@@ -190,12 +190,10 @@ class BatchSource(Source):
         unknown = reading.refuse_unknown(file, unknown_types(outline.schema))
         with naming(file.url):
             _flat_types(outline.schema)  # Refuses repeated names and too many columns.
-        start, length = outline.start, outline.end - outline.start
         # Under --limit, one survey can stop at the very row. `combine` cuts what it saw into chunks.
-        is_divisible = outline.is_divisible and not reading.options.limit
-        count = max(1, min(length, len(reading.byte_ranges(0, file.size)))) if is_divisible else 1
-        cuts = [start + length * part // count for part in range(count + 1)]
-        return [Chunk(file, self.format, *ends, outline, unknown=unknown) for ends in pairwise(cuts)]
+        size = file.size if outline.is_divisible and not reading.options.limit else 0
+        ranges = reading.ranges(outline.start, outline.end, size)
+        return [Chunk(file, self.format, start, end, outline, unknown=unknown) for start, end in ranges]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _BatchSurvey:
         file, outline = chunk.file, chunk.layout

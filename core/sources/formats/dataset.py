@@ -1,10 +1,9 @@
 """A Shardwright or TFDS dataset, with its splits and types."""
 
 import functools
-import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress, pairwise
+from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -12,16 +11,14 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.dataset.folder import Folder, load_folder, stored_features
-from shardwright.dataset.layout import FEATURES
 from shardwright.dataset.shards import Shards
 from shardwright.errors import DataError, UsageError
 from shardwright.records.payloads import in_bounded_batches
-from shardwright.schema.infer.profile import Contents, Profile, Sign
+from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
-from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS
+from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS, key_contents
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
-from shardwright.table.arrays import ValueType
 from shardwright.table.files import InputFile, Snapshot, TableFile
 from shardwright.table.logical import type_refusal
 from shardwright.table.nested.names import json_column
@@ -30,15 +27,33 @@ from shardwright.table.rows import Rows
 _KINDS = {"float64": "float32", "label": "string", "json": "string"}  # As a profile names them.
 
 
-@dataclass(frozen=True)
 class _Stored:
     """What a worker needs of one dataset."""
 
-    folder: Folder
-    shards: Shards
-    lengths: dict[str, int]
-    features: tuple[Feature, ...]  # Each says how it is read from the columns.
-    columns: dict[str, Feature]  # By the names under which they are given.
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.folder = folder = load_folder(snapshot.table)
+        if folder.witness.digest != snapshot.version:
+            raise DataError(
+                f"The dataset in {folder.url} changed during the run. Run again once nothing writes to it."
+            )
+        self.shards, self.lengths = Shards([folder], check_crcs=True), dict[str, int]()
+        for split in folder.splits:
+            self.lengths.update(zip(split.filepaths, split.shard_lengths, strict=True))
+        self.features: list[Feature] = []  # Each says how it is read from the columns.
+        self.columns: dict[str, Feature] = {}  # By the names under which they are given.
+        for feature in stored_features(folder):
+            columns = {part.name: part for part in plain_features_of(feature)}
+            if feature.type == "image":  # Its format and size are found again, from its bytes.
+                data, *_, source_id = columns.values()
+                columns = {feature.name: data, source_id.name: source_id}
+                feature = replace(feature, source_id=f"{feature.name}/source_id")
+            elif feature.type == "boxes":
+                feature = replace(feature, columns=tuple(field.key for field in feature.fields()))
+            self.features.append(feature)
+            self.columns |= columns
+
+
+_load = functools.lru_cache(maxsize=16)(_Stored)
 
 
 class DatasetSource(Source):
@@ -47,12 +62,10 @@ class DatasetSource(Source):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         stored = _stored(file)
         (_, shard), records = stored.shards.find(file.url), stored.lengths[file.url]
-        has_index = shard is not None and not stored.folder.is_sequential
-        size = (shard.unzipped_bytes or file.size) if shard and has_index else 1
-        count = max(1, min(records, math.ceil(size / reading.chunk_bytes)))
-        cuts = pairwise(records * part // count for part in range(count + 1))
-        profile = Profile.of_columns(file, {name: _contents(each) for name, each in stored.columns.items()})
-        summary = SurveyedFile([], profile, features=stored.features)
+        size = (shard.unzipped_bytes or file.size) if shard and not stored.folder.is_sequential else 1
+        cuts = reading.ranges(0, records, size)
+        columns = {n: key_contents([_KINDS.get(f.type, f.type)], f.shape) for n, f in stored.columns.items()}
+        summary = SurveyedFile([], Profile.of_columns(file, columns), features=tuple(stored.features))
         return [Chunk(file, "dataset", a, b, rows=b - a, summary=None if a else summary) for a, b in cuts]
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
@@ -117,49 +130,11 @@ def _stored(file: InputFile) -> _Stored:
         raise UsageError(
             f"{file.url} is read as a dataset. Name the dataset's folder, and leave out --format."
         )
-    return _load(file.table.snapshot.table, file.table.snapshot.version)
-
-
-@functools.lru_cache(maxsize=16)
-def _load(location: str, digest: str) -> _Stored:
-    folder = load_folder(location)
-    if folder.witness.digest != digest:
-        raise DataError(
-            f"The dataset in {location} changed during the run. Run again once nothing writes to it."
-        )
-    features = stored_features(folder)
-    return _Stored(
-        folder,
-        Shards([folder], check_crcs=True),
-        {url: n for each in folder.splits for url, n in zip(each.filepaths, each.shard_lengths, strict=True)},
-        tuple(map(_with_sources, features)),
-        dict(pair for feature in features for pair in _columns(feature)),
-    )
-
-
-def _with_sources(feature: Feature) -> Feature:
-    if feature.type == "image":
-        return replace(feature, source_id=f"{feature.name}/source_id")
-    if feature.type == "boxes":
-        return replace(feature, columns=tuple(field.key for field in feature.fields()))
-    return feature
-
-
-def _columns(feature: Feature) -> Iterable[tuple[str, Feature]]:
-    parts = plain_features_of(feature)
-    if feature.type == "image":  # Its format and size are found again, from its bytes.
-        return [(feature.name, parts[0]), (parts[-1].name, parts[-1])]
-    return [(part.name, part) for part in parts]
-
-
-def _contents(column: Feature) -> Contents:
-    kind = _KINDS.get(column.type, column.type)
-    signs = Sign.EXACT_KEYS | (Sign.FRACTION if kind == "float32" else Sign.NONE)
-    return Contents(frozenset([ValueType(kind, column.shape)]), signs=signs)
+    return _load(file.table.snapshot)
 
 
 def _check_types(folder: Folder, notices: Notices) -> None:
-    if folder.why_untyped == f"it has no {FEATURES}":
+    if not folder.is_described:
         notices.add(f"The types of {folder.url} are inferred from its records, since {folder.why_untyped}.")
     elif folder.why_untyped:
         for feature in folder.features:  # Its records alone would not show such a type.

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -88,8 +88,9 @@ class TfRecordSource(Source):
             chunks.append(replace(chunk, end=found.end, rows=found.rows))
             at, rows = found.end, rows + found.rows
         layout = surveys[0][0].layout._replace(keys=dict(sorted(keys.items())))
-        profile = Profile.of_columns(file, {key: _contents(held) for key, held in layout.keys.items()})
-        return SurveyedFile([replace(chunk, layout=layout, file_rows=rows) for chunk in chunks], profile)
+        columns = {key: key_contents(held.dtypes, held.shape) for key, held in layout.keys.items()}
+        chunks = [replace(chunk, layout=layout, file_rows=rows) for chunk in chunks]
+        return SurveyedFile(chunks, Profile.of_columns(file, columns))
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         keys = _as_wanted(chunk.layout.keys, reading.declared)
@@ -137,9 +138,9 @@ def _likely_start(chunk: Chunk) -> int | None:
     return None
 
 
-def _contents(held: Holdings) -> Contents:
-    types = frozenset(ValueType(dtype, held.shape) for dtype in held.dtypes) or frozenset([ValueType(None)])
-    return Contents(types, signs=Sign.EXACT_KEYS | (Sign.FRACTION if "float32" in held.dtypes else Sign.NONE))
+def key_contents(kinds: Collection[str], shape: tuple[int, ...]) -> Contents:
+    types = frozenset(ValueType(kind, shape) for kind in kinds) or frozenset([ValueType(None)])
+    return Contents(types, signs=Sign.EXACT_KEYS | (Sign.FRACTION if "float32" in kinds else Sign.NONE))
 
 
 def _as_wanted(keys: Mapping[str, Holdings], schema: Schema | None) -> dict[str, Holdings]:

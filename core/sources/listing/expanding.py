@@ -54,6 +54,9 @@ _HALF_COPIED = re.compile(
     re.IGNORECASE,
 )
 
+_ByUrl = dict[str, Stat]
+_Partitions = tuple[tuple[str, str | None], ...]
+
 
 def fixed_folder(location: str) -> str:
     """The folder that an input names, or the one that holds its file or the start of its glob."""
@@ -198,12 +201,7 @@ class InputExpander:
         return [found for found in files if found.url not in beside]
 
     def _of_table(
-        self,
-        location: str,
-        table: FoundTable,
-        listed: Mapping[str, Stat],
-        partitions: tuple[tuple[str, str | None], ...],
-        folder: str | None = None,
+        self, location: str, table: FoundTable, listed: _ByUrl, partitions: _Partitions, folder: str = ""
     ) -> list[InputFile]:
         if not self._scope.reads_logs:
             return []
@@ -303,7 +301,7 @@ def _input_file(found: Stat, root: str, split: str | None = None) -> InputFile:
     return InputFile(found.url, found.size, found.version, split=split, partitions=partitions)
 
 
-def _by_url(files: Iterable[Stat]) -> dict[str, Stat]:
+def _by_url(files: Iterable[Stat]) -> _ByUrl:
     return {found.url: found for found in files}
 
 
@@ -352,7 +350,7 @@ def _is_hidden(relative: str) -> bool:
     return is_hidden or relative.endswith("_$folder$")
 
 
-def _partitions(root: str, url: str) -> tuple[tuple[str, str | None], ...]:
+def _partitions(root: str, url: str) -> _Partitions:
     """The key=value folders below the root, and those that lead straight down to it."""
     while "=" in storage.basename(root):
         root = storage.parent(root)

@@ -79,7 +79,13 @@ def list_inputs(
     files = _gather(inputs, notices, scope, results or {})
     if scope.snapshot is not None and not any(file.table for file in files):
         raise UsageError("--snapshot needs the folder of a Delta or an Iceberg table among the inputs.")
-    files = _without_dataset_splits(files, notices) if scope.assigns_splits else files
+    if scope.assigns_splits:  # Then the shards of a dataset lose their own.
+        if len(splits := _splits_of(file for file in files if file.is_shard)) > 1:
+            notices.add(
+                f"The input's own splits, {', '.join(splits)}, are mixed and assigned anew. "
+                "To keep them, leave out --split, --split-where and --split-column."
+            )
+        files = [dataclasses.replace(file, split=None) if file.is_shard else file for file in files]
     return _with_key_ranges(_with_splits_or_none(files, scope.assigns_splits))
 
 
@@ -147,16 +153,6 @@ def _lie_in(folder: str, files: list[InputFile]) -> bool:
 
 def _splits_of(files: Iterable[InputFile]) -> list[str]:
     return list(dict.fromkeys(file.split for file in files if file.split))
-
-
-def _without_dataset_splits(files: list[InputFile], notices: Notices) -> list[InputFile]:
-    """The shards of a dataset lose their splits, where the job assigns its own."""
-    if len(splits := _splits_of(file for file in files if file.is_shard)) > 1:
-        notices.add(
-            f"The input's own splits, {', '.join(splits)}, are mixed and assigned anew. "
-            "To keep them, leave out --split, --split-where and --split-column."
-        )
-    return [dataclasses.replace(file, split=None) if file.is_shard else file for file in files]
 
 
 def _with_splits_or_none(files: list[InputFile], assigns_splits: bool) -> list[InputFile]:

@@ -5,7 +5,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from shardwright import storage
@@ -48,7 +48,7 @@ class FoundTable(NamedTuple):
         return None
 
     def live_files(
-        self, folder: str | None, listed: Mapping[str, Stat], snapshot: str | None, notices: Notices
+        self, folder: str, listed: Mapping[str, Stat], snapshot: str | None, notices: Notices
     ) -> list[InputFile]:
         """The files of one snapshot, or those of them in `folder`. `listed` spares a request for each."""
         if self.format is None:
@@ -59,12 +59,11 @@ class FoundTable(NamedTuple):
             )
         live = source_named(self.format).list(self.root, snapshot, notices)
         files = sorted(live, key=lambda file: in_order(file.url))
-        if folder is not None:
-            files = _within(folder, files, self, notices)
+        files = _within(folder, files, self, notices) if folder else files
         return [_with_version(file, listed.get(file.url), self) for file in files]
 
 
-def tables_among(urls: Iterable[str]) -> dict[str, FoundTable]:
+def tables_among(urls: Collection[str]) -> dict[str, FoundTable]:
     """By their roots, the tables whose signs are among these files."""
     kinds = [
         (sign.what, format, f"/{re.escape(sign.folder)}/" + (f"({sign.names})$" if sign.names else ""))
@@ -72,7 +71,6 @@ def tables_among(urls: Iterable[str]) -> dict[str, FoundTable]:
     ]
     kinds += [(what, None, pattern) for what, pattern in _UNREADABLE_BY_NAME.items()]
     tables: dict[str, FoundTable] = {}
-    urls = list(urls)
     for what, format, pattern in kinds:
         for found in filter(None, map(re.compile(pattern).search, urls)):
             root = found.string[: found.start()]
@@ -102,9 +100,8 @@ class TableFinder:
     def above(self, url: str) -> FoundTable | None:
         return next(filter(None, map(self._table_at, folders_above(url))), None)
 
-    def holding(self, pattern: str, root: str, urls: Iterable[str]) -> set[FoundTable]:
+    def holding(self, pattern: str, root: str, urls: Collection[str]) -> set[FoundTable]:
         """The tables that hold any of a glob's files. `root` is the folder above its first wildcard."""
-        urls = list(urls)
         tables = tables_among(urls)
         first = pattern[len(root) + 1 :].partition("/")[0]
         if storage.is_local(root):
@@ -113,7 +110,7 @@ class TableFinder:
         elif glob.has_magic(pattern) and any("/" in url[len(root) + 1 :] for url in urls):
             # One more listing, in place of a request for each folder.
             near = storage.match(storage.join(root, first), within=True)
-            tables |= tables_among(found.url for found in near.within)
+            tables |= tables_among([found.url for found in near.within])
         if urls and (table := self.above(storage.join(root, first))):
             return {table}
         return set(filter(None, (outermost(tables, url) for url in urls)))

@@ -85,15 +85,14 @@ def refuse_changes(listed_first: Iterable[InputFile], listed_again: Iterable[Inp
 
 
 def describe_inputs(files: Iterable[InputFile]) -> bytes:
-    return "".join(f"{json.dumps(_entry(file))}\n" for file in files).encode()
-
-
-def _entry(file: InputFile) -> dict[str, object]:
-    entry = {"file": file.url, "bytes": file.size, "version": file.version, "split": file.split}
-    partitions = {"partitions": dict(file.partitions)} if file.partitions else {}
-    snapshot = file.table.snapshot if file.table else None
-    table = {"table": snapshot.table, "snapshot": snapshot.version} if snapshot else {}
-    return {**entry, **partitions, **table}
+    lines = []
+    for file in files:
+        entry = {"file": file.url, "bytes": file.size, "version": file.version, "split": file.split}
+        partitions = {"partitions": dict(file.partitions)} if file.partitions else {}
+        snapshot = file.table.snapshot if file.table else None
+        table = {"table": snapshot.table, "snapshot": snapshot.version} if snapshot else {}
+        lines.append(f"{json.dumps({**entry, **partitions, **table})}\n")
+    return "".join(lines).encode()
 
 
 def fingerprint(input_list: bytes) -> str:

@@ -106,8 +106,6 @@ class ParquetSource(Source):
                         some.columns |= {json_column(name): some.columns[name] for name in json_already}
                         with naming(parquet.url):
                             yield annotations.applied(some, reading, notices, int96)
-            if (done := row - chunk.first_row) != chunk.rows:
-                raise parquet.damaged(f"{done:,} rows were found in place of {chunk.rows:,}")
 
 
 def _annotations(parquet: ParquetFile, file: InputFile, leaves: list[Leaf], notices: Notices) -> Annotations:
