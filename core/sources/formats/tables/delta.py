@@ -74,9 +74,9 @@ def _fetch(names: Iterable[str], root: str, folder: Path) -> None:
         if not (path := folder / name).resolve().is_relative_to(folder):
             raise DataError(f"The log of {root} names {name}, which lies outside the table.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        # The library would take an empty commit for one that changed nothing.
-        if not path.write_bytes(storage.store_for(root).read_bytes(storage.join(root, name))):
-            raise DataError(f"{storage.join(root, name)} is empty, so its table is damaged. Copy it again.")
+        size = path.write_bytes(storage.store_for(root).read_bytes(url := storage.join(root, name)))
+        if not size and name.endswith(".json"):  # The library would take it for a commit of no changes.
+            raise DataError(f"{url} is empty, so its table is damaged. Copy it again.")
 
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(fetch, names))
