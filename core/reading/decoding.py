@@ -18,13 +18,15 @@ from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
 from shardwright.reading.arguments import Columns, choose_keys, import_optional
 from shardwright.reading.dataset import Dataset
-from shardwright.records.payloads import Payloads
+from shardwright.records.payloads import Payloads, in_bounded_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
 from shardwright.steps.fitted.encodings import VOCABULARY, content_of, tokens_in
 from shardwright.steps.text.tokenizer import IGNORED, Tokenizer, TokenizerFile
 from shardwright.table.arrays import Mask, decoded, present, scalar_type, to_mask, with_scalars
 from shardwright.table.rows import Rows
+
+_CELLS_SHOWN, _BYTES_SHOWN = 500_000, 1 << 20  # At a time.
 
 
 def typed_batches(schema: Schema, columns: Columns, batches: Iterable[Payloads]) -> pa.RecordBatchReader:
@@ -146,7 +148,9 @@ def found_rows(
     viewer = Viewer(chosen, columns)
     labels = {each.name: tokenizer for each in chosen if (tokenizer := _tokenizer_of_labels(each))}
     holds = None if where is None else _condition_of(dataset, where, decode)
-    for records in dataset._batched(split):
+    # Python takes tens of bytes for each value, and some for each gap, so batches are small.
+    most_records = 1 + _CELLS_SHOWN // (len(columns) or 1)
+    for records in in_bounded_batches(dataset._runs(split), most_records, _BYTES_SHOWN):
         wanted = np.flatnonzero(holds(records)) if holds else np.arange(len(records))
         if len(wanted):
             stored = {name: array.take(wanted) for name, array in viewer.stored(records).items()}

@@ -4,13 +4,17 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from glob import has_magic
 
 from shardwright.schema.model import Schema
 
 
 def picks(pattern: str, name: str) -> bool:
     """The name of a struct picks all of its parts."""
-    return name == pattern or fnmatch.fnmatchcase(name, pattern) or name.startswith(f"{pattern}/")
+    if name == pattern or name.startswith(f"{pattern}/"):
+        return True
+    # Each of a wide table's names may come as a pattern, and fnmatch would compile them all.
+    return has_magic(pattern) and fnmatch.fnmatchcase(name, pattern)
 
 
 def picked_names(pattern: str, schema: Schema) -> list[str]:

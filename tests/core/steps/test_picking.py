@@ -1,5 +1,7 @@
 """`select`, `drop`, `sample` and `dedup`, and how steps are named."""
 
+import fnmatch
+
 import duckdb
 import numpy as np
 import pyarrow as pa
@@ -9,8 +11,8 @@ from hypothesis import strategies as st
 
 from shardwright import UsageError
 from shardwright.shuffle import groups
-from shardwright.steps import Dedup, Drop, Sample, Select, Where, grouped
-from shardwright.steps.nodes import recipe_of
+from shardwright.steps import Dedup, Derive, Drop, Sample, Select, Where, grouped
+from shardwright.steps.nodes import recipe_of, sources_of
 from shardwright.steps.registry import StepOptions, parse_steps
 from tests.support.steps import run_steps
 
@@ -21,6 +23,12 @@ def test_select_and_drop_take_names_globs_and_structs():
     table = [{"C1": 1, "C2": 2, "c[1]": 3, "user": {"id": 4, "age": 5}, "y": 6}]
     assert list(run_steps(table, Select(["y", "C*", "c[1]"])).rows[0]) == ["y", "C1", "C2", "c[1]"]
     assert list(run_steps(table, Drop("user,C?")).types) == ["c[1]", "y"]
+
+
+def test_the_names_of_a_wide_table_are_not_compiled_as_globs(monkeypatch):
+    monkeypatch.delattr(fnmatch, "translate")
+    names = [f"wide{at}" for at in range(3)]
+    assert sources_of(names, [Derive(other="wide0", wide2="wide1").effects]) == [*names, "wide1"]
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@ import json
 import math
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 from click.testing import CliRunner
 
-from shardwright import DatasetError, UsageError
+from shardwright import DatasetError, UsageError, load
 from shardwright.launch.commands.reading import cat, info, instructions, report, verify
+from shardwright.reading.decoding import found_rows
 from shardwright.schema.model import Field
 from tests.support.datasets import flip_bit, numbered, write_dataset
 
@@ -125,3 +127,21 @@ def test_report_writes_a_page_and_nothing_else(folder, tmp_path):
     assert "train[:3]" in (tmp_path / "new/page.html").read_text()
     for taken in (folder, folder / "shardwright.json"):
         assert isinstance(run(report, folder, "--output", taken).exception, UsageError)
+
+
+@pytest.mark.parametrize(
+    ("fields", "row", "count"),
+    [
+        ([Field("ids", "int64", (-1,))], {"ids": list(range(1000, 3000))}, 1500),
+        ([Field(f"k{at}", "int64") for at in range(1000)], {"k7": 7}, 4000),
+    ],
+    ids=["long lists", "mostly gaps"],
+)
+def test_cat_holds_few_values_at_a_time(tmp_path, fields, row, count):
+    dataset = load(write_dataset(tmp_path, {"train": [[row] * count]}, fields))
+    tracemalloc.start()
+    try:
+        assert next(found_rows(dataset, dataset.splits["train"], None, None, False)) == row
+        assert tracemalloc.get_traced_memory()[1] < 50 << 20
+    finally:
+        tracemalloc.stop()
