@@ -57,6 +57,29 @@ def test_only_a_declared_time_loses_its_nanoseconds(tmp_path, convert, is_int96)
     assert convert(path, schema=declaring(t="timestamp"), map=dict)[0]["t"] == 1
 
 
+@pytest.mark.parametrize("features", [{"s/t": "string"}, {"s/t": "bytes"}, {"s": "json"}])
+def test_an_int96_time_is_not_written_as_text_without_its_nanoseconds(tmp_path, convert, features):
+    def written(nanoseconds):
+        times = pa.StructArray.from_arrays([pa.array([nanoseconds], pa.timestamp("ns"))], ["t"])
+        pq.write_table(pa.table({"s": times}), tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+        return tmp_path / "a.parquet"
+
+    with pytest.raises(DataError, match="'s/t' has nanoseconds"):
+        convert(written(1001), schema={"features": features})
+    assert "00:00:00.000001" in str(convert(written(1000), schema={"features": features}))
+
+
+def test_nor_does_one_lose_them_in_a_delta_table(tmp_path, convert):
+    deltalake = pytest.importorskip("deltalake")
+    table = pa.table({"t": pa.array([1001], pa.timestamp("ns", "UTC"))})
+    (tmp_path / "in").mkdir()
+    pq.write_table(table, tmp_path / "in" / "a.parquet", use_deprecated_int96_timestamps=True)
+    deltalake.convert_to_deltalake(tmp_path / "in")
+    with pytest.raises(DataError, match="'t' has nanoseconds"):
+        convert(tmp_path / "in")
+    assert convert(tmp_path / "in", schema=declaring(t="timestamp"))[0]["t"] == 1
+
+
 @pytest.mark.parametrize("time", [pd.Timestamp(1001), pd.Timestamp(1001, tz="CET"), pd.Timedelta(1001)])
 def test_so_does_a_time_from_python(time):
     with pytest.raises(DataError, match="'t' has nanoseconds"):

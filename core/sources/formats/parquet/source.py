@@ -26,7 +26,7 @@ from shardwright.table.arrays import LIST_TYPES, decoded, kind_of, present, valu
 from shardwright.table.files import InputFile
 from shardwright.table.logical import unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.nested.names import json_column
+from shardwright.table.nested.names import json_column, paths_to
 from shardwright.table.pandas_index import PandasIndex
 from shardwright.table.retyping import Batch
 from shardwright.table.rows import Rows
@@ -176,9 +176,17 @@ def _check_int96(
         if parquet.footer.schema.column(leaf.number).physical_type == "INT96":
             found[leaf.name], has_nanoseconds = _misread(parquet, groups, leaf)
             if has_nanoseconds:
-                exact = {f.source.casefold() for f in schema.features if f.is_exact} if schema else ()
-                lose_nanoseconds(leaf.name, leaf.name.casefold() in exact, notices)
+                needed = any(_needs_every_digit(f, leaf) for f in schema.features) if schema else False
+                lose_nanoseconds(leaf.name, needed, notices)
     return found
+
+
+def _needs_every_digit(feature: Feature, leaf: Leaf) -> bool:
+    """Nobody agreed to lose any where a type was inferred, or where times are wanted as their text."""
+    source, name = feature.source.casefold(), leaf.name.casefold()
+    if feature.type == "json":
+        return source in paths_to(name)
+    return source == name and (feature.is_exact or feature.type in ("string", "bytes"))
 
 
 def _misread(parquet: ParquetFile, groups: Sequence[int], leaf: Leaf) -> tuple[dict[int, int], bool]:

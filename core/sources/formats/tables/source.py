@@ -195,7 +195,7 @@ def _declared_as_stored(declared: Schema | None, names: _Names, file: InputFile)
     for feature in declared.features if declared else ():
         name = feature.source if feature.source in names else folded.get(feature.source.casefold(), "")
         if stored := names.get(name):
-            features.append(Feature(feature.name, feature.type, feature.shape, stored))
+            features.append(Feature(name, feature.type, feature.shape, stored, is_exact=feature.is_exact))
             as_json += [name] if feature.type == "json" else []
         elif name and feature.type == "json":
             raise DataError(
