@@ -34,6 +34,15 @@ def test_a_row_of_sums_stops_the_job_until_it_is_dropped_or_kept(tmp_path, text,
     assert len(read_text(tmp_path, text, totals="keep").rows) == rows + 1
 
 
+@pytest.mark.parametrize("options", [{"totals": "drop"}, {"totals": "keep", "missing": "$35"}])
+def test_a_currency_sign_that_is_left_out_keeps_no_column_text(tmp_path, options):
+    text = "city,amount\nOslo,15\nRome,20\nTotal,$35\n"
+    read = read_text(tmp_path, text, **options)
+    assert read.types["amount"] == "int64"
+    assert "stays text" not in str(read.notices)
+    assert "'amount' stays text, since" in str(read_text(tmp_path, text, totals="keep").notices)
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -49,6 +49,7 @@ class CsvLayout(TextLayout, PickledOnce):
     has_header: bool = False
     header_line: int = 1  # Or that of the first row.
     notices: tuple[str, ...] = ()  # On what was guessed from the file's start.
+    money: frozenset[int] = frozenset()  # The columns that have numbers such as $5 or (5) in the first rows.
     labelled_first: bytes = b""  # The first row, if its label is that of a total.
     plain_escape: str | None = None  # As the sample has it, until it is known whether the file is a dump.
     style: CellStyle = field(default_factory=CellStyle)  # Known once the file is surveyed.
@@ -92,6 +93,7 @@ class FirstRows:
             has_header=present,
             header_line=self._line(first) if self.rows else 1,
             notices=tuple(self._notices(names, present, rules)) if self.rows else (),
+            money=frozenset(self._money_columns(rows, len(names))),
             labelled_first=rows[0].text if rows and LABEL.search(rows[0].text) else b"",
             plain_escape=sample.plain_escape,
         )
@@ -221,17 +223,15 @@ class FirstRows:
             yield "the header is one cell short of the rows, whose first cells were taken as R's row names."
         if len(names) == 1 and (other := self._other_delimiter(names[0], present)):
             yield f"read as one column. If its cells are parted by {other!r}, say so with --delimiter."
-        rows = [row.values for row in self.rows[present:][:10] if len(row.cells) == len(names)]
+
+    def _money_columns(self, rows: list[Record], width: int) -> Iterator[int]:
+        values = [row.values for row in rows[:10] if len(row.cells) == width]
         has_signs = any(re.search(rb"[$%(\xc2\xe2]|-(?!\d)", row.text) for row in self.rows[:11])  # Few do.
-        infers = self.reading.declared is None and not options.all_text
-        for place, cells in enumerate(zip(*rows, strict=True) if has_signs and infers else ()):
+        infers = self.reading.declared is None and not self.options.all_text
+        for place, cells in enumerate(zip(*values, strict=True) if has_signs and infers else ()):
             others = (_decoded(cell) for cell in cells if cell and not cell.isdigit() and not is_number(cell))
             if _MONEY.fullmatch(next(others, "")) and all(map(_MONEY.fullmatch, others)):
-                yield (
-                    f"column {excerpt(_decoded(names[place]) or place + 1)} stays text, since its numbers "
-                    "have a currency or percent sign, brackets or a trailing minus. Export them as plain "
-                    "numbers, or convert them with --map."
-                )
+                yield place
 
     def _other_delimiter(self, name: bytes, present: bool) -> str | None:
         """A character that parts every line of a one-column file alike. An evident table stops the job."""

@@ -27,6 +27,10 @@ from shardwright.table.rows import BadRow, Fault, Rows
 
 _NO_ROW = re.compile(r" *#|//|```|\((?=\d+ rows?\b)")  # The last is how psql and sqlcmd count their rows.
 _SHOWS_MARK = FRACTION | WHOLE | BY_POINT | BY_COMMA
+_IS_MONEY = (
+    "stays text, since its numbers have a currency or percent sign, brackets or a trailing minus. "
+    "Export them as plain numbers, or convert them with --map."
+)
 
 
 class CsvSource(TextSource):
@@ -66,6 +70,9 @@ class CsvSource(TextSource):
         notices, profiles = Notices(), numbers.profiles
         for notice in (*layout.notices, *numbers.notices, *_notices(layout, whole, renamed, options)):
             notices.add_for_file(file.url, notice)
+        for place, name in enumerate(names):  # A cell with a sign may be a dropped total, or be missing.
+            if place in layout.money and profiles[name].texts:
+                notices.add_for_file(file.url, f"column {excerpt(written[place] or place + 1)} {_IS_MONEY}")
         columns = {name: profiles.get(name, ALL_TEXT) if reading.infers else ALL_TEXT for name in names}
         guesses = _guesses(found, whole, any(profile.is_in_doubt for profile in profiles.values()))
         marks = frozenset(
