@@ -123,6 +123,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return self.format_version == ADOPTED_VERSION if self.adopted is msgspec.UNSET else self.adopted
 
     @property
+    def is_copy(self) -> bool:
+        """Whether it holds values of earlier jobs as they were, though perhaps not of all their columns."""
+        return bool(self.earlier_jobs) and len(self.jobs) == len(self.earlier_jobs or ())
+
+    @property
     def jobs(self) -> list[JobRecord]:
         """Those that made its values of raw rows, oldest first."""
         options = {name: each for name, each in self.options.items() if name.startswith(("schema", "map"))}

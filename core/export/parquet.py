@@ -1,12 +1,14 @@
 """Writing a split expression as one Parquet file, which appears whole or not at all."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwright.commit.publish import publishing_new
+from shardwright.dataset.arrow import plain_features_of
 from shardwright.reading.arguments import Columns
 from shardwright.reading.dataset import Dataset
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
@@ -36,8 +38,10 @@ def exported_lineage(dataset: Dataset, split: str) -> Lineage | None:
     """What converting the export needs in order to keep its ids' meaning, and to split it again."""
     lineage, read = dataset._lineage, {run.name for run in dataset.splits.runs(split)}
     lineage = lineage.of_splits(read, [name for name, info in dataset.splits.items() if info.num_examples])
-    if lineage.is_encoded:
-        return lineage
+    if lineage.is_encoded:  # The ids of a weighted feature are in the first of its columns.
+        firsts = {feature.name: plain_features_of(feature)[0].name for feature in dataset.schema.features}
+        columns = {firsts.get(name, name): encodings for name, encodings in lineage.columns.items()}
+        return replace(lineage, columns=columns)
     return Lineage(chosen_by=lineage.chosen_by) if lineage.chosen_by else None
 
 

@@ -65,6 +65,8 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     in_use = {each.figures.get("file") for chain in (manifest.encodings or {}).values() for each in chain}
 
     needed, unneeded, fitted = set(manifest.schema["features"]), set(names), set[str]()
+    if manifest.is_copy:  # An export has a column for each key of a weighted feature.
+        needed = {path for name in needed for path in paths_to(name)}
     for job, chain in reversed(list(zip(jobs, chains, strict=True))):
         for step, nth in reversed(list(numbered(chain))):
             unneeded -= needed

@@ -62,6 +62,17 @@ def test_an_export_and_loose_shards_keep_the_fit(first):
         assert list(map(again.preprocessor(), RAW)) == list(shardwright.load(first).rows("train"))
 
 
+def test_an_export_of_some_columns_serves_just_those_and_keeps_a_weighted_vocabulary():
+    tags = {"type": "string", "shape": [-1], "separator": " ", "weight_separator": ":"}
+    rows = [{"tags": "x:0.5 y:1", "city": "Oslo"}, {"tags": "y:2", "city": "Rome"}]
+    made(rows, "A", schema={"features": {"tags": tags, "city": "string"}}, steps={"vocabulary": "tags,city"})
+    assert run(["export", "A", "--to", "parquet", "--columns", "tags", "-o", "a.parquet"]) == 0
+    expected = [{"tags/key": [3, 2], "tags/value": [0.5, 1.0]}, {"tags/key": [2], "tags/value": [2.0]}]
+    for again in (made("a.parquet", "copy"), made("a.parquet", "later", where="true")):
+        assert again.vocabulary("tags/key") == ["y", "x"]
+        assert list(map(again.preprocessor(), rows)) == list(again.rows()) == expected
+
+
 def test_a_later_job_may_rename_copy_and_encode_further(first):
     schema = {"features": {"town": {"column": "city"}, "fare": None}}
     steps = [

@@ -26,7 +26,7 @@ from shardwright.reading.serving.requests import (
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.steps.features import columns_of, with_features
+from shardwright.steps.features import columns_of, has_parts, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
@@ -37,6 +37,7 @@ from shardwright.steps.protocols import Step
 from shardwright.steps.registry import is_own, step_class, whole_columns
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
+from shardwright.table.nested.names import paths_to
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 
@@ -85,10 +86,12 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
             trained = step.schema(trained)
         _check_derived(chain, trained, stages[-1].schema, given.leave_out)
     source, made, rules = stages[0].schema, stages[-1].schema, jobs[0].input_rules or InputRules()
-    if requested:
-        in_order = [f.name for f in trained.features if any(each.name == f.name for each in made.features)]
-        stages.append(Stage.of(Select(in_order), Context(made)))
-    reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, made))
+    names = {feature.name for feature in made.features}
+    if folder.manifest.is_copy:  # It has blanks for the fits of the columns that it was not given.
+        names &= {path for field in folder.fields for path in paths_to(field.key)}
+    if names and (requested or len(names) < len(made.features)):
+        stages.append(Stage.of(Select([f.name for f in trained.features if f.name in names]), Context(made)))
+    reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
     stages[0] = Stage(replace(reading, by_value=used_only_by_value(stages)), source)
     return widened(stages, load_schema(folder.manifest.schema))
 
@@ -106,8 +109,12 @@ def _check_derived(steps: list[JobStep], trained: Schema, served: Schema, absent
 def _read_again(served: Schema, declared: Schema) -> list[Stage]:
     """What the schema of a later job left out of an earlier one's columns, or renamed, retyped or filled."""
     had, features, changed = {feature.name: feature for feature in served.features}, [], []
+    whole = {key: feature for feature in served.features if has_parts(feature) for key in columns_of(feature)}
     for feature in declared.features:
         if (old := had.get(feature.source)) is None:
+            # An export has a column for each key of such a feature.
+            if (old := whole.get(feature.name)) and old not in features:
+                features.append(old)
             continue
         if (old.name, old.type, None) != (feature.name, feature.type, feature.default) and old.type != "file":
             changed.append(old := replace(feature, shape=old.shape))
