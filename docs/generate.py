@@ -15,7 +15,7 @@ from shardwright.launch.deploy.flex_main import flex_metadata
 from shardwright.launch.flags import in_groups
 from shardwright.pipelines.job import Job
 from shardwright.schema.files.schema_file import schema_json_schema
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.steps.declared import REQUIRED
 from shardwright.steps.registry import STEPS, step_class
 from shardwright.writing.options import WriteOptions

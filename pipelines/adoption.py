@@ -17,7 +17,7 @@ from shardwright.runtime.progress import SURVEYING
 from shardwright.schema.files.schema_file import load_schema, schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.listing.versions import refuse_changes
-from shardwright.sources.table_options import Location
+from shardwright.sources.options import Location
 from shardwright.table.files import InputFile
 from shardwright.writing.adoption import Adoption, KeySurvey, ScannedFile, check_adoptable, list_adoptable
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from shardwright import storage
 from shardwright.base.options import FLAG, TEXT, Kind, Options, integer, option
 from shardwright.errors import InputNotReadyError, ShardwrightError, UsageError
-from shardwright.sources.table_options import INPUTS, TableOptions
+from shardwright.sources.options import INPUTS, TableOptions
 from shardwright.steps.registry import StepOptions
 from shardwright.writing.options import WriteOptions
 

@@ -18,8 +18,7 @@ from shardwright.plan.tables import inputs_of, table_in
 from shardwright.runtime.progress import OnProgress
 from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
-from shardwright.sources.options import DatabaseOptions, is_server
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
 from shardwright.steps.joined.settings import DAY, OtherTable, microseconds_in
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import JobStep

@@ -15,8 +15,8 @@ from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.errors import UsageError
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.sources.listing.files import Input, parse_inputs
+from shardwright.sources.options import INPUTS, Inputs, TableOptions
 from shardwright.sources.survey import Findings
-from shardwright.sources.table_options import INPUTS, Inputs, TableOptions
 from shardwright.table.files import InputFile
 from shardwright.transforms.stages.hold import HoldMappedFn
 from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, apart, in_step, merging, runtime_for

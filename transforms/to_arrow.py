@@ -13,7 +13,7 @@ from shardwright.plan.plan import plan_of
 from shardwright.plan.scan import Scan
 from shardwright.schema.arrow_fields import described_batch
 from shardwright.sources.listing.files import locate, parse_inputs
-from shardwright.sources.table_options import INPUTS, Inputs, TableOptions
+from shardwright.sources.options import INPUTS, Inputs, TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput, listed

@@ -20,11 +20,10 @@ from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import locate
-from shardwright.sources.table_options import GivenSchema
+from shardwright.sources.options import GivenSchema
 from shardwright.steps.fetch.step import Fetch, names_files
 from shardwright.steps.stage import Conform, Stage
-from shardwright.table.account import Account
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Account, Rows
 from shardwright.transforms.stages.elements import EXAMPLES_ADVICE, Batch, BatchFn, collect
 from shardwright.transforms.stages.plumbing import Setting, is_batch, refuse_windows, runtime_for
 from shardwright.transforms.table import Outline, Table, table_of

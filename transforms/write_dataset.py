@@ -13,7 +13,7 @@ from shardwright.commit.folder import FolderState
 from shardwright.errors import UsageError
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.tables import Tables
-from shardwright.sources.table_options import Location
+from shardwright.sources.options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
 from shardwright.transforms.stages.passes import run_passes

@@ -3,6 +3,7 @@
 import functools
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 
 def log_notice(text: str) -> None:
@@ -25,15 +26,14 @@ class Notices:
 
     def add_for_file(self, url: str, text: str) -> None:
         """Note something about one file. Files are counted, so call this once for each."""
-        self._count_files(text, url, 1)
+        count_files(self._about_files, {text: (url, 1)})
 
     def withdraw(self, start: str) -> None:
         self._general = {text for text in self._general if not text.startswith(start)}
 
     def merge(self, other: "Notices") -> None:
         self._general |= other._general
-        for text, (url, count) in other._about_files.items():
-            self._count_files(text, url, count)
+        count_files(self._about_files, other._about_files)
 
     def lines(self) -> list[str]:
         about_files = [
@@ -51,6 +51,9 @@ class Notices:
         for line in self.lines():
             _log_once(line)
 
-    def _count_files(self, text: str, url: str, count: int) -> None:
-        first, before = self._about_files.get(text, (url, 0))
-        self._about_files[text] = (min(first, url), before + count)
+
+def count_files(counts: dict[Any, tuple[str, int]], more: dict[Any, tuple[str, int]]) -> None:
+    """Adds to the counts. Each key has the first file for which it holds, and how many there are."""
+    for key, (url, count) in more.items():
+        first, before = counts.get(key, (url, 0))
+        counts[key] = (min(first, url), before + count)

@@ -40,9 +40,7 @@ class Journal(msgspec.Struct):
 
 def read_journal(folder: str) -> Journal | None:
     url = storage.join(folder, JOURNAL)
-    try:
-        data = storage.store_for(url).read_bytes(url)
-    except FileNotFoundError:
+    if (data := storage.read_or_none(url)) is None:
         return None
     with suppress(msgspec.DecodeError):
         journal = msgspec.json.decode(data, type=Journal)
@@ -142,8 +140,7 @@ class FolderState:
     def read_manifest(self) -> bool:
         """Whether there is one, or its tombstone."""
         url = storage.join(self.folder, MANIFEST)
-        with suppress(FileNotFoundError):
-            data = storage.store_for(url).read_bytes(url)
+        if (data := storage.read_or_none(url)) is not None:
             self.is_withdrawn = data.startswith(TOMBSTONE)
             if self.is_withdrawn:
                 return True

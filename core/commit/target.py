@@ -82,8 +82,7 @@ class Target:
 
     def has_fallen_silent(self) -> bool:
         signs = [name.partition("-")[0] for name in self.store.list_names(self.staging) if "-" in name]
-        with suppress(FileNotFoundError):
-            signs += [self.store.read_bytes(storage.join(self.staging, _SIGN_OF_LIFE)).decode("latin-1")]
+        signs += [(storage.read_or_none(storage.join(self.staging, _SIGN_OF_LIFE)) or b"").decode("latin-1")]
         times = [int(sign) for sign in signs if sign.isdecimal()]
         limit = _SECONDS_UNTIL_REMOTE_IS_DEAD if self.run.startswith(REMOTE) else _SECONDS_UNTIL_DEAD
         return bool(times) and time.time() - max(times) > limit

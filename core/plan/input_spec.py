@@ -29,9 +29,8 @@ from shardwright.sources.formats.images import classes_of
 from shardwright.sources.inherited import inherit, past_map
 from shardwright.sources.listing.files import Input
 from shardwright.sources.listing.versions import Listing, versions_of
-from shardwright.sources.options import ReadOptions
+from shardwright.sources.options import ReadOptions, TableOptions
 from shardwright.sources.survey import Findings
-from shardwright.sources.table_options import TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
 from shardwright.steps.fetch.step import Fetch, fetched, names_files

@@ -20,10 +20,9 @@ from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Operator
 from shardwright.steps.splitting.assign import Splitter, with_splits
 from shardwright.steps.stage import Stage
-from shardwright.table.account import Account
 from shardwright.table.files import InputFile
 from shardwright.table.held import HeldChunk, Piece
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Account, Rows
 
 if TYPE_CHECKING:
     from shardwright.plan.input_spec import Origin

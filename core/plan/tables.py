@@ -23,7 +23,7 @@ from shardwright.schema.conform.rows import find_column
 from shardwright.schema.files.schema_file import is_inline
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import Input, locate
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.matcher import NUMBERS
 from shardwright.steps.joined.settings import OtherTable

@@ -129,7 +129,7 @@ class Heartbeat(Progress):
     def seconds_of_silence(self) -> float:
         """Neither the commit counts, nor an outage of the store, nor the wait of a job that may queue."""
         try:
-            beat = _read(self._url)
+            beat = storage.read_or_none(self._url)
         except StorageError:
             return 0.0
         if beat != self._last or beat == _COMMITTING or (beat is None and self._may_queue):
@@ -142,15 +142,8 @@ def _beat_once(url: str, minute: float) -> None:
     """Only a minute's first worker writes, since a store limits how often one object may change."""
     beat = time.strftime("%F %R", time.gmtime()).encode()
     with suppress(StorageError):
-        if _read(url) != beat:
+        if storage.read_or_none(url) != beat:
             _write(url, beat)
-
-
-def _read(url: str) -> bytes | None:
-    try:
-        return storage.store_for(url).read_bytes(url)
-    except FileNotFoundError:
-        return None
 
 
 def _write(url: str, beat: bytes) -> None:

@@ -35,7 +35,7 @@ from shardwright.sources.formats.batches import (
     wanted_of,
 )
 from shardwright.sources.model import Chunk
-from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, to_mask, unnest
+from shardwright.table.arrays import LIST_TYPES, decoded, in_one_batch, map_entries, present, to_mask, unnest
 from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.flatten import flatten_batch
@@ -113,7 +113,7 @@ class HeldRows(BatchSource, SharedInProcess):
         """In the order of their hashes, each small enough to be sorted."""
         buckets: list[list[_Stored]] = [[] for _ in range(1 << _BITS)]
         for load in in_loads_of(BATCH_BYTES, batches, _size_of):  # So that each bucket gains enough to write.
-            places = (_keys_of(batch := _as_one(load)) >> np.uint64(shift)) % len(buckets)
+            places = (_keys_of(batch := in_one_batch(load)) >> np.uint64(shift)) % len(buckets)
             batch, counts = batch.take(order_of(places)), np.bincount(places.astype(np.int64))
             for place, (start, end) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
                 buckets[place] += [self._store(batch[start:end])] if end > start else []
@@ -137,7 +137,7 @@ class HeldRows(BatchSource, SharedInProcess):
     def _sorted(self, piece: list[_Stored], unwanted: Collection[str]) -> pa.RecordBatch:
         if not (wanted := wanted_of(self._schema, unwanted)):
             return pa.record_batch({})
-        batch = _as_one([each.load().select([*wanted, len(self._schema) + 1]) for each in piece])
+        batch = in_one_batch([each.load().select([*wanted, len(self._schema) + 1]) for each in piece])
         keys, batch = _keys_of(batch), batch.select(range(len(wanted)))
         return self._finished(batch if self._is_ordered else batch.take(order_of(keys)))
 
@@ -191,11 +191,6 @@ def _with_cells(part: Part, cells: Collection[str]) -> Part:
     if not (styles := {name: CellStyle() for name in part.batch.schema.names if name in cells}):
         return part
     return part._replace(batch=Rows(flatten_batch(part.batch), np.arange(part.rows), cells=styles))
-
-
-def _as_one(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    (batch,) = pa.Table.from_batches(batches).combine_chunks().to_batches()
-    return batch
 
 
 def _keys_of(batch: pa.RecordBatch) -> Any:

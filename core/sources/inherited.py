@@ -77,8 +77,8 @@ def _of_shards(files: Sequence[InputFile]) -> Iterator[tuple[Lineage, list[Input
             by_folder.setdefault(shard[1], []).append(file)
     for folder, own in by_folder.items():
         url, data = storage.join(folder, layout.MANIFEST), None
-        with suppress(FileNotFoundError, *([] if own[0].table else [StorageError])):
-            data = storage.store_for(url).read_bytes(url)
+        with suppress(*([] if own[0].table else [StorageError])):
+            data = storage.read_or_none(url)
         if data is None:
             continue
         manifest = parse_manifest(data, url)

@@ -25,14 +25,22 @@ from shardwright.runtime.spill import SpillFile, in_loads_of
 from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.held import first_rows, offsets_of, stored_in
 from shardwright.sources.model import Chunk
-from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, present, unnest
+from shardwright.table.arrays import (
+    LIST_TYPES,
+    decoded,
+    in_one_table,
+    map_entries,
+    present,
+    unnest,
+    without_dictionaries,
+    without_views,
+)
 from shardwright.table.batches import even_slices
 from shardwright.table.files import IN_MEMORY, InputFile
 from shardwright.table.logical import unknown_types
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.nested.flatten_python import Copier
 from shardwright.table.nested.nesting import Nesting
-from shardwright.table.retyping import in_one_table, without_dictionaries, without_views
 from shardwright.table.rows import Rows
 
 _ROWS_AT_ONCE = 1 << 16
@@ -44,8 +52,11 @@ _tables: "weakref.WeakValueDictionary[str, MemoryTable]" = weakref.WeakValueDict
 _numbers = itertools.count(1)
 
 
-class MemoryTable:
-    """A job can name it by its `location`, as long as its maker keeps it."""
+class MemoryTable(BatchSource):
+    """A job can name it by its `location`, as long as its maker keeps it. Positions count its pieces."""
+
+    format = "memory"
+    has_even_parts = True
 
     def __init__(self, split: str | None) -> None:
         self.location = f"{IN_MEMORY}{next(_numbers)}"
@@ -60,6 +71,16 @@ class MemoryTable:
     def file(self) -> InputFile:
         size = sum(piece.size for piece in self.pieces)
         return InputFile(self.name, size, self._digest.text(), memory=self.location)
+
+    def outline(self, file: InputFile) -> FileOutline:
+        return FileOutline(self.schema, 0, len(self.pieces), self.whole_rows)
+
+    def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
+        wanted = wanted_of(self.schema, unwanted)
+        for piece in self.pieces[chunk.start : chunk.end]:
+            if not isinstance(loaded := piece.batch(), Rows):
+                loaded = in_one_table([batch.select(wanted) for batch in loaded])
+            yield piece._replace(batch=loaded)
 
     def take_in(
         self, given: Any, nesting: Nesting, limit: int | None, new_spill: Callable[[], SpillFile]
@@ -124,25 +145,6 @@ class MemoryTable:
             self.pieces.append(Part(load, rows.input_rows, size, len(self.pieces) + 1))
             size = sum(column.get_total_buffer_size() for column in rows.columns.values())
             count = max(1, min(4 * count, _MOST_DICTS, count * BATCH_BYTES // (2 * size + 1)))
-
-
-class MemorySource(BatchSource):
-    """Positions count pieces."""
-
-    format = "memory"
-    has_even_parts = True
-
-    def outline(self, file: InputFile) -> FileOutline:
-        table = table_at(str(file.memory))
-        return FileOutline(table.schema, 0, len(table.pieces), table.whole_rows)
-
-    def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
-        table = table_at(str(chunk.file.memory))
-        wanted = wanted_of(table.schema, unwanted)
-        for piece in table.pieces[chunk.start : chunk.end]:
-            if not isinstance(loaded := piece.batch(), Rows):
-                loaded = in_one_table([batch.select(wanted) for batch in loaded])
-            yield piece._replace(batch=loaded)
 
 
 def table_at(location: str) -> MemoryTable:

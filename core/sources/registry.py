@@ -56,8 +56,7 @@ FORMATS = {
 
 @functools.cache
 def source_named(format: str) -> Source:
-    name = "memory:MemorySource" if format == "memory" else f"formats.{FORMATS[format].source}"
-    source: Source = pkgutil.resolve_name(f"shardwright.sources.{name}")()
+    source: Source = pkgutil.resolve_name(f"shardwright.sources.formats.{FORMATS[format].source}")()
     return source
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import storage
-from shardwright.base.notices import Notices
+from shardwright.base.notices import Notices, count_files
 from shardwright.errors import DataError, ShardwrightError, UsageError, counted, excerpt
 from shardwright.schema.conform.by_value import values_spelled, words_of
 from shardwright.schema.conform.casts import cast_scalars, faults_at, without_nan
@@ -20,6 +20,7 @@ from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.sources.formats.compression import open_decompressed
 from shardwright.sources.listing.files import check_unchanged
+from shardwright.sources.memory import table_at
 from shardwright.sources.model import Chunk, Reading, Source
 from shardwright.sources.registry import format_by_head, format_by_name, source_named
 from shardwright.storage.reads import Reads
@@ -51,8 +52,8 @@ class Findings:
         self.profile = self.profile.merge(other.profile)
         self.notices.merge(other.notices)
         self.reads.merge(other.reads)
-        _add_up(self.guesses, other.guesses)
-        _add_up(self.described, other.described)
+        count_files(self.guesses, other.guesses)
+        count_files(self.described, other.described)
         self.footers |= other.footers
         self.marks |= other.marks
         self.unknown |= other.unknown
@@ -75,12 +76,6 @@ class Findings:
         more = (Feature(name, "json") for name in declared.whole if declared.infer_others and name in nested)
         wider = replace(declared, features=(*declared.features, *dict.fromkeys(more)))
         return replace(resolve_schema(wider, self.profile, self.notices), whole=declared.whole)
-
-
-def _add_up(mine: dict[Any, tuple[str, int]], theirs: dict[Any, tuple[str, int]]) -> None:
-    for key, (url, count) in theirs.items():
-        first, before = mine.get(key, (url, 0))
-        mine[key] = (min(first, url), before + count)
 
 
 def plan_file(file: InputFile, reading: Reading) -> list[Chunk]:
@@ -153,7 +148,7 @@ def _format_of(file: InputFile, reading: Reading) -> str:
 def _source(file: InputFile, format: str) -> Iterator[Source]:
     """A file that changes under a reader fails in many ways, so name the true cause."""
     try:
-        yield file.database or source_named(format)
+        yield table_at(file.memory) if file.memory else file.database or source_named(format)
     except (ShardwrightError, OSError):
         check_unchanged(file)
         raise

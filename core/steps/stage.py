@@ -11,8 +11,7 @@ from shardwright.schema.conform.rows import conform
 from shardwright.schema.model import Schema
 from shardwright.steps.nodes import Context, JobStep, Operator
 from shardwright.steps.protocols import Step, name_of
-from shardwright.table.account import Account, RowPlace
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Account, RowPlace, Rows
 
 
 @dataclass(frozen=True)

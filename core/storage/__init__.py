@@ -18,6 +18,14 @@ def store_for(url: str) -> Store:
     return remote_store(url)
 
 
+def read_or_none(url: str) -> bytes | None:
+    """A whole file, or None where there is none."""
+    try:
+        return store_for(url).read_bytes(url)
+    except FileNotFoundError:
+        return None
+
+
 def is_local(url: str) -> bool:
     return re.match(r"[A-Za-z][A-Za-z0-9+]+://", url) is None
 

@@ -133,9 +133,7 @@ class Lock:
 
     def _is_live(self, name: str) -> bool:
         claim = storage.join(self._folder, name)
-        try:
-            content = self._store.read_bytes(claim)
-        except FileNotFoundError:
+        if (content := storage.read_or_none(claim)) is None:
             return False
         if name not in self._seen or self._seen[name][0] != content:
             self._seen[name] = (content, time.monotonic())

@@ -12,6 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from shardwright.runtime.spill import AnySpill, StagedSpill, read_together
+from shardwright.table.arrays import in_one_batch
 from shardwright.table.batches import joined
 from shardwright.table.rows import Hidden, Rows
 
@@ -148,11 +149,6 @@ class HeldChunk:
             return self.pieces[0].rows()
         pieces = sorted(self.pieces, key=lambda piece: piece.first_id)
         alike = groupby(map(Piece.batch, at_hand(pieces)), lambda batch: batch.schema)
-        rows = joined([pieces[0].rows(_in_one(list(batches))) for _, batches in alike])
+        rows = joined([pieces[0].rows(in_one_batch(list(batches))) for _, batches in alike])
         rows.dropped = sum(piece.dropped for piece in pieces)
         return rows
-
-
-def _in_one(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    whole = pa.Table.from_batches(batches).combine_chunks()
-    return whole.to_batches()[0] if len(whole) else batches[0]

@@ -1,13 +1,14 @@
-"""A batch of rows that remembers where each came from, and which were set aside."""
+"""A batch of rows that remembers where each came from, and the account of what became of them."""
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from shardwright.table.files import CellStyle, InputFile
 # the job. A second table numbers its files after those of the first, so ids never collide.
 ROW_BITS = 40
 _PART_BITS = 20
+RowPlace = tuple[int, int]  # A file's index, and a row's number in it.
 
 
 @dataclass(frozen=True)
@@ -122,14 +124,14 @@ class Rows:
         """A copy with these columns added, or in the place of those of their names."""
         outdated = {Hidden(SPLIT_INPUT, name) for name in columns} if self.hidden else ()
         hidden = {name: values for name, values in self.hidden.items() if name not in outdated}
-        return dataclasses.replace(self, columns={**self.columns, **columns}, hidden=hidden)
+        return replace(self, columns={**self.columns, **columns}, hidden=hidden)
 
     def where(self, wanted: pa.Array | Mask) -> Rows:
         """The rows for which `wanted` is true. The others count as dropped."""
         indices = np.flatnonzero(to_mask(wanted) if isinstance(wanted, pa.Array) else wanted)
         if len(indices) == len(self):
             return self
-        return dataclasses.replace(self.take(indices), dropped=self.dropped + len(self) - len(indices))
+        return replace(self.take(indices), dropped=self.dropped + len(self) - len(indices))
 
     def repeat(self, times: Integers) -> Rows:
         """Each row so many times in a run, which counts as dropping or adding rows."""
@@ -141,7 +143,7 @@ class Rows:
                 raise DataError("Too many rows were made of one, in several steps. Make them in one step.")
             parts += made.parts << _PART_BITS
         dropped, added = self.dropped + len(self) - fruitful, self.added + len(parents) - fruitful
-        return dataclasses.replace(made, parts=parts, dropped=int(dropped), added=int(added))
+        return replace(made, parts=parts, dropped=int(dropped), added=int(added))
 
     def reject(self, faults: Mapping[int, Fault]) -> Rows:
         """Set aside the rows at these indices of the batch."""
@@ -159,7 +161,7 @@ class Rows:
                 return None
             return array[which] if isinstance(which, slice) else array.take(which)
 
-        return dataclasses.replace(
+        return replace(
             self,
             columns={name: part(column) for name, column in self.columns.items()},
             hidden={name: part(values) for name, values in self.hidden.items()},
@@ -186,4 +188,50 @@ class Rows:
 
 
 def with_hidden(rows: Rows, more: Mapping[Hidden, pa.Array]) -> Rows:
-    return dataclasses.replace(rows, hidden={**rows.hidden, **more})
+    return replace(rows, hidden={**rows.hidden, **more})
+
+
+@dataclass
+class Account:
+    read: int = 0
+    dropped: int = 0
+    added: int = 0
+    rejected: list[BadRow] = field(default_factory=list)  # Until someone takes them.
+    # By each step's number: its `rows_in` and `rows_out`, and what else it counts.
+    steps: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    notices: Notices = field(default_factory=Notices)
+    reads: Reads = field(default_factory=Reads)
+    # Called amid a batch with the last row that is through every step, if that is known. It may raise.
+    after_piece: Callable[[RowPlace | None], None] | None = field(default=None, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"after_piece": None}
+
+    def absorb(self, rows: Rows) -> Rows:
+        """Moves the batch's rejected, dropped and added rows to this account."""
+        if rows.notices is self.notices and not (rows.rejected or rows.dropped or rows.added):
+            return rows
+        self.dropped += rows.dropped
+        self.added += rows.added
+        file = rows.file
+        self.rejected += (replace(bad, file_index=file.index) if file else bad for bad in rows.rejected)
+        return replace(rows, rejected=[], dropped=0, added=0, notices=self.notices, reads=self.reads)
+
+    def take_rejected(self, last: RowPlace | None = None) -> list[BadRow]:
+        """Removes and gives the rejected rows in input order, as far as the `last` row."""
+        place = attrgetter("file_index", "row")
+        self.rejected.sort(key=place)
+        end = len(self.rejected) if last is None else bisect_right(self.rejected, last, key=place)
+        taken, self.rejected = self.rejected[:end], self.rejected[end:]
+        return taken
+
+    def merge(self, other: Self) -> Self:
+        self.read += other.read
+        self.dropped += other.dropped
+        self.added += other.added
+        self.rejected += other.rejected
+        for number, counts in other.steps.items():
+            self.steps[number].update(counts)
+        self.notices.merge(other.notices)
+        self.reads.merge(other.reads)
+        return self

@@ -22,8 +22,7 @@ from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import ADOPTED_VERSION, Manifest, RowCounts, Split, is_inside
 from shardwright.errors import DataError, UsageError, suggest
-from shardwright.example.decode import BadExampleError, Decoder, check_labels
-from shardwright.example.decode_keys import Holdings, add_keys, survey_keys
+from shardwright.example.decode import BadExampleError, Decoder, Holdings, add_keys, check_labels, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
 from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, checked_length, gunzip
 from shardwright.records.payloads import Payloads, Stretch

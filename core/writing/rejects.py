@@ -14,8 +14,7 @@ from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError, counted
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.steps.splitting.assign import check_split_count
-from shardwright.table.account import Account, RowPlace
-from shardwright.table.rows import BadRow
+from shardwright.table.rows import Account, BadRow, RowPlace
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
 

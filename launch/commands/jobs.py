@@ -16,7 +16,7 @@ from shardwright.launch.console import json_flag, print_json, print_line, print_
 from shardwright.launch.flags import WithBeamFlags, WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.steps.registry import StepOptions
 
 # A flag for one of a pair replaces the other in the file.

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from shardwright.example.decode import NUMBER_TYPES, DecodedColumn
-from shardwright.example.decode_keys import Holdings, add_keys
+from shardwright.example.decode import NUMBER_TYPES, DecodedColumn, Holdings, add_keys
 from shardwright.example.proto import Example, as_field
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE

@@ -15,7 +15,7 @@ from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files.schema_file import schema_to_dict
 from shardwright.sources.model import CHUNK_BYTES
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.transforms.read_table import ScanInput
 from tests.support.plans import run_plan
 from tests.support.text_files import input_file

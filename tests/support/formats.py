@@ -21,7 +21,7 @@ from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files.schema_file import schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
-from shardwright.table.account import Account
+from shardwright.table.rows import Account
 from tests.support.examples import values_in
 
 

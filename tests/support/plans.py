@@ -14,7 +14,7 @@ from shardwright.plan.plan import plan_of
 from shardwright.plan.tables import Tables
 from shardwright.runtime.progress import SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.table.account import Account
+from shardwright.table.rows import Account
 from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.plumbing import Setting
 from shardwright.transforms.stages.scanning import ScanFn

@@ -16,11 +16,10 @@ from shardwright.sources.listing.versions import Listing
 from shardwright.sources.options import ReadOptions
 from shardwright.steps.registry import parse_steps
 from shardwright.steps.stage import Conform, Stage
-from shardwright.table.account import Account
 from shardwright.table.files import InputFile
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Account, Rows
 from shardwright.transforms.table import Outline, table_of
 from tests.support.plans import run_plan
 

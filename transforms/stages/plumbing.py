@@ -19,7 +19,7 @@ from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import Progress
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import AnySpill, SpillFile, StagedSpill
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
 

@@ -25,8 +25,7 @@ from shardwright.sources.model import Chunk
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.stage import Stage
 from shardwright.storage.reads import Reads, first_changed, lines_in
-from shardwright.table.account import RowPlace
-from shardwright.table.rows import ROW_BITS, Rows
+from shardwright.table.rows import ROW_BITS, RowPlace, Rows
 from shardwright.transforms.beam_private import leave_random_to_users
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count
 from shardwright.transforms.stages.sharing import Share

@@ -21,11 +21,10 @@ from shardwright.schema.model import FETCHED, Schema
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding
 from shardwright.steps.stage import Stage
-from shardwright.table.account import Account
 from shardwright.table.arrays import decoded, present
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Account, Rows
 
 
 class Preprocessor:

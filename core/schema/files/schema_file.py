@@ -36,10 +36,9 @@ def load_schema(given: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> S
     if is_inline(given):
         return _schema_of(parse_document(str(given).encode(), "The schema"))
     url = storage.normalize(given)
-    try:
-        document = parse_document(storage.store_for(url).read_bytes(url), url)
-    except FileNotFoundError:
-        raise UsageError(f"There is no schema file at {url}.") from None
+    if (data := storage.read_or_none(url)) is None:
+        raise UsageError(f"There is no schema file at {url}.")
+    document = parse_document(data, url)
     try:
         return _schema_of(document)
     except UsageError as error:

@@ -28,7 +28,7 @@ from shardwright.schema.infer.profile import (
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
-from shardwright.table.arrays import scalar_type
+from shardwright.table.arrays import Batch, in_one_table, scalar_type, text_as_bytes, without_views
 from shardwright.table.batches import even_slices
 from shardwright.table.files import InputFile
 from shardwright.table.logical import unknown_type, unknown_types
@@ -37,7 +37,6 @@ from shardwright.table.nested.flatten_python import too_many_keys
 from shardwright.table.nested.names import by_object
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.pandas_index import PandasIndex
-from shardwright.table.retyping import Batch, in_one_table, text_as_bytes, without_views
 from shardwright.table.rows import Rows
 
 BATCH_BYTES = 8 << 20

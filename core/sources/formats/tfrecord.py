@@ -12,8 +12,14 @@ import pyarrow as pa
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_array
 from shardwright.errors import DataError
-from shardwright.example.decode import BadExampleError, Decoder
-from shardwright.example.decode_keys import Holdings, add_keys, survey_keys, values_of_type
+from shardwright.example.decode import (
+    BadExampleError,
+    Decoder,
+    Holdings,
+    add_keys,
+    survey_keys,
+    values_of_type,
+)
 from shardwright.records.files import LOCAL_READ_BYTES, REMOTE_READ_BYTES
 from shardwright.records.frames import (
     BAD_PAYLOAD,

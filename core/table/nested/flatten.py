@@ -11,12 +11,11 @@ import pyarrow.compute as pc
 from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
-from shardwright.table.arrays import LIST_TYPES, decoded, map_entries, unnest
+from shardwright.table.arrays import LIST_TYPES, PLAIN_FOR_VIEW, decoded, map_entries, unnest
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten_python import columns_of_dicts
 from shardwright.table.nested.names import json_column
 from shardwright.table.nested.nesting import USUAL, Nesting, json_texts, plain_values
-from shardwright.table.retyping import PLAIN_FOR_VIEW
 from shardwright.table.rows import Rows
 
 _PLAIN_ARRAYS = {pa.Int64Array, pa.Int32Array, pa.FloatArray, pa.DoubleArray, pa.StringArray}

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import _kernel
-from shardwright.example.decode import BadExampleError, Decoder
-from shardwright.example.decode_keys import Holdings, survey_keys
+from shardwright.example.decode import BadExampleError, Decoder, Holdings, survey_keys
 from shardwright.records.frames import scan_frames
 from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.model import Field
@@ -79,7 +78,7 @@ def test_the_edges_of_utf8(value):
 def test_many_keys_and_too_many(monkeypatch):
     payloads = [example(**{f"key {row} {i}": i for i in range(1000)}) for row in range(3)]
     assert list(surveyed(payloads).values()) == [Holdings(4, 1, 0, 1)] * 3000
-    monkeypatch.setattr("shardwright.example.decode_keys.MAX_COLUMNS", 1500)
+    monkeypatch.setattr("shardwright.example.decode.MAX_COLUMNS", 1500)
     assert surveyed(payloads) == (1, "with it the records have over 1,500 keys, which is the limit")
 
 

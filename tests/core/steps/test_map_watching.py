@@ -17,7 +17,7 @@ from shardwright.commit.destination import differences, doubts_about
 from shardwright.pipelines import convert
 from shardwright.plan.input_spec import InputSpec
 from shardwright.sources.listing.versions import fingerprint
-from shardwright.sources.table_options import TableOptions
+from shardwright.sources.options import TableOptions
 from shardwright.steps.map.outline import fingerprint_of
 from shardwright.steps.map.step import RowMap
 from shardwright.table.nested.flatten import rows_from_dicts

@@ -55,14 +55,12 @@ class _Files(iceberg_io.FileIO):
         return in_the_same_store(path, self.root)
 
     def read(self, path: str) -> bytes:
-        url = self.url(path)
-        try:
-            return storage.store_for(url).read_bytes(url)
-        except FileNotFoundError:
+        if (data := storage.read_or_none(url := self.url(path))) is None:
             raise DataError(
                 f"{url} belongs to this snapshot of the Iceberg table {self.root}, but is gone. "
                 "It may have expired: read a newer snapshot."
-            ) from None
+            )
+        return data
 
     def new_input(self, location: str) -> iceberg_io.InputFile:
         return _File(location, self.read(location))
