@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.binding import bind, check_order, with_columns_in_use
 from shardwright.plan.input_spec import InputSpec
 from shardwright.plan.looking import lines_about_looks
+from shardwright.plan.needed import is_unread_key
 from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
@@ -72,6 +74,8 @@ class Conversion(Run[Output]):
         spec = spec.following(PinnedRules.beside(pin) if pin else None, earlier)
         self._plan = plan = plan_of(job.all_steps(), options, spec.nodes())
         check_order(spec.listing, plan, options.shuffle)
+        if spec.pin:
+            spec = dataclasses.replace(spec, pin=spec.pin.ignoring(partial(is_unread_key, plan)))
         if spec.listing.databases and not spec.row_map:
             spec = dataclasses.replace(spec, reading=with_columns_in_use(spec.reading, plan))
         self.spec, self._tables = spec, Tables.of(plan.steps, folder, spec)

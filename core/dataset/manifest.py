@@ -72,6 +72,7 @@ class InputRules(msgspec.Struct, frozen=True, omit_defaults=True):
     trims: bool = False
     meanings: dict[str, Meaning] = {}  # By feature, before the steps.
     map_meanings: dict[str, Meaning] = {}  # Those of a map's input.
+    padded: list[str] = []  # The columns that lost their trailing spaces.
 
 
 class JobRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -154,7 +154,7 @@ class InputSpec:
         """Its files are numbered from `first` on."""
         found = self.listing.files(notices, self.reading)
         files = FileList([replace(f, index=first + f.index) for f in found] if first else found)
-        reading = self.reading.for_input_of(files.bytes)
+        reading = replace(self.reading.for_input_of(files.bytes), is_one_file=files.count == 1)
         if reading.options.format == "images":
             reading = replace(reading, classes=classes_of(files.all))
         return replace(self, files=files, reading=reading)

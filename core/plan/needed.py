@@ -14,13 +14,16 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
+from shardwright.plan.keeping import deciding_columns
+from shardwright.plan.plan import Plan
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.schema.model import Feature, Schema
+from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
+from shardwright.steps.joined.step import Added, Joining
 from shardwright.steps.nodes import Effects, JobStep, numbered, sources_of
 from shardwright.steps.patterns import is_picked, is_read, picked_names
 from shardwright.steps.registry import is_own
@@ -28,7 +31,7 @@ from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Stage
 from shardwright.table.nested.names import paths_to
 
-_ANY_KEY = "<key>"
+ANY_KEY = "<key>"
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")
 
 
@@ -52,6 +55,22 @@ def refuse_unused_fits(stages: Sequence[Stage]) -> None:
         deciding = _needed_before(step, deciding, before.schema, step.effects.reads)
 
 
+def is_unread_key(plan: Plan, name: str) -> bool:
+    """Whether it is the key of an object, which a step leaves out before anything has read it."""
+    if "/" not in name or is_read(name, deciding_columns(plan.options)):
+        return False
+    for step in plan.steps:
+        effects = step.effects
+        if isinstance(step, Select | Drop):
+            if (name in step.columns or is_picked(name, step.columns)) == isinstance(step, Drop):
+                return True
+        elif effects.rows == "merged" or is_read(
+            name, [*effects.inputs, *effects.compares, *effects.changes]
+        ):
+            break
+    return False
+
+
 def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[Manifest, dict[str, Content]]:
     """The manifest and the files of its steps, with blanks for all that its columns cannot depend on."""
     jobs, files = manifest.jobs, dict(files)
@@ -59,6 +78,14 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     steps = list(itertools.chain(*chains))
     names = [name for job in jobs for name in job.schema_before_steps["features"]]
     names += (name for step in steps for name in (*step.effects.changes, *step.effects.adds))
+    paths = (
+        job.prefix + step.stored_path(nth)
+        for job, chain in zip(jobs, chains, strict=True)
+        for step, nth in numbered(chain)
+        if isinstance(step, Joining)
+    )
+    joined = {path: Added.parse(files[path].read()) for path in paths if path in files}
+    names += (name for added in joined.values() for name in added.schema["features"])
     names += manifest.schema["features"]
     everything = Schema(tuple(Feature(name, "string") for name in dict.fromkeys(names)))
     # A column from another table may have the very vocabulary of one that is left out.
@@ -81,7 +108,12 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
             needed = _needed_before(step, needed, everything)
         unneeded -= needed
         needed = needed if job is jobs[0] else _read_by(job, needed, everything)
-    return _without_names(manifest, steps, unneeded - fitted) if unneeded else manifest, files
+    blanks = _Blanks(manifest, steps, unneeded - fitted)
+    for path, added in joined.items():
+        schema, meanings = blanks.in_schema(added.schema, added.meanings)
+        encoded = {name: step for name, step in added.fitted.items() if name in schema["features"]}
+        files[path] = Content.of(Added(schema, meanings, encoded).to_json())
+    return blanks.in_manifest(manifest) if unneeded else manifest, files
 
 
 def _needed_before(step: JobStep, needed: set[str], schema: Schema, also: Sequence[str] = ()) -> set[str]:
@@ -121,38 +153,49 @@ def _step_of(record: StepRecord) -> JobStep:
     return _UsersCode(["*"]) if is_own(record.name, record.settings) else recorded_step(record)
 
 
-def _without_names(manifest: Manifest, steps: Sequence[JobStep], unneeded: set[str]) -> Manifest:
-    """With stand-ins for the unneeded keys of objects, and without unneeded categories and classes."""
-    settings = [[job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs]
-    read = {name.casefold() for step in steps for name in step.effects.inputs}
-    patterns = {*map(str.casefold, _texts(settings)), *read}
-    keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
-    stand_ins = {name: _stand_in(name, sorted(patterns)) for name in keys}
-    unread = {name for name in unneeded if name.casefold() not in read}
+class _Blanks:
+    """Puts stand-ins for the unneeded keys of objects, and takes out unneeded categories and classes."""
 
-    def blanked(job: JobRecord) -> JobRecord:
+    def __init__(self, manifest: Manifest, steps: Sequence[JobStep], unneeded: set[str]) -> None:
+        settings = [
+            [job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs
+        ]
+        read = {name.casefold() for step in steps for name in step.effects.inputs}
+        patterns = {*map(str.casefold, _texts(settings)), *read}
+        keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
+        self._stand_ins = {name: _stand_in(name, sorted(patterns)) for name in keys}
+        self._unread = {name for name in unneeded if name.casefold() not in read}
+
+    def in_schema(
+        self, schema: dict[str, Any], meanings: Mapping[str, Meaning]
+    ) -> tuple[dict[str, Any], dict[str, Meaning]]:
         features: dict[str, Any] = {}
-        for name, entry in job.schema_before_steps["features"].items():
-            if isinstance(entry, dict) and entry.get("parallel_to") in stand_ins:
+        for name, entry in schema["features"].items():
+            if isinstance(entry, dict) and entry.get("parallel_to") in self._stand_ins:
                 entry = {setting: value for setting, value in entry.items() if setting != "parallel_to"}
-            if isinstance(entry, dict) and "names" in entry and name in unread:
+            if isinstance(entry, dict) and "names" in entry and name in self._unread:
                 entry = {"type": "string"} | {key: entry[key] for key in ("shape", "column") if key in entry}
-            features.setdefault(stand_ins.get(name, name), entry)
-        if rules := job.input_rules:
-            meanings = ((name, each) for name, each in rules.meanings.items() if name in features)
-            rules = replace(rules, meanings={n: m for n, m in meanings if not (m.order and n in unread)})
-        schema = job.schema_before_steps | {"features": features}
-        return replace(job, schema_before_steps=schema, input_rules=rules)
+            features.setdefault(self._stand_ins.get(name, name), entry)
+        kept = {n: m for n, m in meanings.items() if n in features and not (m.order and n in self._unread)}
+        return schema | {"features": features}, kept
 
-    quoted = {repr(name): repr(stand_in) for name, stand_in in stand_ins.items()}
-    notices = (_QUOTED.sub(lambda found: quoted.get(found[0], found[0]), line) for line in manifest.notices)
-    manifest = replace(manifest, notices=list(dict.fromkeys(notices)))
-    if manifest.earlier_jobs:
-        manifest = replace(manifest, earlier_jobs=list(map(blanked, manifest.earlier_jobs)))
-    if not manifest.schema_before_steps:
-        return manifest
-    own = blanked(manifest.jobs[-1])
-    return replace(manifest, schema_before_steps=own.schema_before_steps, input_rules=own.input_rules)
+    def in_manifest(self, manifest: Manifest) -> Manifest:
+        quoted = {repr(name): repr(stand_in) for name, stand_in in self._stand_ins.items()}
+        notices = (_QUOTED.sub(lambda name: quoted.get(name[0], name[0]), line) for line in manifest.notices)
+        manifest = replace(manifest, notices=list(dict.fromkeys(notices)))
+        if manifest.earlier_jobs:
+            manifest = replace(manifest, earlier_jobs=list(map(self._in_job, manifest.earlier_jobs)))
+        if not manifest.schema_before_steps:
+            return manifest
+        own = self._in_job(manifest.jobs[-1])
+        return replace(manifest, schema_before_steps=own.schema_before_steps, input_rules=own.input_rules)
+
+    def _in_job(self, job: JobRecord) -> JobRecord:
+        rules = job.input_rules
+        schema, meanings = self.in_schema(job.schema_before_steps, rules.meanings if rules else {})
+        return replace(
+            job, schema_before_steps=schema, input_rules=rules and replace(rules, meanings=meanings)
+        )
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -170,7 +213,7 @@ def _stand_in(name: str, patterns: Sequence[str]) -> str:
         return [pattern for pattern in patterns if is_picked(name, [pattern])]
 
     own = picking(name)
-    spelled = [pattern.replace("*", _ANY_KEY).replace("?", "_") for pattern in own]
+    spelled = [pattern.replace("*", ANY_KEY).replace("?", "_") for pattern in own]
     objects = [name.partition("/")[0], *spelled]
-    candidates = (*(f"{each}/{_ANY_KEY}" for each in objects), *(each for each in spelled if "/" in each))
+    candidates = (*(f"{each}/{ANY_KEY}" for each in objects), *(each for each in spelled if "/" in each))
     return next((each for each in candidates if picking(each) == own), name)

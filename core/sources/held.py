@@ -107,7 +107,7 @@ class HeldRows(BatchSource, SharedInProcess):
                     writer.write_batch(self._sorted(piece, ()))
         written = store.stat(url)
         assert written is not None
-        return CopiedRows(InputFile(url, written.size, written.version), self.cells)
+        return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.padded)
 
     def _in_pieces(self, batches: Iterable[pa.RecordBatch], shift: int = 64 - _BITS) -> list[list[_Stored]]:
         """In the order of their hashes, each small enough to be sorted."""
@@ -152,6 +152,7 @@ class HeldRows(BatchSource, SharedInProcess):
 class CopiedRows(ArrowSource):
     copy: InputFile
     cells: set[str]
+    padded: Collection[str] = ()
     format = "database"
 
     def outline(self, file: InputFile) -> FileOutline:

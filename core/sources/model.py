@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,7 @@ class Reading:
     chunk_bytes: int = CHUNK_BYTES
     most_rows: int | None = None  # Under --limit, a survey that reads rows stops after so many.
     dropped: tuple[str, ...] = ()  # With a map, what the schema of its output lists under `drop`.
+    is_one_file: bool = False
     classes: tuple[str, ...] = ()  # For --format images, the names of all the files' folders.
 
     @property
@@ -128,6 +129,8 @@ class Source(ABC):
 
     A format with a footer writes only `plan` and `read`: its chunks know their `rows` and `summary`.
     """
+
+    padded: Collection[str] = ()  # The columns whose text it gives without its trailing spaces.
 
     @abstractmethod
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:

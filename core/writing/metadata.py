@@ -162,7 +162,9 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
         {f.name: dataclasses.replace(f.meaning, stray=None) for f in schema.features if f.meaning}
         for schema in (typed, map_input or Schema(()))
     )
-    return InputRules(cells, list(missing), usual.get("trim") == "true", meanings, map_meanings)
+    files = scan.origin.files.all if scan.origin else ()
+    padded = sorted({name for file in files if file.database for name in file.database.padded})
+    return InputRules(cells, list(missing), usual.get("trim") == "true", meanings, map_meanings, padded)
 
 
 def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepRecord]:

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Self
@@ -12,9 +13,10 @@ from shardwright.commit.target import StagedFile
 from shardwright.dataset.layout import REJECTS
 from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError, counted
+from shardwright.plan.needed import ANY_KEY
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.steps.splitting.assign import check_split_count
-from shardwright.table.rows import Account, BadRow, RowPlace
+from shardwright.table.rows import Account, BadRow, Fault, RowPlace
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
 
@@ -65,6 +67,7 @@ class RejectLog:
         self.earlier = Tally()  # The worker's accounts before this one, which count against the same budget.
         self.staged: list[StagedFile] = []
         self.kept_columns: frozenset[str] | None = None  # Where the job leaves some out.
+        self.stored_names: Collection[str] = ()  # Those may be named, even where their cells are not kept.
         self._output, self._final = output, final
         self._options = output.options if output else None
         self._held: list[bytes] = []
@@ -75,7 +78,7 @@ class RejectLog:
             return
         self._count(bad_rows)
         if self._final:
-            lines = [b"%016x%b" % (bad.id, _as_json_line(bad, self.kept_columns)) for bad in bad_rows]
+            lines = [b"%016x%b" % (bad.id, self._as_json_line(bad)) for bad in bad_rows]
             self._held += lines
             self._held_bytes += sum(map(len, lines))
         if self._held_bytes > _HELD_BYTES:
@@ -88,13 +91,28 @@ class RejectLog:
             self.account.reject_files.append((min(self._held)[:_ID_DIGITS], part.url))
             self._held, self._held_bytes = [], 0
 
+    def _shown(self, fault: Fault) -> Fault:
+        """Neither the cells nor the JSON keys of a column that the job leaves out may reach its output."""
+        column = fault.column
+        if self.kept_columns is None or (column or "").casefold() in self.kept_columns:
+            return fault
+        if column and "/" in column and column not in self.stored_names:
+            column = f"{column.partition('/')[0]}/{ANY_KEY}"
+        return Fault(fault.reason, column)
+
+    def _as_json_line(self, bad: BadRow) -> bytes:
+        fault, raw = self._shown(bad.fault), bad.raw if self.kept_columns is None else None
+        place = {"file": bad.file, "line": bad.line, "row": bad.row + 1, "column": fault.column}
+        entry = {**place, "reason": fault.reason, "found": fault.found, "raw": raw}
+        return json.dumps(entry).encode() + b"\n"
+
     def _count(self, bad_rows: list[BadRow]) -> None:
         if (options := self._options) is None:
             raise DataError(f"{bad_rows[0]} To set bad rows aside, give the Table itself to WriteDataset.")
         tally, earlier = self.account, self.earlier
         first = ((bad_rows[0].file_index, bad_rows[0].row), str(bad_rows[0]))
         tally.first_reject = min(first, tally.first_reject or first)
-        for fault in (bad.fault for bad in bad_rows):
+        for fault in (self._shown(bad.fault) for bad in bad_rows):
             tally.rejects[fault.reason if fault.column is None else f"{fault.column}: {fault.reason}"] += 1
         so_far = Tally(read=tally.read + earlier.read, rejects=tally.rejects + earlier.rejects)
         so_far.first_reject = min(tally.first_reject, earlier.first_reject or first)
@@ -146,12 +164,3 @@ def join_rejects(target: Output, tally: Tally) -> StagedFile:
             joined.write(b"".join(line[_ID_DIGITS:] for line in waiting[:ready]))
             del waiting[:ready]
     return joined.result()
-
-
-def _as_json_line(bad: BadRow, kept: frozenset[str] | None) -> bytes:
-    """The cells of a column that the job leaves out must not reach its output, and a row's text has them."""
-    fault = bad.fault
-    place = {"file": bad.file, "line": bad.line, "row": bad.row + 1, "column": fault.column}
-    found = fault.found if kept is None or (fault.column or "").casefold() in kept else None
-    raw = bad.raw if kept is None else None
-    return json.dumps({**place, "reason": fault.reason, "found": found, "raw": raw}).encode() + b"\n"

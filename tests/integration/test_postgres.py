@@ -9,6 +9,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 
 import shardwright
 from shardwright import DataError, StorageError, UsageError, convert
@@ -94,6 +95,16 @@ def test_uuids_and_padded_text_equal_their_text(url, tmp_path):
     query = f"SELECT *, ARRAY[u] AS us, ARRAY[c] AS cs FROM ({query}) t"
     convert(url, tmp_path, query=query, where=f"u = '{id}' AND c = 'ab'")
     assert list(rows_in(tmp_path)) == [{"u": str(id), "c": "ab", "us": [str(id)], "cs": ["ab"]}]
+
+
+def test_padded_text_is_served_as_a_driver_returns_it(url, tmp_path):
+    query = "SELECT 'ab'::char(4) AS c, ARRAY['ab'::char(4)] AS cs, 'ab  '::text AS t"
+    convert(url, tmp_path, query=query, steps=[{"vocabulary": ["c", "cs", "t"]}])
+    prepare, request = shardwright.load(tmp_path).preprocessor(), {"c": "ab  ", "cs": ["ab  "], "t": "ab  "}
+    assert [prepare(request)] == list(rows_in(tmp_path)) == [{"c": 2, "cs": [2], "t": 2}]
+    batch = {name: tf.ragged.constant([value]) for name, value in request.items()}
+    served = prepare.to_tensorflow()(batch)
+    assert [served[name].numpy().tolist() for name in request] == [[2], [[2]], [2]]
 
 
 def test_a_query_with_no_rows_keeps_its_columns(url, tmp_path):

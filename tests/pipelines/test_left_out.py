@@ -160,6 +160,43 @@ def test_the_keys_of_objects_that_a_step_drops_are_nowhere(tmp_path, steps, is_l
     assert_serves(dataset, PEOPLE)
 
 
+@pytest.mark.parametrize("leaving", [{"drop": ["mail", "user/to", "rank"]}, {"select": ["city", "user/id"]}])
+def test_nor_are_those_that_a_join_brought(leaving):
+    ranks = pa.DictionaryArray.from_arrays([0, 1], ["hidden-low", "hidden-high"], ordered=True)
+    tables = PEOPLE, pa.table({"city": ["a", "b"], "rank": ranks})
+    steps = [*({"join": {"table": table, "by": "city"}} for table in tables), leaving]
+    dataset = made([{"city": "a"}, {"city": "b"}], steps=steps)
+    assert not told("out")
+    assert_serves(dataset, [{"city": "a", "user/id": 1}, {"city": "b", "user/id": 2}])
+
+
+def test_the_fit_of_a_joined_column_stays_while_a_column_made_of_it_does():
+    joining = {"join": {"table": [{"id": 1, "tag": "x"}, {"id": 2, "tag": "y"}], "by": "id"}}
+    steps = [joining, {"vocabulary": "ta*"}, {"derive": {"next": "tag + 1"}}, {"drop": "tag"}]
+    assert_serves(made([{"id": 1}, {"id": 2}], steps=steps), [{"id": 1, "tag": "x"}, {"id": 2, "tag": "y"}])
+
+
+def test_a_rejected_row_names_only_the_keys_that_are_stored(tmp_path):
+    good = {"user": {"tags": ["a"]}, "mail": {"hidden-1": [1]}}
+    rows = [good, good | {"mail": {"hidden-1": "x"}}, good | {"user": {"tags": [["b"]]}}]
+    (source := tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    schema = {"features": {"user/tags": {"type": "string", "shape": [-1]}}, "infer_others": True}
+    made(source, steps=[{"vocabulary": "user/tags"}, {"drop": "mail"}], schema=schema, max_rejects=2)
+    assert not told("out")
+    rejects = map(json.loads, (tmp_path / "out" / "rejects.jsonl").read_text().splitlines())
+    assert [each["column"] for each in rejects] == ["mail/<key>", "user/tags"]
+
+
+@pytest.mark.parametrize("leaving", [{"steps": [{"drop": ["mail", "user/to"]}]}, {"select": "city,user/id"}])
+def test_nor_are_they_pinned_so_new_ones_stop_no_day(tmp_path, leaving):
+    for span, row in enumerate(PEOPLE):
+        (tmp_path / f"{span}.jsonl").write_text(json.dumps(row))
+    days = backfill("{SPAN}.jsonl", "days/{SPAN}", span="0..1", workers=1, **leaving)
+    assert [day.status for day in days] == ["written"] * 2
+    assert not told("days")
+    assert "user/id" in (tmp_path / "days" / "SPAN.schema.json").read_text()
+
+
 def test_the_categories_of_a_column_that_a_step_drops_are_nowhere():
     ranks = pa.DictionaryArray.from_arrays([0, 1], ["hidden-low", "hidden-high"], ordered=True)
     dataset = made(pa.table({"id": [1, 2], "rank": ranks}), steps=[{"drop": "rank"}])

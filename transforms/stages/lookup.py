@@ -180,8 +180,8 @@ def _a_key(side: Side, rows: Rows, keyed: Rows) -> str:
 class _EventsFn(ScanFn):
     """Keeps what is needed of the table's rows."""
 
-    def kept_columns(self, scan: Scan) -> frozenset[str]:
-        return frozenset()  # Its scan does not know which of them the job's later steps keep.
+    def show_columns(self, scan: Scan) -> None:
+        self.log.kept_columns = frozenset()  # Its scan does not know which the job's later steps keep.
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Any]:
         matcher = _matcher(scan, -1)

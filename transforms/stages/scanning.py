@@ -74,9 +74,11 @@ class ScanFn(SpillingFn):
         """What is left at the end of a bundle that had a chunk."""
         return ()
 
-    def kept_columns(self, scan: Scan) -> frozenset[str] | None:
-        """Those whose cells a rejected row may show."""
-        return scan.kept_columns if self.is_final else None
+    def show_columns(self, scan: Scan) -> None:
+        """Says what a rejected row may show of itself."""
+        if self.is_final:
+            self.log.kept_columns = scan.kept_columns
+            self.log.stored_names = {feature.name for feature in scan.schema.features}
 
     def _new_spill(self) -> AnySpill | None:
         return self._checkpoints.new_spill() if self._checkpoints else super()._new_spill()
@@ -178,7 +180,7 @@ class ScanFn(SpillingFn):
                 progress.check(place)
 
         self.log.account.after_piece = after_piece
-        self.log.kept_columns = self.kept_columns(scan)
+        self.show_columns(scan)
         self.log.input_rows = scan.origin.rows if scan.origin else None
         self.log.earlier = self._total or Tally()
         with closing(batches()) as scanned:

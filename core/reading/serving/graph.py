@@ -252,6 +252,8 @@ class _Graph:
             return Value(tf.RaggedTensor.from_tensor(tf.repeat(default, rows[0], 0)), ~present)
         if given is None:
             given = tf.RaggedTensor.from_row_lengths(tf.zeros([0], dtype), tf.zeros(rows, tf.int64))
+        if feature.source in self._reading.rules.padded and given.dtype == tf.string:
+            given = _flat(lambda texts: tf.strings.regex_replace(texts, " +$", ""), given)
         if feature.shape:
             if VARIABLE in feature.shape and not isinstance(given, tf.RaggedTensor):
                 given = tf.RaggedTensor.from_tensor(given)

@@ -60,6 +60,8 @@ class ReadRequests(Conform):
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         columns = {name: self._with_gaps(column) for name, column in rows.columns.items()}
+        for padded in filter(None, (find_column(rows, each) for each in self.rules.padded)):
+            columns[padded] = with_scalars(columns[padded], _unpadded)
         for text in {f.source for f in self.target.features if f.type == "string"} & {*self.target.whole}:
             if json_column(text) in columns:  # The job read JSON text, and the request has the value itself.
                 columns[text] = columns.pop(json_column(text))
@@ -85,6 +87,10 @@ class ReadRequests(Conform):
             return column
         compared = column if kind == "string" else decoded(column).cast(pa.float64(), safe=False)
         return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
+
+
+def _unpadded(values: pa.Array) -> pa.Array:
+    return pc.ascii_rtrim(decoded(values), " ") if kind_of(values.type) == "string" else values
 
 
 def _refuse_times(feature: Feature, given: pa.Array | None) -> None:
@@ -236,7 +242,7 @@ def divided(stages: Sequence[Stage]) -> tuple[dict[str, Route], list[Stage]]:
     for feature in source.features:
         is_flat = feature.shape in ((), (VARIABLE,)) and feature.weight_separator is None
         is_plain = is_flat and feature.type in _PLAIN and "/" not in feature.source
-        if is_plain and not is_among(feature.name, needed):
+        if is_plain and feature.source not in reading.rules.padded and not is_among(feature.name, needed):
             changes = [each.changes[feature.name].one for each in encodings if feature.name in each.keys]
             store = _PLAIN[final.get(feature.name, feature).type][1]
             alone, read = _for(reading, [feature]), _as_float32 if is_narrow(feature) else None

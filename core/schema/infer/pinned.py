@@ -1,7 +1,7 @@
 """Reading an input by an earlier schema: the one that a dated job pinned, or that a fit was made under."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +44,20 @@ class PinnedSchema:
     awaited: frozenset[str] = frozenset()
     day_first: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     has_learnt: bool = False  # Whether this run has added to `day_first`.
+    is_left_out: Callable[[str], bool] | None = None  # Such keys of objects may be data, so no pin has them.
 
     @classmethod
     def read(cls, output: Pattern, span: int, allow_new: bool) -> "PinnedSchema":
         return cls(storage.join(output.root, f"{output.slug}.schema.json"), span, allow_new, {}, {})._again()
 
+    def ignoring(self, is_left_out: Callable[[str], bool]) -> "PinnedSchema":
+        return dataclasses.replace(self, is_left_out=is_left_out)._again()
+
     def hold(self, today: Schema, profile: Profile, declared: Schema | None, notices: Notices) -> Schema:
         """The schema to write today with, or an error that lists each difference."""
         chosen = {feature.name for feature in declared.features} if declared else set()
-        seen = {feature.name: feature for feature in today.features}
+        seen = self._pinnable(today)
+        unpinned = [feature for feature in today.features if feature.name not in seen]
         pairs = _paired(self.features, seen, profile)
         held, differences = [], []
         for name, pinned in self.features.items():
@@ -99,7 +104,7 @@ class PinnedSchema:
         # Dropped, or an unpinned column could be read as a pinned one that differs only in letter case.
         folded, kept = {feature.source.casefold() for feature in held}, {feature.source for feature in held}
         alike = [f.source for f in seen.values() if f.source.casefold() in folded and f.source not in kept]
-        return dataclasses.replace(today, features=tuple(held), drop=(*today.drop, *alike))
+        return dataclasses.replace(today, features=(*held, *unpinned), drop=(*today.drop, *alike))
 
     def with_spellings(self, meanings: Mapping[str, Meaning]) -> "PinnedSchema":
         shown = {name: each.day_first for name, each in meanings.items() if each.day_first is not None}
@@ -108,7 +113,7 @@ class PinnedSchema:
 
     def save(self, held: Schema, today: Schema) -> None:
         """Pin what is new in `held`. Other days may be doing the same at this moment."""
-        ours = {feature.name: feature for feature in held.features}
+        ours = self._pinnable(held)
         if len(_paired(self.features, ours)) == len(ours) and not self.has_learnt:
             return
         with lock_beside(self.url):
@@ -120,11 +125,14 @@ class PinnedSchema:
                 raise RacedError(f"Another run has just pinned {self.url} differently. Run this one again.")
             schema = schema_to_dict(Schema(tuple((now.features | new).values())))
             since = now.since | dict.fromkeys(map(str.casefold, new if now.features else ()), self.span)
-            waiting = {feature.name.casefold() for feature in today.features if feature.name not in ours}
+            waiting = {name.casefold() for name in self._pinnable(today) if name not in ours}
             awaited = sorted((now.awaited - {*map(str.casefold, new)}) | waiting)
             pinned = _PinFile(_FORMAT_VERSION, schema, since, awaited, {**self.day_first, **now.day_first})
             data = msgspec.json.format(msgspec.json.encode(pinned))
             storage.store_for(self.url).write_bytes(self.url, data)
+
+    def _pinnable(self, schema: Schema) -> dict[str, Feature]:
+        return {f.name: f for f in schema.features if not (self.is_left_out and self.is_left_out(f.name))}
 
     def _requires(self, name: str) -> bool:
         return self.span >= self.since.get(name.casefold(), self.span)
@@ -147,9 +155,9 @@ class PinnedSchema:
             raise DatasetError(f"{self.url} is damaged: {error}.") from None
         if pinned.format_version > _FORMAT_VERSION:
             raise DatasetError(f"{self.url} has format version {pinned.format_version}. Upgrade shardwright.")
-        features = {feature.name: feature for feature in load_schema(pinned.schema).features}
+        features = self._pinnable(load_schema(pinned.schema))
         stored = (features, pinned.since, frozenset(pinned.awaited), pinned.day_first)
-        return PinnedSchema(self.url, self.span, self.allow_new, *stored)
+        return PinnedSchema(self.url, self.span, self.allow_new, *stored, is_left_out=self.is_left_out)
 
 
 def _paired(

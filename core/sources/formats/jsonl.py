@@ -28,6 +28,7 @@ from shardwright.schema.infer.profile import Contents, Profile, Sign, profile_ro
 from shardwright.sources.formats.compression import Pieces
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
+from shardwright.sources.registry import without_compression
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.table.nested.flatten_python import (
@@ -117,6 +118,8 @@ class JsonLinesSource(Source):
             row, line = row + survey.rows, line + survey.lines
             if row == reading.most_rows:
                 break
+        if row == 1 and reading.is_one_file and not (reading.options.format or reading.most_rows):
+            _refuse_table_as_row(chunks[0], values)
         columns = {name: _NESTED if "/" in name else None for name in by_object(names)}
         paths = dict.fromkeys(path for name in columns for path in paths_to(name))
         spellings = Counter(map(str.casefold, paths))
@@ -134,6 +137,18 @@ class JsonLinesSource(Source):
                 rows.columns.setdefault(name, nothing)
             if rows.input_rows:
                 yield rows
+
+
+def _refuse_table_as_row(chunk: Chunk, values: Profile) -> None:
+    """pandas and web services write a whole table as one object, which is also a valid line."""
+    has_lists = any(type.shape for each in values.contents.values() for type in each.types)
+    is_nested = has_lists or any("/" in name for name in values.contents)
+    is_document = without_compression(chunk.file.url).lower().endswith(".json")
+    if is_nested and is_document and chunk.layout.form.rewrite is not items_as_lines:
+        raise DataError(
+            f"{chunk.file.url} is one JSON object, which would be a single row. Save its rows as an array, "
+            "as `jq .data` or pandas' to_json(orient='records') does. If it is one row, pass --format jsonl."
+        )
 
 
 def _batches(chunk: Chunk, nesting: Nesting, most_rows: int | None = None) -> Iterator[tuple[Rows, int]]:

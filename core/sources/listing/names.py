@@ -10,11 +10,11 @@ from shardwright import storage
 from shardwright.errors import DataError, UsageError
 from shardwright.sources.registry import format_by_name, without_compression
 
-# A word of its own, also in camelCase.
-_SPLIT_WORD = re.compile(
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+_SPLIT_ENDING = re.compile(
     r"(?i:(train|test|validation|valid|val|dev|evaluation|eval|holdout)(?:ing|set|data)?)(?![a-z])"
 )
+# A word of its own, also in camelCase and after an acronym.
+_SPLIT_WORD = re.compile(r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))" + _SPLIT_ENDING.pattern)
 _NUMBERING = re.compile(r"(?:part|shard|[-_]of)?[-_]?[0-9a-f]*\d[0-9a-f]*|[-_ ]")  # Hashes too.
 _PART_OF = re.compile(r"(.*?)(?<!\d)(\d{1,9})([-_]of[-_](\d{1,9}))([^/]*)")
 _MOST_SHOWN = 12  # Files in a hint.
@@ -32,6 +32,10 @@ def splits_by_name(root: str, urls: Collection[str], by_partition: bool = True) 
     found = {url: _split_and_rest(url[start:], "=" in url[:start].rpartition("/")[2]) for url in urls}
     named = {url: split for url, (split, _, _) in found.items()}
     splits = set(named.values()) - {""}
+    if not splits:  # A word's ending counts only where names pair up, as fraudtrain and fraudtest do.
+        joined = {url: _split_and_rest(url[start:], False, _SPLIT_ENDING) for url in urls}
+        named, rests = {url: each[0] for url, each in joined.items()}, {each[1] for each in joined.values()}
+        return named if len(rests) == 1 and all(named.values()) and {"train"} < {*named.values()} else {}
     if all(is_value for split, _, is_value in found.values() if split) and not (
         by_partition and "train" in splits
     ):
@@ -70,13 +74,13 @@ def lone_split(root: str, urls: Collection[str]) -> dict[str, str]:
     return splits
 
 
-def _split_and_rest(path: str, is_value: bool) -> tuple[str, str, bool]:
+def _split_and_rest(path: str, is_value: bool, words: re.Pattern[str] = _SPLIT_WORD) -> tuple[str, str, bool]:
     """A path's split, what else sets it apart but for shard numbers, and whether it is a key=value."""
     *folders, name = path.split("/")
     name = without_compression(name)
     name = name.rpartition(".")[0] if format_by_name(name) else name
     for depth, part in enumerate([*folders, name]):
-        if word := _SPLIT_WORD.search(part):
+        if word := words.search(part):
             rest = f"{part[: word.start()]} {part[word.end() :]}"
             rest = rest if "fold" in rest.lower() else _NUMBERING.sub("", rest)  # Folds share their rows.
             return (

@@ -205,7 +205,7 @@ class Matcher(Step):
             raise DataError(
                 f"The step {self.name}: {self.table} has two rows with {self.theirs.key_at(rows, both[0])}, "
                 f"at {places}. A join never multiplies rows. Give `time` to take the newest, or give the "
-                "table a `where` that leaves one."
+                "table a `where` that leaves one. For a snapshot of each day, add the day to `by`."
             )
         return events
 

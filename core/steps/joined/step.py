@@ -30,15 +30,21 @@ from shardwright.table.rows import Fault, Rows
 _BY = "The columns of the key: names that both tables have, or a mapping of ours to the table's."
 _KNOWN_AT = "The table's column that says when a row became known. A row sees none that came later."
 _PREFIX = "Goes before the added names."
-_PATH = "joined/{}-{}.json"
 
 
-class _Stored(msgspec.Struct, omit_defaults=True):
+class Added(msgspec.Struct, omit_defaults=True):
     """What serving must know of the added columns."""
 
     schema: dict[str, Any]
     meanings: dict[str, Meaning]
     fitted: dict[str, str] = {}  # For each whose source was encoded already, the step that did so.
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        return msgspec.json.decode(data, type=cls)
+
+    def to_json(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 @dataclass(frozen=True)
@@ -88,12 +94,16 @@ class Joining(Declared):
     def for_serving(self, added: Sequence[Feature], nth: int) -> dict[str, bytes]:
         meanings = {f.name: replace(f.meaning, stray=None) for f in added if f.meaning}
         fitted = {f.name: each.step for f in added for each in f.encodings if each.column}
-        stored = msgspec.json.encode(_Stored(schema_to_dict(Schema(tuple(added))), meanings, fitted))
-        return {_PATH.format(self.name, nth): msgspec.json.format(stored) + b"\n"}
+        stored = Added(schema_to_dict(Schema(tuple(added))), meanings, fitted)
+        return {self.stored_path(nth): stored.to_json()}
+
+    @classmethod
+    def stored_path(cls, nth: int) -> str:
+        return f"joined/{name_of(cls)}-{nth}.json"
 
     @classmethod
     def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        stored = msgspec.json.decode(read(_PATH.format(name_of(cls), nth)), type=_Stored)
+        stored = Added.parse(read(cls.stored_path(nth)))
         added = with_meanings(load_schema(stored.schema), stored.meanings)
         return FromRequest(name_of(cls), added.features, stored.fitted)
 

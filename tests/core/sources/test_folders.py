@@ -46,6 +46,9 @@ def values(folder, split):
         ("irisTraining.csv irisTest.csv", "train test"),
         ("train_1.tsv train_2.tsv dev.tsv", "train train dev"),
         ("split=train/a.csv split=test/a.csv", "train test"),
+        ("KDDTrain+.csv KDDTest+.csv", "train test"),
+        ("fraudtrain.csv fraudtest.csv", "train test"),
+        ("KDDTRAIN.csv KDDTEST.csv", "train test"),
     ],
 )
 def test_names_that_differ_by_a_splits_word_keep_their_splits(names, splits):
@@ -55,7 +58,14 @@ def test_names_that_differ_by_a_splits_word_keep_their_splits(names, splits):
 
 @pytest.mark.parametrize(
     "names",
-    ["ab_test.csv", "env=test/a", "ab_test.csv users.csv", "latest.csv contest.csv", "env=dev/a env=test/a"],
+    [
+        "ab_test.csv",
+        "env=test/a",
+        "ab_test.csv users.csv",
+        "latest.csv contest.csv",
+        "latest.csv strain.csv",
+        "env=dev/a env=test/a",
+    ],
 )
 def test_a_word_alone_is_no_split(names):
     assert listed(names) == dict.fromkeys(names.split())

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shardwright
 from shardwright import DataError
 from shardwright.sources.formats import jsonl
 from shardwright.sources.formats.text import stream as text_stream
@@ -201,3 +202,17 @@ def test_a_row_never_depends_on_the_others_in_its_batch(tmp_path_factory, shape,
     together, alone = convert_lines(folder, *lines), convert_lines(folder, *lines, chunk_bytes=8)
     assert (together.types, together.records) == (alone.types, alone.records)
     assert [bad.line for bad in together.rejected] == [bad.line for bad in alone.rejected]
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": {"0": 1, "1": 2}}', '{"a": [1, 2]}', '{"total": 2, "data": [{"a": 1}, {"a": 2}]}']
+)
+def test_a_table_saved_as_one_object_is_not_taken_for_a_row(tmp_path, text):
+    paths = [tmp_path / name for name in ("a.json", "b.json", "c.jsonl")]
+    for path in paths:
+        path.write_text(text)
+    with pytest.raises(DataError, match=r"one JSON object.*`format` jsonl"):
+        shardwright.convert(paths[0], tmp_path / "out")
+    for inputs, options in ([paths[0]], {"format": "jsonl"}), (paths[:2], {}), (paths[2:], {}):
+        summary = shardwright.convert(inputs, tmp_path / "out", overwrite=True, **options)
+        assert summary.rows["written"] == len(inputs)
