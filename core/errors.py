@@ -50,8 +50,13 @@ def suggest(name: str, known: Iterable[str], what: str) -> str:
     names = list(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {close[0]!r}?"
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return f"The {what} are: {', '.join(map(repr, names[:20]))}{more}."
+    return f"The {what} are: {first_few(map(repr, names), 20)}."
+
+
+def first_few(items: Iterable[str], most: int) -> str:
+    """As in "a, b and 5 more"."""
+    texts = list(items)
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
 def excerpt(value: object, limit: int = 80) -> str:

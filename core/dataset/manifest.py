@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,6 +13,8 @@ from shardwright.records.files import Shard, StoredFile
 from shardwright.schema.model import Encodings, Feature, Field, Meaning
 from shardwright.splits.rule import SplitRule
 from shardwright.table.files import CellStyle
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 # Its shards are the user's files. A release that would delete them on overwriting refuses this version.
@@ -159,17 +161,21 @@ class _Versioned(msgspec.Struct):
     format_version: int
 
 
-def parse_manifest(data: bytes, url: str) -> Manifest:
+def parse_stored(data: bytes, url: str, kind: type[T], strict: bool = True) -> T:
+    """The JSON of a file that a dataset or a dated job keeps."""
     try:
-        version = msgspec.json.decode(data, type=_Versioned).format_version
-        if version > LATEST_VERSION:
-            raise DatasetError(
-                f"{url} has format version {version}, and this release reads up to version "
-                f"{LATEST_VERSION}. Upgrade shardwright."
-            )
-        manifest = msgspec.json.decode(data, type=Manifest)
+        return msgspec.json.decode(data, type=kind, strict=strict)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise DatasetError(f"{url} is damaged: {error}.") from None
+
+
+def parse_manifest(data: bytes, url: str) -> Manifest:
+    if (version := parse_stored(data, url, _Versioned).format_version) > LATEST_VERSION:
+        raise DatasetError(
+            f"{url} has format version {version}, and this release reads up to version {LATEST_VERSION}. "
+            "Upgrade shardwright."
+        )
+    manifest = parse_stored(data, url, Manifest)
     adopted = [shard.file for split in manifest.splits for shard in split.shards if manifest.is_adopted]
     for file in [*manifest.files(), *(file for file in adopted if not is_absolute(file.path))]:
         if not is_inside(file.path):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import is_inside
+from shardwright.dataset.manifest import is_inside, parse_stored
 from shardwright.errors import DatasetError
 from shardwright.schema.model import Feature, Field, Schema
 from shardwright.storage import join, store_for
@@ -38,10 +38,18 @@ class TfdsInfo(msgspec.Struct, rename="camel"):
 
 
 def parse_info(data: bytes, url: str) -> TfdsInfo:
-    try:
-        return msgspec.json.decode(data, type=TfdsInfo, strict=False)  # Protobuf writes integers as strings.
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DatasetError(f"{url} is damaged: {error}.") from None
+    return parse_stored(data, url, TfdsInfo, strict=False)  # Protobuf writes integers as strings.
+
+
+def describe_info(name: str, file_format: str, splits: Iterable[TfdsSplit]) -> bytes:
+    """It is protobuf's JSON, in which 64-bit integers are text."""
+    described = [
+        {"name": each.name, "shardLengths": [*map(str, each.shard_lengths)], "numBytes": str(each.num_bytes)}
+        | ({"filepathTemplate": each.filepath_template} if each.filepath_template else {})
+        for each in splits
+    ]
+    info = {"name": name, "version": "1.0.0", "fileFormat": file_format, "splits": described}
+    return json.dumps(info, indent=2).encode() + b"\n"
 
 
 def shard_paths(info: TfdsInfo, split: TfdsSplit, url: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Writing records as an ArrayRecord dataset, which TFDS's `as_data_source` and Grain open."""
 
 import importlib
-import json
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -14,7 +13,7 @@ from shardwright.base.notices import log_notice
 from shardwright.commit.publish import publishing_new
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
-from shardwright.dataset.tfds import describe_features
+from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import StorageError, missing_extra
 from shardwright.export.parquet import Exported
 from shardwright.reading.dataset import Dataset
@@ -46,10 +45,8 @@ def export_array_record(dataset: Dataset, expression: str, folder: str) -> Expor
                 path = layout.shard_path(_TEMPLATE, name, split, number, len(shards))
                 files[storage.join(folder, path)] = shard.url
             total += (size := sum(shard.file.bytes for _, shard in shards))
-            lengths = [str(length) for length, _ in shards]
-            described.append({"name": split, "shardLengths": lengths, "numBytes": str(size)})
-        whole = {"name": name, "version": "1.0.0", "fileFormat": "array_record", "splits": described}
-        contents[layout.DATASET_INFO] = json.dumps(whole, indent=2).encode() + b"\n"
+            described.append(TfdsSplit(split, [length for length, _ in shards], size))
+        contents[layout.DATASET_INFO] = describe_info(name, "array_record", described)
         for path, content in contents.items():
             files[storage.join(folder, path)] = target.stage_bytes(path, content).url
     return Exported({split: info.num_examples for split, info in splits.items()}, total)

@@ -1,6 +1,5 @@
 """Writing a split expression as one Parquet file, which appears whole or not at all."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from shardwright.commit.publish import publishing_new
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.reading.arguments import Columns
 from shardwright.reading.dataset import Dataset
+from shardwright.runtime.spill import in_loads_of
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
 
 ROW_GROUP_BYTES = 64 << 20
@@ -25,8 +25,8 @@ def export_parquet(dataset: Dataset, split: str, url: str, columns: Columns = No
     batches, records = _with_splits(dataset, split, columns), 0
     with publishing_new(url, is_folder=False) as (target, files):
         with target.stage(url) as file, pq.ParquetWriter(file, batches.schema, compression="zstd") as writer:
-            for group in _row_groups(batches):
-                writer.write_table(group, len(group))
+            for load in in_loads_of(ROW_GROUP_BYTES, batches, pa.RecordBatch.get_total_buffer_size):
+                writer.write_table(group := pa.Table.from_batches(load), len(group))
                 records += len(group)
             if lineage := exported_lineage(dataset, split):
                 writer.add_key_value_metadata({FOOTER_KEY: lineage.to_footer()})
@@ -59,14 +59,3 @@ def _with_splits(dataset: Dataset, split: str, columns: Columns) -> pa.RecordBat
         for batch in dataset._table(run, columns)
     )
     return pa.RecordBatchReader.from_batches(plain.schema.append(pa.field(name, pa.string())), batches)
-
-
-def _row_groups(batches: pa.RecordBatchReader) -> Iterator[pa.Table]:
-    waiting, size = [], 0
-    for batch in batches:
-        waiting.append(batch)
-        if (size := size + batch.get_total_buffer_size()) >= ROW_GROUP_BYTES:
-            yield pa.Table.from_batches(waiting)
-            waiting, size = [], 0
-    if waiting:
-        yield pa.Table.from_batches(waiting)

@@ -22,7 +22,9 @@ class Plan:
     steps: tuple[JobStep, ...]
     options: SplitOptions
     order: Order
-    times: tuple[str, ...] = ()  # Of another job's table: the columns that its step compares by value.
+    # Of another job's table: the columns that its step compares by value, and those that it matches by.
+    times: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
 
     @property
     def nodes(self) -> tuple[Node, ...]:

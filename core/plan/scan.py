@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import ByValue
-from shardwright.runtime.spill import AnySpill
+from shardwright.runtime.spill import AnySpill, in_loads_of
 from shardwright.schema.model import Meaning, Schema
 from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.survey import read_chunk
@@ -159,14 +159,8 @@ def held(
 ) -> Iterator[HeldChunk]:
     """The batches that were made of one chunk, which is their `source`."""
     text = _SourceText(source, reading) if isinstance(source, Chunk) and reading else None
-    pieces, size = list[Piece](), 0
-    for rows in batches:
-        pieces.append(Piece.of(replace(rows, raw=text) if rows.raw and text else rows, spill()))
-        if (size := size + pieces[-1].nbytes) >= HELD_CHUNK_BYTES:
-            yield HeldChunk(tuple(pieces), is_one_batch=False)
-            pieces, size = [], 0
-    if pieces:
-        yield HeldChunk(tuple(pieces), is_one_batch=False)
+    pieces = (Piece.of(replace(rows, raw=text) if rows.raw and text else rows, spill()) for rows in batches)
+    return (HeldChunk(tuple(load), is_one_batch=False) for load in in_loads_of(HELD_CHUNK_BYTES, pieces))
 
 
 def held_in_slices(batches: Iterable[Rows], size: int, spill: Spill) -> Iterator[HeldChunk]:

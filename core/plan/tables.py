@@ -80,7 +80,7 @@ class Tables:
         """`own` is the job's input, by whose pins its neighbouring days are read."""
         found, markers = {}, own.listing.markers if own else ()
         for number, step in enumerate(steps):
-            if table := table_in(step):
+            if isinstance(step, Joining) and (table := step.table):
                 try:
                     spec = InputSpec.of(inputs_of(table), options_of(table), output, markers, table.pin)
                 except UsageError as error:
@@ -90,7 +90,7 @@ class Tables:
                 elif table.pin:
                     spec = spec.following(PinnedRules.beside(table.pin), None)
                 plan = plan_of(table.steps, SplitOptions(), spec.nodes())
-                plan = replace(plan, times=tuple(cast(Joining, step).their_times))
+                plan = replace(plan, times=tuple(step.their_times), keys=tuple(step.by.values()))
                 found[number] = TableSpec(spec, plan, cls.of(table.steps, output, own), table.is_own)
         return cls(found)
 
@@ -135,14 +135,12 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
     return replace(scan, notices=notices, others=tuple(origins)), replace(plan, steps=tuple(steps))
 
 
-def with_keys_checked(scan: Scan, steps: Sequence[JobStep], keys: Sequence[str]) -> Scan:
-    """Stops a job whose keys would change as their text is read as numbers, as 1.10 becomes 1.1.
-
-    `keys` are those by which another job looks up the rows that the steps leave.
-    """
+def with_keys_checked(scan: Scan, plan: Plan) -> Scan:
+    """Stops a job whose keys would change as their text is read as numbers, as 1.10 becomes 1.1."""
     if not (scan.origin and scan.reading) or scan.origin.map_input:
         return scan
-    for step in reversed(steps):
+    keys = list(plan.keys)
+    for step in reversed(plan.steps):
         if step.effects.derives:
             keys = [name for name in keys if not is_picked(name, list(step.effects.changes))]
         elif isinstance(step, Joining):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from shardwright import storage
 from shardwright.base import lazy
 from shardwright.dataset.folder import Folder, pad_values, stored_features
-from shardwright.errors import DatasetError, UsageError, suggest
+from shardwright.errors import DatasetError, UsageError, first_few, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
 from shardwright.reading.window import Window, load_folders
@@ -101,9 +101,8 @@ class Dataset:
             info._origin = self.splits._origin
 
     def __repr__(self) -> str:
-        more = f" and {len(self._folders) - 1:,} more" if len(self._folders) > 1 else ""
         sizes = ", ".join(f"{name} {info.num_examples:,}" for name, info in self.splits.items())
-        return f"<Dataset {self._folders[0].url}{more}: {sizes}>"
+        return f"<Dataset {first_few((folder.url for folder in self._folders), 1)}: {sizes}>"
 
     def _repr_html_(self) -> str:
         from shardwright.reading.summary import as_html, summarize

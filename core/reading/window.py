@@ -9,7 +9,7 @@ from functools import cache
 
 from shardwright import storage
 from shardwright.dataset.folder import Folder, find_folder, load_folder
-from shardwright.errors import DatasetError, UsageError, excerpt
+from shardwright.errors import DatasetError, UsageError, excerpt, first_few
 from shardwright.storage.dated import LATEST, Pattern, is_dated, parse_spans, span_label
 
 _FIRST_DAY = -719162  # 0001-01-01
@@ -26,7 +26,7 @@ class Window:
 
     def __str__(self) -> str:
         days = list(self.folders)
-        return f"{days[0]}..{days[-1]}" + (f", without {_some(self.missing)}" if self.missing else "")
+        return f"{days[0]}..{days[-1]}" + f", without {first_few(self.missing, 10)}" * bool(self.missing)
 
 
 def load_folders(
@@ -84,7 +84,7 @@ def _load_window(
     missing = [day for day in days if day not in present]
     if missing and not (present and allow_missing):
         advice = " To read the rest, pass --allow-missing (allow_missing=True)." if present else ""
-        raise DatasetError(f"{location} has no dataset for {_some(missing)}.{advice}")
+        raise DatasetError(f"{location} has no dataset for {first_few(missing, 10)}.{advice}")
     urls = {day: folder.url for day, folder in present.items()}
     return list(present.values()), Window(location, urls, missing)
 
@@ -103,7 +103,3 @@ def _choice(pattern: Pattern, date: str | None, span: str | None, last: int | No
     if last is not None and ".." in (chosen or ""):
         raise UsageError(f"With --last (last=), {flag} names only the end of the window, not a range.")
     return LATEST if chosen is None else chosen
-
-
-def _some(days: list[str]) -> str:
-    return ", ".join(days[:10]) + (f" and {len(days) - 10:,} more" if len(days) > 10 else "")

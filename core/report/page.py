@@ -19,7 +19,7 @@ from xml.etree.ElementTree import Element, tostring
 from shardwright.dataset import layout
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.dataset.manifest import Manifest
-from shardwright.errors import counted, format_bytes
+from shardwright.errors import counted, first_few, format_bytes
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import plain_float
 from shardwright.reading.summary import declared_types, summarize
@@ -92,8 +92,8 @@ def render_page(dataset: Dataset, statistics: Statistics) -> str:
 
 def _header(name: str, summary: dict[str, Any], window: Window | None) -> Element:
     origins = summary["folders"]
-    more = f" and {len(origins) - 1:,} more" if len(origins) > 1 else ""
-    place = f"{visible(window.pattern)} · {window}" if window else visible(origins[0]["folder"]) + more
+    folders = (visible(origin["folder"]) for origin in origins)
+    place = f"{visible(window.pattern)} · {window}" if window else first_few(folders, 1)
     totals = {
         "Records": f"{summary['records']:,}",
         "Features": f"{len(summary['features']):,}",

@@ -17,7 +17,7 @@ from shardwright.shuffle import keys
 from shardwright.shuffle.blocks import Block, blocks_of
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.shuffle.merge import Run, Sorter
-from shardwright.steps.splitting.assign import Assigner
+from shardwright.steps.splitting.assign import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import Tally
@@ -82,12 +82,12 @@ class BlockEncoder:
         """With `joins`, a tiny batch may wait for others, so its buffers must not change."""
         self._joins = joins
         self._options, self._schema, self._spill, self._tally = options, schema, spill, tally
-        self._assigner = Assigner(options)
+        self._names = list(options.split or ())  # Of the splits. A row has its split's place among them.
         self._joiner, self._sorter = Joiner(), sorter
 
     def add(self, rows: Rows) -> Iterator[SplitBlock]:
         """Rows that have been through every step. Those with no split yet are assigned by their content."""
-        splits = np.full(len(rows), -1) if rows.splits is None else self._assigner.by_name(rows.splits)
+        splits = np.full(len(rows), -1) if rows.splits is None else self._places_of(rows.splits)
         placed = Placed(
             rows.columns, splits, keys.keys_by_place(rows, self._options.seed, self._options.shuffle)
         )
@@ -99,6 +99,13 @@ class BlockEncoder:
             yield from self._encode(batch)
         yield from self._pack(self._sorter.flush())
 
+    def _places_of(self, splits: pa.DictionaryArray) -> Integers:
+        """It is negative for a row that has no split yet."""
+        given = splits.dictionary.to_pylist()
+        self._names = list(dict.fromkeys([*self._names, *given]))
+        check_split_count(len(self._names))
+        return np.array([*map(self._names.index, given), -1])[splits.indices.fill_null(-1).to_numpy()]
+
     def _encode(self, batch: Placed) -> Iterator[SplitBlock]:
         columns = stored_columns(batch.columns, self._schema, self._tally.notices)
         self._tally.missing.update(
@@ -108,7 +115,7 @@ class BlockEncoder:
         def label(records: Records, which: slice) -> tuple[Integers, Keys]:
             splits = batch.splits[which]
             if (splits < 0).any():
-                splits = np.where(splits < 0, self._assigner.by_content(records), splits)
+                splits = np.where(splits < 0, by_hash(records.crcs(), self._options), splits)
             return splits, hashes_of(records, self._options.seed) if batch.keys is None else batch.keys[which]
 
         # Keys made of the content need whole frames, which the compact form lacks.
@@ -117,7 +124,7 @@ class BlockEncoder:
 
     def _pack(self, runs: Iterator[Run]) -> Iterator[SplitBlock]:
         for number, sorted_keys, records in runs:
-            split = self._assigner.names[number]
+            split = self._names[number]
             self._tally.add_records(split, KeyHistogram.of(sorted_keys, framed_sizes(records)))
             for block in blocks_of(sorted_keys, records, self._spill):
                 yield split, block

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
@@ -25,7 +24,7 @@ from shardwright.dataset.manifest import (
     StepRecord,
     is_inside,
 )
-from shardwright.dataset.tfds import describe_features
+from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.needed import without_left_out
@@ -59,10 +58,10 @@ def stage_metadata(
     compression = "gzip" if options.gzip else None
     input_list = describe_inputs(scan.input_files)
 
+    template = layout.shard_template(options.layout, compression)
+    for_tfds = (TfdsSplit(s.name, [shard.records for shard in s.shards], s.bytes, template) for s in splits)
     contents = {
-        layout.DATASET_INFO: _dataset_info(
-            options.name, splits, layout.shard_template(options.layout, compression)
-        ),
+        layout.DATASET_INFO: describe_info(options.name, "tfrecord", for_tfds),
         layout.INPUTS: input_list,
         **describe_features(schema, missing),
     }
@@ -200,18 +199,3 @@ def _split(name: str, plan: ShardPlan, written: Sequence[StagedShard]) -> Split:
             f"{split.records:,} written. Nothing is committed."
         )
     return split
-
-
-def _dataset_info(name: str, splits: Sequence[Split], template: str) -> bytes:
-    """What TFDS reads. It is protobuf's JSON, in which 64-bit integers are text."""
-    described = [
-        {
-            "name": split.name,
-            "shardLengths": [str(shard.records) for shard in split.shards],
-            "numBytes": str(split.bytes),
-            "filepathTemplate": template,
-        }
-        for split in splits
-    ]
-    info = {"name": name, "version": "1.0.0", "fileFormat": "tfrecord", "splits": described}
-    return json.dumps(info, indent=2).encode() + b"\n"

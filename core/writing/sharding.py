@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Keys
-from shardwright.errors import DataError, counted
+from shardwright.errors import DataError, counted, first_few
 from shardwright.schema.model import Schema
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.splits.names import DEFAULT_SPLIT
@@ -100,8 +100,7 @@ def _note_absent(schema: Schema, tally: Tally, notices: Notices) -> None:
     written = tally.counts().written
     absent = [field.key for field in schema.fields() if written and tally.missing[field.key] == written]
     if absent:
-        more = f" and {len(absent) - 8:,} more" if len(absent) > 8 else ""
-        notices.add(f"No record has a value for {', '.join(map(repr, absent[:8]))}{more}.")
+        notices.add(f"No record has a value for {first_few(map(repr, absent), 8)}.")
 
 
 def _note_weights(options: WriteOptions, splits: dict[str, SplitPlan], notices: Notices) -> None:

@@ -1,6 +1,6 @@
 """The pass in which fitters see their split, and the shuffle in which workers add up counts of tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -11,15 +11,13 @@ from shardwright.plan.fitting import Summaries, summarizers_among
 from shardwright.plan.scan import Scan
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.shuffle import groups
-from shardwright.steps.nodes import Operator, Summarizer
-from shardwright.steps.stage import Stage
+from shardwright.steps.nodes import Summarizer
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
 from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.shuffle import WholeGroupsFn
 from shardwright.transforms.table import Table
-from shardwright.writing.shards import Output
 
 _INPUT_BYTES_FOR_A_PART = 16 << 20  # A part that turns out too large is cut again.
 _PARTS_OF_UNKNOWN_SIZE = 16
@@ -49,37 +47,28 @@ def _fitted(
     checkpoints: Checkpoints | None,
 ) -> Scan:
     """A fit is kept whole, since a user's fitter might make another one of the same summaries."""
+    output, staged = setting.output, list[StagedFile]()
+
+    def keep(data: bytes) -> str:
+        assert output is not None
+        staged.append(output.stage_bytes("", data))
+        return staged[-1].url
+
     if checkpoints:
         checkpoints.begin(scan.outline)
     if checkpoints and (found := checkpoints.find("fit")):
         operators = found.value()
     else:
-        staged: list[StagedFile] = []
-        operators = _finished(summaries, scan.nodes[at], candidates, setting.output, staged)
+        for piece in candidates:
+            summaries.add_candidates(piece.rows())
+        fitting = enumerate(stage for stage in scan.nodes[at] if isinstance(stage.operator, Summarizer))
+        operators = [summaries.finish(stage, place, keep if output else None) for place, stage in fitting]
         if checkpoints:
             checkpoints.keep(["fit"], operators, [each.stretch for each in staged])
     fitted = iter(operators)
     return scan.with_operators(
         at, lambda s: next(fitted) if isinstance(s.operator, Summarizer) else s.operator
     )
-
-
-def _finished(
-    summaries: Summaries,
-    stages: Sequence[Stage],
-    candidates: Iterable[Piece],
-    output: Output | None,
-    staged: list[StagedFile],
-) -> list[Operator]:
-    def keep(data: bytes) -> str:
-        assert output is not None
-        staged.append(output.stage_bytes("", data))
-        return staged[-1].url
-
-    for piece in candidates:
-        summaries.add_candidates(piece.rows())
-    fitting = (stage for stage in stages if isinstance(stage.operator, Summarizer))
-    return [summaries.finish(stage, place, keep if output else None) for place, stage in enumerate(fitting)]
 
 
 class _SummarizeFn(ScanFn):

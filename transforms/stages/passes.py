@@ -34,36 +34,25 @@ Tallies = list[beam.PCollection]
 
 
 def bound(
-    table: Table,
-    plan: Plan,
-    setting: Setting,
-    tables: Tables,
-    options: WriteOptions | None = None,
-    keys: Sequence[str] = (),
+    table: Table, plan: Plan, setting: Setting, tables: Tables, options: WriteOptions | None = None
 ) -> tuple[Table, dict[int, tuple[Table, Tallies]]]:
     """Also gives the other tables, by the numbers of their steps."""
     look, others, pipeline = TextLook.of(plan), {}, table.scan.pipeline
     table = look_at(table, look, setting)
     for number, other in tables.by_step.items():
-        step = cast(Joining, plan.steps[number])
-        compared, theirs = step.sources_of(look.by_value if look else ()), list(step.by.values())
-        reading = _ReadOther(other.comparing(compared), theirs, _setting_for(other.is_own, setting))
+        compared = cast(Joining, plan.steps[number]).sources_of(look.by_value if look else ())
+        reading = _ReadOther(other.comparing(compared), _setting_for(other.is_own, setting))
         others[number] = pipeline | f"Table of step {number + 1}" >> reading
     scans = (AsSingleton(other.scan) for other, _ in others.values())
-    binding = beam.Map(in_step(setting.runtime, _bound), plan, options, keys, list(others), *scans)
+    binding = beam.Map(in_step(setting.runtime, _bound), plan, options, list(others), *scans)
     return Table(table.chunks, table.scan | "Bind the plan" >> binding), others
 
 
 def run_passes(
-    table: Table,
-    plan: Plan,
-    setting: Setting,
-    tables: Tables,
-    options: WriteOptions | None = None,
-    keys: Sequence[str] = (),
+    table: Table, plan: Plan, setting: Setting, tables: Tables, options: WriteOptions | None = None
 ) -> tuple[Table, Tallies]:
     """Gives a table whose operators are all plain steps, and the tallies of the rows that it has lost."""
-    (table, others), tallies = bound(table, plan, setting, tables, options, keys), []
+    (table, others), tallies = bound(table, plan, setting, tables, options), []
     first = table
     for at, node in enumerate(plan.nodes):
         title = title_of(node)[:_MOST_TITLE]
@@ -82,14 +71,12 @@ def run_passes(
         elif isinstance(node, Lookup):
             number = cast(int, node.tasks[0].number)
             (theirs, before), is_own = others[number], tables.by_step[number].is_own
-            table, ours, last = look_up(
-                table, early, theirs, at, title, setting, _setting_for(is_own, setting)
-            )
+            their_setting = _setting_for(is_own, setting)
+            table, ours, last = look_up(table, early, theirs, at, title, setting, their_setting)
             tallies += ours
             for nth, lost in enumerate([*before, last]):
-                tallies.append(
-                    lost | f"Bad rows {nth} of the table for {title}" >> beam.FlatMap(_bad_rows, is_own)
-                )
+                label = f"Bad rows {nth} of the table for {title}"
+                tallies.append(lost | label >> beam.FlatMap(_bad_rows, is_own))
         elif isinstance(node, Hold) and not node.is_done:
             table, tally = hold(table, at, node, setting)
             tallies.append(tally)
@@ -97,14 +84,13 @@ def run_passes(
 
 
 class _ReadOther(beam.PTransform):
-    def __init__(self, table: TableSpec, keys: Sequence[str], setting: Setting) -> None:
+    def __init__(self, table: TableSpec, setting: Setting) -> None:
         super().__init__()
-        self._table, self._keys, self._setting = table, keys, setting
+        self._table, self._setting = table, setting
 
     def expand(self, begin: Any) -> Any:
         table, setting = self._table, self._setting
-        read = begin | ScanInput(table.spec, setting)
-        return run_passes(read, table.plan, setting, table.tables, keys=self._keys)
+        return run_passes(begin | ScanInput(table.spec, setting), table.plan, setting, table.tables)
 
 
 def _setting_for(is_own: bool, setting: Setting) -> Setting:
@@ -122,16 +108,11 @@ def _bad_rows(tally: Tally, is_own: bool) -> Iterator[Tally]:
 
 
 def _bound(
-    scan: Scan,
-    plan: Plan,
-    options: WriteOptions | None,
-    keys: Sequence[str],
-    numbers: Sequence[int],
-    *theirs: Scan,
+    scan: Scan, plan: Plan, options: WriteOptions | None, numbers: Sequence[int], *theirs: Scan
 ) -> Scan:
     scan, plan = with_tables(scan, plan, dict(zip(numbers, theirs, strict=True)))
     seed = (options.seed if options.shuffle else None) if options else 0
-    scan = with_keys_checked(bind(scan, plan, seed), plan.steps, keys)
+    scan = with_keys_checked(bind(scan, plan, seed), plan)
     if options is None:
         return scan
     if scan.schema.features:

@@ -10,7 +10,7 @@ import msgspec
 
 from shardwright import storage
 from shardwright.dataset import layout
-from shardwright.dataset.manifest import Basis, JobRecord, Manifest, StepRecord, parse_manifest
+from shardwright.dataset.manifest import Basis, JobRecord, Manifest, StepRecord, parse_manifest, parse_stored
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
@@ -66,11 +66,8 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
         name = storage.basename(path)
         if day and step.grow and (data := _read(url := storage.join(folder, "days", day, name))):
             pinned = replace(pinned, used=StoredFit.parse(data, url, str))
-        try:
-            data = _read(url := storage.join(folder, "bases", name)) or b"{}"
-            found[number] = replace(pinned, basis=msgspec.json.decode(data, type=dict[str, Basis]))
-        except msgspec.DecodeError as error:
-            raise DatasetError(f"{url} is damaged: {error}.") from None
+        data = _read(url := storage.join(folder, "bases", name)) or b"{}"
+        found[number] = replace(pinned, basis=parse_stored(data, url, dict[str, Basis]))
     return tuple(found)
 
 

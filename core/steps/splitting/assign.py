@@ -26,7 +26,6 @@ from shardwright.base.vectors import KEY_SPACE, Integers, Keys, splitmix
 from shardwright.errors import DataError, excerpt
 from shardwright.example.encode import crcs_of
 from shardwright.example.proto import Example
-from shardwright.records.records import Records
 from shardwright.schema.conform.stored import stored_columns, to_stored
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
@@ -179,24 +178,6 @@ def shares_before(*weights: float) -> list[Fraction]:
     """For each split but the first, the share of all those before it."""
     ends = list(accumulate(Fraction(str(weight)) for weight in weights))
     return [end / ends[-1] for end in ends[:-1]]
-
-
-class Assigner:
-    """Gives each row that is encoded a number, which stands for `names[number]`."""
-
-    def __init__(self, options: SplitOptions) -> None:
-        self._options, self.names = options, list(options.split or ())
-
-    def by_name(self, splits: pa.DictionaryArray) -> Integers:
-        """For rows that have their splits already. It is negative for those that have not."""
-        given = splits.dictionary.to_pylist()
-        self.names = list(dict.fromkeys([*self.names, *given]))
-        check_split_count(len(self.names))
-        numbers = np.array([*map(self.names.index, given), -1], np.int64)
-        return np.take(numbers, np.asarray(splits.indices.fill_null(-1), np.int64))
-
-    def by_content(self, records: Records) -> Integers:
-        return by_hash(records.crcs(), self._options)
 
 
 def check_split_count(count: int) -> None:

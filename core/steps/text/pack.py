@@ -19,7 +19,7 @@ import xxhash
 
 from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, splitmix
-from shardwright.errors import counted
+from shardwright.errors import counted, first_few
 from shardwright.schema.model import TYPES, Feature, Schema
 from shardwright.steps.declared import Declared
 from shardwright.steps.features import in_groups
@@ -351,8 +351,7 @@ class _Packing(_Bound, Regrouper):
         if empty := counts["rows_in"] - counts["documents"] - counts.get("left_out", 0):
             lines.append(f"{counted(empty, 'row')} had no tokens")
         if others := list(dict.fromkeys(each.name.partition("/")[0] for each in self.layout.left_out)):
-            more = f" and {len(others) - 8:,} more" if len(others) > 8 else ""
-            lines.append(f"columns left out: {', '.join(others[:8])}{more}")
+            lines.append(f"columns left out: {first_few(others, 8)}")
         return lines
 
     def _rows_for(self, rows: Rows, segments: Segments) -> Rows:

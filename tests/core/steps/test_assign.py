@@ -11,7 +11,7 @@ from shardwright.base.notices import Notices
 from shardwright.example.encode import encode_rows
 from shardwright.plan.keeping import check_split_inputs, keep_as_read
 from shardwright.schema.files.schema_file import load_schema
-from shardwright.steps.splitting.assign import Assigner, Splitter
+from shardwright.steps.splitting.assign import Splitter, by_hash
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 
@@ -60,9 +60,8 @@ def test_golden_vectors_never_change():
 
 
 def test_the_whole_row_is_hashed_by_the_same_rule():
-    assigner = Assigner(WriteOptions.of({"split": HUNDRED}))
     records = next(encode_rows({"0": pa.array(list(GOLDEN), pa.string())}, len(GOLDEN)))
-    assert assigner.by_content(records).tolist() == list(GOLDEN.values())
+    assert by_hash(records.crcs(), WriteOptions.of({"split": HUNDRED})).tolist() == list(GOLDEN.values())
 
 
 def test_a_key_that_changes_type_moves_nobody():
