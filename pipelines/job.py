@@ -123,10 +123,9 @@ def read_job_file(location: str) -> dict[str, Any]:
     from shardwright.schema.files.documents import parse_document  # Late, so that the help is quick.
 
     url = storage.normalize(location)
-    try:
-        written = parse_document(storage.store_for(url).read_bytes(url), url)
-    except FileNotFoundError:
-        raise UsageError(f"The job file {url} does not exist.") from None
+    if (data := storage.read_or_none(url)) is None:
+        raise UsageError(f"The job file {url} does not exist.")
+    written = parse_document(data, url)
     if not isinstance(written, dict):
         raise UsageError(f"{url}: expected options, such as `inputs:` and `output:`.")
     try:

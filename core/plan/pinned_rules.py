@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from shardwright import storage
-from shardwright.errors import DatasetError, InputNotReadyError, RacedError, UsageError
+from shardwright.dataset.manifest import parse_stored
+from shardwright.errors import InputNotReadyError, RacedError, UsageError
 from shardwright.schema.infer.pinned import PinnedSchema, is_empty
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
@@ -85,13 +86,8 @@ class PinnedRules:
             storage.store_for(self.url).write_bytes(self.url, msgspec.json.format(rules))
 
     def _again(self) -> "PinnedRules":
-        try:
-            data = storage.store_for(self.url).read_bytes(self.url)
-            return replace(self, found=msgspec.json.decode(data, type=_Rules))
-        except FileNotFoundError:
-            return self
-        except msgspec.DecodeError as error:
-            raise DatasetError(f"{self.url} is damaged: {error}.") from None
+        data = storage.read_or_none(self.url)
+        return self if data is None else replace(self, found=parse_stored(data, self.url, _Rules))
 
 
 def _if_keyed(rule: SplitRule | None) -> SplitRule | None:

@@ -104,7 +104,8 @@ class BlockEncoder:
         given = splits.dictionary.to_pylist()
         self._names = list(dict.fromkeys([*self._names, *given]))
         check_split_count(len(self._names))
-        return np.array([*map(self._names.index, given), -1])[splits.indices.fill_null(-1).to_numpy()]
+        indices: Integers = splits.indices.fill_null(-1).to_numpy()
+        return np.array([*map(self._names.index, given), -1], np.int64)[indices]
 
     def _encode(self, batch: Placed) -> Iterator[SplitBlock]:
         columns = stored_columns(batch.columns, self._schema, self._tally.notices)

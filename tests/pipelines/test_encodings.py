@@ -73,6 +73,13 @@ def test_an_export_of_some_columns_serves_just_those_and_keeps_a_weighted_vocabu
         assert list(map(again.preprocessor(), rows)) == list(again.rows()) == expected
 
 
+def test_a_column_that_a_later_pack_leaves_out_is_not_served_from_its_blank_fit():
+    rows = [row | {"ids": [4, 5]} for row in RAW]
+    made(rows, "A", steps=[*CITY, {"standardize": ["fare"]}])
+    packed = made("A", steps=[{"pack": {"column": "ids", "length": 4}}])
+    assert packed.preprocessor()(rows[0]) == {"ids": [4, 5]}
+
+
 def test_a_later_job_may_rename_copy_and_encode_further(first):
     schema = {"features": {"town": {"column": "city"}, "fare": None}}
     steps = [

@@ -28,6 +28,7 @@ from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.features import columns_of, has_parts, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
+from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
@@ -87,8 +88,10 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
         _check_derived(chain, trained, stages[-1].schema, given.leave_out)
     source, made, rules = stages[0].schema, stages[-1].schema, jobs[0].input_rules or InputRules()
     names = {feature.name for feature in made.features}
-    if folder.manifest.is_copy:  # It has blanks for the fits of the columns that it was not given.
-        names &= {path for field in folder.fields for path in paths_to(field.key)}
+    fits = (step.fit for step in steps if isinstance(step, WithFit) and step.fit)
+    # Serving still has what an export or `pack` left out, but must not give what a blank fit makes of it.
+    if folder.manifest.is_copy or any(fit.withheld for fit in fits):
+        names &= {path for name in folder.manifest.schema["features"] for path in paths_to(name)}
     if names and (requested or len(names) < len(made.features)):
         stages.append(Stage.of(Select([f.name for f in trained.features if f.name in names]), Context(made)))
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))

@@ -20,6 +20,7 @@ from shardwright.steps.fitted.vocabulary import Vocabulary, grown
 from shardwright.steps.nodes import JobStep, numbered
 from shardwright.steps.registry import is_own, step_class
 from shardwright.steps.stage import Stage
+from shardwright.storage import read_or_none
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import lock_beside
 
@@ -59,14 +60,14 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
         if (start := given.get(number, WithFit(step))).fit and not step.grow:
             continue
         found[number] = pinned = replace(start, pin=folder, day=day)
-        if (data := _read(storage.join(folder, path))) is None:
+        if (data := read_or_none(storage.join(folder, path))) is None:
             continue
         pinned = _loaded(pinned, data, folder, path)
         _check_grew_from(start, pinned)
         name = storage.basename(path)
-        if day and step.grow and (data := _read(url := storage.join(folder, "days", day, name))):
+        if day and step.grow and (data := read_or_none(url := storage.join(folder, "days", day, name))):
             pinned = replace(pinned, used=StoredFit.parse(data, url, str))
-        data = _read(url := storage.join(folder, "bases", name)) or b"{}"
+        data = read_or_none(url := storage.join(folder, "bases", name)) or b"{}"
         found[number] = replace(pinned, basis=parse_stored(data, url, dict[str, Basis]))
     return tuple(found)
 
@@ -85,7 +86,7 @@ def with_replaced_fit(folder: str, steps: Sequence[JobStep]) -> tuple[JobStep, .
 
 
 def _manifest_in(folder: str) -> Manifest | None:
-    data = _read(url := storage.join(folder, layout.MANIFEST))
+    data = read_or_none(url := storage.join(folder, layout.MANIFEST))
     return None if data is None else parse_manifest(data, url)
 
 
@@ -145,7 +146,8 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
     raced = RacedError(f"Another run has just pinned its fit in {folder}. Run this one again.")
     with lock_beside(folder) as lock:
         for step, fitted, basis in new:
-            data, pinned, ours = _read(url := storage.join(folder, fitted.path)), fitted.fit, fitted.fit
+            data = read_or_none(url := storage.join(folder, fitted.path))
+            pinned = ours = fitted.fit
             now = None if data is None else StoredFit.parse(data, url, partial(storage.join, folder))
             if now and step.step.grow and _may_join(now, ours):
                 pinned, ours = _reconciled(now, ours, cast(Vocabulary, step.step).max_size)
@@ -175,7 +177,7 @@ def differences_from_pin(steps: Sequence[JobStep], folder: str) -> list[str]:
     for step, nth in numbered(steps):
         if isinstance(step, WithFit) and step.pin and step.fit and (step.day or not step.grows):
             url = storage.join(folder, step.step.fit_path(nth))
-            if not _is_part_of(_read(url), step.used or step.fit):
+            if not _is_part_of(read_or_none(url), step.used or step.fit):
                 return [f"its fit is not the one pinned in {step.pin}"]
     return []
 
@@ -256,12 +258,5 @@ def _loaded(step: WithFit, data: bytes, folder: str, path: str) -> WithFit:
             f"the fit in {folder} was made with the settings {excerpt(fit.settings)}, and this job has "
             f"{excerpt(settings)}. Make them the same, or {step.how_to_refit}."
         )
-    fit = fit.only([name for name, figures in fit.columns.items() if "withheld" not in figures])
+    fit = fit.only(fit.columns.keys() - fit.withheld)
     return replace(step, fit=fit, origin=folder)
-
-
-def _read(url: str) -> bytes | None:
-    try:
-        return storage.store_for(url).read_bytes(url)
-    except FileNotFoundError:
-        return None

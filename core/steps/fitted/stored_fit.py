@@ -51,10 +51,8 @@ class Content:
     def read(self) -> bytes:
         if isinstance(self.held, bytes):
             return self.held
-        try:
-            data = storage.store_for(self.held).read_bytes(self.held)
-        except FileNotFoundError:
-            raise DatasetError(f"{self.held} is missing. Restore it from a copy.") from None
+        if (data := storage.read_or_none(self.held)) is None:
+            raise DatasetError(f"{self.held} is missing. Restore it from a copy.")
         if checksum(data) == self.checksum:
             return data
         start = data if self.lines is None else data[: line_ends(data)[: self.lines + 1][-1]]
@@ -118,6 +116,10 @@ class StoredFit:
         files = {figures.get("file") for figures in columns.values()}
         contents = {path: content for path, content in self.contents.items() if path in files}
         return StoredFit(self.settings, columns, contents, self.summary)
+
+    @property
+    def withheld(self) -> set[str]:
+        return {name for name, figures in self.columns.items() if "withheld" in figures}
 
     def withholding(self, names: Collection[str], kept_files: Collection[str]) -> StoredFit:
         """With blanks for what it learnt of these columns, unless they share a vocabulary with others."""

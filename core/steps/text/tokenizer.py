@@ -78,12 +78,9 @@ def file_of_model(location: str, name: str) -> bytes | None:
         url = storage.join(url, name)
     elif name != FILE_NAME:
         url = storage.join(storage.parent(url), name)
-    try:
-        return store.read_bytes(url)
-    except FileNotFoundError:
-        if name == FILE_NAME:
-            raise UsageError(f"The tokenizer {url} does not exist.") from None
-        return None
+    if (data := storage.read_or_none(url)) is None and name == FILE_NAME:
+        raise UsageError(f"The tokenizer {url} does not exist.")
+    return data
 
 
 class _OneThreadEach:
