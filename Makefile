@@ -9,6 +9,8 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -
 SOURCES := $(sort $(shell find core transforms pipelines launch -type f -not -name '*.pyc' -not -name '*.so'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
+JOB_TESTS := tests/pipelines tests/transforms
+
 .PHONY: setup demo test test-jobs test-properties lint docs site test-sanitizers test-integration test-flink test-spark test-packaging bench bench-peers pins
 
 setup: .venv/dev $(LINKED)
@@ -18,10 +20,10 @@ demo: $(LINKED)
 	$(BIN)/shardwright cat out/demo --split test --limit 3
 
 test: setup
-	$(BIN)/pytest -q -n 2 --ignore tests/laws --ignore tests/pipelines -m "not hypothesis"
+	$(BIN)/pytest -q -n 2 $(addprefix --ignore=,tests/laws $(JOB_TESTS)) -m "not hypothesis"
 
 test-jobs: setup
-	$(BIN)/pytest -q -n 2 tests/pipelines -m "not hypothesis"
+	$(BIN)/pytest -q -n 2 $(JOB_TESTS) -m "not hypothesis"
 
 test-properties: setup
 	$(BIN)/pytest -q -n 2 tests/laws

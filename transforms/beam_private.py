@@ -14,7 +14,7 @@ import grpc
 from apache_beam import Pipeline
 from apache_beam.options.pipeline_options import PipelineOptions, _BeamArgumentParser
 from apache_beam.runners.worker import opcounters, sdk_worker, statesampler
-from apache_beam.transforms import core
+from apache_beam.transforms import userstate
 from apache_beam.utils import thread_pool_executor
 
 from shardwright.errors import UsageError
@@ -22,7 +22,8 @@ from shardwright.errors import UsageError
 _SAMPLING_MILLISECONDS = 10
 
 # Taken once, since a job that starts amid another would take the other's changes for Beam's own.
-_INSPECT, _USUAL_SAMPLING = core.get_function_args_defaults, statesampler.StateSampler.__init__.__defaults__
+_SPECS_OF, _USUAL_SAMPLING = userstate.get_dofn_specs, statesampler.StateSampler.__init__.__defaults__
+_stateless: set[tuple[Any, ...]] = set()
 
 
 class FlagParser(_BeamArgumentParser):
@@ -115,26 +116,22 @@ def leave_random_to_users() -> None:
 
 
 @contextmanager
-def remembering_signatures() -> Iterator[None]:
-    """Beam inspects each method of each DoFn several times, which is half the time of a small job.
+def remembering_stateless_fns() -> Iterator[None]:
+    """Beam searches each DoFn's methods for state and timers eight times, which is half of a small job."""
 
-    Nearly all are methods that Beam's own classes define, and only those are remembered.
-    """
-    known: dict[Any, tuple[list[str], list[Any]]] = {}
+    def specs_of(fn: Any) -> Any:
+        defaults = getattr(fn.process, "__defaults__", None) or ()
+        key = type(fn), getattr(fn.process, "__code__", None), *map(type, defaults)
+        specs = (set(), set()) if key in _stateless else _SPECS_OF(fn)
+        if key[1] and not any(specs):
+            _stateless.add(key)
+        return specs
 
-    def remembering(method: Any) -> Any:
-        function = getattr(method, "__func__", None)
-        if not str(getattr(function, "__module__", "")).startswith("apache_beam."):
-            return _INSPECT(method)
-        if function not in known:
-            known[function] = _INSPECT(method)
-        return tuple(map(list, known[function]))
-
-    core.get_function_args_defaults = remembering
+    userstate.get_dofn_specs = specs_of
     try:
         yield
     finally:
-        core.get_function_args_defaults = _INSPECT
+        userstate.get_dofn_specs = _SPECS_OF
 
 
 @contextmanager

@@ -37,12 +37,12 @@ class LocalRunner:
         import_beam(for_local_run=True)
         from shardwright.transforms.beam_private import (
             new_pipeline,
-            remembering_signatures,
+            remembering_stateless_fns,
             sampling_often,
             with_views_remembered,
         )
 
-        with quiet_beam(), remembering_signatures(), sampling_often():
+        with quiet_beam(), remembering_stateless_fns(), sampling_often():
             # Not DirectRunner, which would download Prism and ignore the number of workers.
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner

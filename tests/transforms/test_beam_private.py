@@ -14,7 +14,7 @@ from apache_beam.runners.dataflow.internal.apiclient import DataflowApplicationC
 from apache_beam.runners.portability.portable_runner import JobServiceHandle, PipelineResult, PortableRunner
 from apache_beam.runners.worker.opcounters import OperationCounters
 from apache_beam.runners.worker.statesampler import StateSampler
-from apache_beam.transforms import core
+from apache_beam.transforms import core, userstate
 from apache_beam.utils.counters import CounterFactory
 
 from shardwright import UsageError
@@ -106,11 +106,16 @@ def test_beam_samples_sizes_without_drawing_from_the_shared_generator():
     assert random.getstate() == before and 10 < sum(sampled) < 500
 
 
-def test_beam_inspects_its_own_methods_once(monkeypatch):
-    with beam_private.remembering_signatures():
-        first = core.get_function_arguments(core.DoFn(), "process")
-        monkeypatch.setattr(core, "get_signature", None)
-        assert core.get_function_arguments(core.DoFn(), "process") == first == (["element"], [])
+def test_beam_searches_a_stateless_fn_once_and_still_finds_state(monkeypatch):
+    def wrapped(default):
+        return core.CallableWrapperDoFn(lambda element, state=default: [])
+
+    state = core.DoFn.StateParam(userstate.BagStateSpec("bag", PickleCoder()))
+    with beam_private.remembering_stateless_fns():
+        found = [userstate.is_stateful_dofn(wrapped(each)) for each in (None, state, None, state)]
+        assert found == [False, True] * 2
+        monkeypatch.setattr(beam_private, "_SPECS_OF", None)
+        assert not userstate.is_stateful_dofn(wrapped(None))
 
 
 def test_remembered_views_still_share_their_values():

@@ -267,6 +267,7 @@ def test_files_that_are_not_whole_parquet(tmp_path, spoil, message):
         convert_files(write_text(tmp_path, spoil(path.read_bytes()), path.name))
 
 
+@pytest.mark.hypothesis  # It draws its inputs, so it runs with the other tests that do.
 def test_damage_anywhere_gives_a_clear_error_or_whole_rows(tmp_path):
     columns = {
         "n": range(40),
