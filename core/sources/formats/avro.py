@@ -9,7 +9,6 @@ import io
 import json
 import lzma
 import re
-import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -22,16 +21,12 @@ from shardwright.errors import DataError
 from shardwright.sources.formats.batches import BatchSource, FileOutline, Part, naming
 from shardwright.sources.formats.binary import BinaryFile
 from shardwright.sources.formats.calendars import calendar_keys
+from shardwright.sources.formats.compression import zstd
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
 from shardwright.table.logical import EXTENSION
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.nested.nesting import Nesting
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 _decoded: Callable[[Any, Any], Any] = fastavro.schemaless_reader
 

@@ -19,9 +19,9 @@ from shardwright.storage.base import RangeReader
 from shardwright.table.files import InputFile
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 _MAGIC = {
     "gzip": rb"\x1f\x8b\x08",
