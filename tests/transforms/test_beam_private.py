@@ -4,7 +4,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 
 import pytest
 from apache_beam.coders import PickleCoder
@@ -108,7 +108,7 @@ def test_beam_samples_sizes_without_drawing_from_the_shared_generator():
 
 def test_beam_searches_a_stateless_fn_once_and_still_finds_state(monkeypatch):
     def wrapped(default):
-        return core.CallableWrapperDoFn(lambda element, state=default: [])
+        return core.CallableWrapperDoFn(MethodType(lambda self, element, state=default: [], object()))
 
     state = core.DoFn.StateParam(userstate.BagStateSpec("bag", PickleCoder()))
     with beam_private.remembering_stateless_fns():
