@@ -60,13 +60,11 @@ def is_unread_key(plan: Plan, name: str) -> bool:
     if "/" not in name or is_read(name, deciding_columns(plan.options)):
         return False
     for step in plan.steps:
-        effects = step.effects
+        used = [*step.effects.inputs, *step.effects.compares, *step.effects.changes]
         if isinstance(step, Select | Drop):
             if (name in step.columns or is_picked(name, step.columns)) == isinstance(step, Drop):
                 return True
-        elif effects.rows == "merged" or is_read(
-            name, [*effects.inputs, *effects.compares, *effects.changes]
-        ):
+        elif step.effects.rows == "merged" or is_read(name, used):
             break
     return False
 

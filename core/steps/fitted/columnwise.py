@@ -87,7 +87,7 @@ class Columnwise(Declared, Fittable):
     def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
         keys = self.keys(context.schema)
         if lacking := [name for name in keys if name not in fit.columns]:
-            fix = f"Leave it out of `columns`, or {earlier.how_to_refit}."
+            fix = f"Leave it out of `columns`, or {earlier.how_to_refit}. No dropped column's fit is stored."
             raise self.error(f"the fit in {earlier.origin} has no column {lacking[0]!r}. {fix}")
         return self.bind_fit(fit, context)
 
