@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardwright.base import MAX_COLUMNS
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError, counted, suggest
+from shardwright.errors import DataError, UsageError, counted, first_few, suggest
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, FETCHED, TEMPORAL, UUID, Feature, Meaning, Schema
@@ -114,12 +114,12 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
         used += inferred
     elif others:
         tops = ((*column.name.partition("/"), column) for column in others)
-        names = [
+        names = dict.fromkeys(
             f"keys of {top!r}" if slash and Sign.EXACT_KEYS in column.contents.signs else repr(column.name)
             for top, slash, _, column in tops
-        ]
+        )
         notices.add(
-            f"The schema leaves out {counted(len(others), 'column')}: {_joined(names)}. To keep them, "
+            f"The schema leaves out {counted(len(others), 'column')}: {first_few(names, 8)}. To keep them, "
             "add `infer_others: true` to it; to leave them out without this notice, list them under `drop`."
         )
     _note_differences(list(dict.fromkeys(used)), profile, notices)
@@ -247,12 +247,7 @@ def _note_differences(used: list[_Column], profile: Profile, notices: Notices) -
 
 
 def _listed(columns: list[_Column]) -> str:
-    return _joined([repr(column.name) for column in columns])
-
-
-def _joined(names: list[str], most: int = 8) -> str:
-    names = list(dict.fromkeys(names))
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    return first_few((repr(column.name) for column in columns), 8)
 
 
 def with_meanings(schema: Schema, meanings: Mapping[str, Meaning | None]) -> Schema:

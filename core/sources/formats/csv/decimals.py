@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardwright.errors import DataError
+from shardwright.errors import DataError, first_few
 from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import DECIMAL_COMMAS, GROUPS, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS
@@ -176,4 +176,4 @@ def _flagged(profile: CellProfile, flags: int) -> CellProfile:
 
 
 def _named(names: Sequence[str]) -> str:
-    return f"column {names[0]!r}" + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+    return f"column {first_few(map(repr, names), 1)}"

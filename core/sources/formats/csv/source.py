@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, counted, excerpt
+from shardwright.errors import DataError, counted, excerpt, first_few
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.table import DUMP
 from shardwright.schema.infer.profile import Profile
@@ -127,9 +127,8 @@ def _unique_names(names: list[str]) -> list[str]:
 def _notices(layout: CsvLayout, whole: TextSurvey, renamed: list[str], options: ReadOptions) -> Iterator[str]:
     """On what only the whole file showed."""
     if renamed:
-        more = f" and {len(renamed) - 3:,} more" if len(renamed) > 3 else ""
-        shown = (repr(name if len(name) < 70 else f"{name[:40]}...{name[-20:]}") for name in renamed[:3])
-        yield f"columns with a blank or repeated name are now called {', '.join(shown)}{more}."
+        shown = (repr(name if len(name) < 70 else f"{name[:40]}...{name[-20:]}") for name in renamed)
+        yield f"columns with a blank or repeated name are now called {first_few(shown, 3)}."
     if whole.blanks:
         yield "rows in which every cell is empty were skipped. To keep them, pass --keep-blank-rows."
     if whole.repeats > (options.totals == "drop"):
