@@ -122,7 +122,7 @@ def remembering_stateless_fns() -> Iterator[None]:
     def specs_of(fn: Any) -> Any:
         defaults = getattr(fn.process, "__defaults__", None) or ()
         key = type(fn), getattr(fn.process, "__code__", None), *map(type, defaults)
-        specs = (set(), set()) if key in _stateless else _SPECS_OF(fn)
+        specs: Any = (set(), set()) if key in _stateless else _SPECS_OF(fn)
         if key[1] and not any(specs):
             _stateless.add(key)
         return specs
