@@ -9,7 +9,7 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode -
 SOURCES := $(sort $(shell find core transforms pipelines launch -type f -not -name '*.pyc' -not -name '*.so'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
-JOB_TESTS := tests/pipelines tests/transforms
+JOB_TESTS := tests/launch tests/pipelines tests/transforms
 
 .PHONY: setup demo test test-jobs test-properties lint docs site test-sanitizers test-integration test-flink test-spark test-packaging bench bench-peers pins
 
