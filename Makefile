@@ -5,7 +5,7 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 
 # The editable install links each file, so that mypy can follow the package's layout. It is made again
-# when a file is added or removed, or the kernel changes.
+# when a file is added or removed, or the kernel changes. It is compiled, since tests start it hundreds of times.
 SOURCES := $(sort $(shell find core transforms pipelines launch -type f -not -name '*.pyc' -not -name '*.so'))
 LINKED := .venv/linked-$(firstword $(shell echo $(SOURCES) | cksum))
 
@@ -76,4 +76,5 @@ $(UV):
 $(LINKED): pyproject.toml $(wildcard core/kernel/*) | $(UV)
 	$(INSTALL) --editable . --reinstall-package shardwright \
 		--config-settings-package shardwright:editable_mode=strict
+	$(BIN)/python -m compileall -q build/__editable__*
 	@rm -f .venv/linked-* && touch $@

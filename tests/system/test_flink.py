@@ -58,8 +58,8 @@ def test_an_option_that_the_job_server_lacks_is_refused(cluster, tmp_path):
         )
 
 
-def test_a_job_server_is_not_sent_a_graph_in_which_flink_would_hang(cluster, tmp_path):
-    steps = [{"join": {"table": str(TRIPS), "by": "trip_id", "prefix": f"t{n}_"}} for n in range(13)]
+def test_a_job_server_is_not_sent_a_graph_in_which_flink_would_hang(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwright.pipelines.runners.portable._MOST_PATHS", 10)
     with pytest.raises(UsageError, match="too many joins"):
-        convert(TRIPS, tmp_path / "out", steps=steps, runner="PortableRunner", beam=cluster.portable_flags)
+        convert(TRIPS, tmp_path / "out", runner="PortableRunner", beam=cluster.portable_flags)
     assert not (tmp_path / "out").exists()
