@@ -116,6 +116,7 @@ def test_beam_searches_a_stateless_fn_once_and_still_finds_state(monkeypatch):
         assert found == [False, True] * 2
         monkeypatch.setattr(beam_private, "_SPECS_OF", None)
         assert not userstate.is_stateful_dofn(wrapped(None))
+        monkeypatch.undo()  # Before the block ends, which gives Beam that function back.
 
 
 def test_remembered_views_still_share_their_values():

@@ -51,7 +51,8 @@ class PinnedSchema:
         return cls(storage.join(output.root, f"{output.slug}.schema.json"), span, allow_new, {}, {})._again()
 
     def ignoring(self, is_left_out: Callable[[str], bool]) -> "PinnedSchema":
-        return dataclasses.replace(self, is_left_out=is_left_out)._again()
+        features = {name: feature for name, feature in self.features.items() if not is_left_out(name)}
+        return dataclasses.replace(self, features=features, is_left_out=is_left_out)
 
     def hold(self, today: Schema, profile: Profile, declared: Schema | None, notices: Notices) -> Schema:
         """The schema to write today with, or an error that lists each difference."""
