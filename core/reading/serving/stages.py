@@ -90,8 +90,11 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     names = {feature.name for feature in made.features}
     fits = (step.fit for step in steps if isinstance(step, WithFit) and step.fit)
     # Serving still has what an export or `pack` left out, but must not give what a blank fit makes of it.
-    if folder.manifest.is_copy or any(fit.withheld for fit in fits):
-        names &= {path for name in folder.manifest.schema["features"] for path in paths_to(name)}
+    stored = {path for name in folder.manifest.schema["features"] for path in paths_to(name)}
+    if any(fit.withheld for fit in fits):
+        names &= stored
+    elif folder.manifest.is_copy:
+        names -= {feature.name for feature in trained.features} - stored
     if names and (requested or len(names) < len(made.features)):
         stages.append(Stage.of(Select([f.name for f in trained.features if f.name in names]), Context(made)))
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
