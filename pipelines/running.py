@@ -64,18 +64,18 @@ class Conversion(Run[Output]):
             raise UsageError(
                 "--scratch lies inside the output folder. Leave it out: that disk is the default."
             )
-        pin = self._day and PinnedSchema.read(self._day.output, self._day.span, job.allow_new_columns)
-        spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pin)
         options = WriteOptions.part_of(job)
         self._fitted = [storage.normalize(job.fitted)] if job.fitted else []
         # Read once, so that the recipe and the pipeline have the same fit.
         self.job = job = dataclasses.replace(job, steps=self._with_earlier_fits(), fitted=None)
+        steps = job.all_steps()
+        is_left_out = partial(is_unread_key, steps, options)
+        pin = self._day and PinnedSchema.read(*self._day, job.allow_new_columns, is_left_out)
+        spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pin)
         earlier = next((step.job for step in job.steps if isinstance(step, WithFit) and step.job), None)
         spec = spec.following(PinnedRules.beside(pin) if pin else None, earlier)
-        self._plan = plan = plan_of(job.all_steps(), options, spec.nodes())
+        self._plan = plan = plan_of(steps, options, spec.nodes())
         check_order(spec.listing, plan, options.shuffle)
-        if spec.pin:
-            spec = dataclasses.replace(spec, pin=spec.pin.ignoring(partial(is_unread_key, plan)))
         if spec.listing.databases and not spec.row_map:
             spec = dataclasses.replace(spec, reading=with_columns_in_use(spec.reading, plan))
         self.spec, self._tables = spec, Tables.of(plan.steps, folder, spec)

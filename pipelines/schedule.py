@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from itertools import islice
 
 import xxhash
@@ -13,12 +14,14 @@ from shardwright.errors import DataError, InputNotReadyError, RacedError, Shardw
 from shardwright.pipelines.job import Job, Summary, failure
 from shardwright.pipelines.running import Conversion, Day
 from shardwright.plan.input_spec import InputSpec
+from shardwright.plan.needed import is_unjoined_key
 from shardwright.plan.order import ends_of
 from shardwright.plan.tables import inputs_of, table_in
 from shardwright.runtime.progress import OnProgress
 from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
 from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
+from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.settings import DAY, OtherTable, microseconds_in
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import JobStep
@@ -239,13 +242,21 @@ def _with_query_for(table: OtherTable, step: Joining, spans: range) -> OtherTabl
 
 
 def _pin_of(job: Job, step: Joining, span: int) -> PinnedSchema | None:
-    """It is named after the table, so that it outlasts changes to the steps."""
     if not (step.table and is_dated(job.output)) or job.limit:
         return None
-    name = xxhash.xxh32_hexdigest(repr((step.table.written, list(step.by.values()))).encode())
+    steps, name = dataclasses.replace(job, fitted=None).all_steps(), _pin_name(step)
+    places = [at for at, each in enumerate(steps) if _pin_name(each) == name]
+    is_left_out = partial(is_unjoined_key, steps, SplitOptions.part_of(job), places)
     beside = Pattern(f"{storage.normalize(job.output)}.table-{name}")
     takes_all = any(map(is_glob, step.effects.adds))
-    return PinnedSchema.read(beside, span, job.allow_new_columns or not takes_all)
+    return PinnedSchema.read(beside, span, job.allow_new_columns or not takes_all, is_left_out)
+
+
+def _pin_name(step: JobStep) -> str | None:
+    """It goes by the table, so that the pin outlasts changes to the steps."""
+    if not (isinstance(step, Joining) and step.table):
+        return None
+    return xxhash.xxh32_hexdigest(repr((step.table.written, list(step.by.values()))).encode())
 
 
 def _days_for(step: Joining, pattern: Pattern, spans: range) -> tuple[range, bool]:

@@ -6,23 +6,24 @@ columns needs them. In their place it stores blanks, so that every step still fi
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
 from shardwright.plan.keeping import deciding_columns
-from shardwright.plan.plan import Plan
 from shardwright.schema.files.schema_file import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
+from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted.columnwise import Columnwise
 from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.reuse import recorded_step
-from shardwright.steps.fitted.stored_fit import Content, StoredFit
+from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
+from shardwright.steps.joined.settings import OtherTable
 from shardwright.steps.joined.step import Added, Joining
 from shardwright.steps.nodes import Effects, JobStep, numbered, sources_of
 from shardwright.steps.patterns import is_picked, is_read, picked_names
@@ -55,18 +56,36 @@ def refuse_unused_fits(stages: Sequence[Stage]) -> None:
         deciding = _needed_before(step, deciding, before.schema, step.effects.reads)
 
 
-def is_unread_key(plan: Plan, name: str) -> bool:
-    """Whether it is the key of an object, which a step leaves out before anything has read it."""
-    if "/" not in name or is_read(name, deciding_columns(plan.options)):
+def is_unread_key(steps: Sequence[JobStep], options: SplitOptions, name: str) -> bool:
+    """Whether it is the key of an object, which a step leaves out before anything is made of it."""
+    if "/" not in name or is_read(name, deciding_columns(options)):
         return False
-    for step in plan.steps:
-        used = [*step.effects.inputs, *step.effects.compares, *step.effects.changes]
+    for step in steps:
+        effects = step.effects
         if isinstance(step, Select | Drop):
             if (name in step.columns or is_picked(name, step.columns)) == isinstance(step, Drop):
                 return True
-        elif step.effects.rows == "merged" or is_read(name, used):
+        elif effects.is_encoding and not effects.is_own:  # It changes each column in its place.
+            continue
+        elif is_read(name, effects.inputs) or name.casefold() in map(str.casefold, effects.compares):
             break
+        elif "*" in effects.changes:  # It makes all columns anew, as `pack` does.
+            return True
     return False
+
+
+def is_unjoined_key(steps: Sequence[JobStep], options: SplitOptions, places: list[int], name: str) -> bool:
+    """The same for a column of another table, which the steps in these places read."""
+    for at in places:
+        step = cast(Joining, steps[at])
+        filtering = [n for each in cast(OtherTable, step.table).steps for n in each.effects.inputs]
+        if is_read(name, [*step.by.values(), *step.their_times, *filtering]):
+            return False
+        is_added = is_read(name, step.sources_of([*step.effects.adds, *step.effects.changes]))
+        is_lost = step.name == "join" and is_unread_key(steps[at + 1 :], options, (step.prefix or "") + name)
+        if is_added and not is_lost:
+            return False
+    return "/" in name
 
 
 def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[Manifest, dict[str, Content]]:
@@ -90,6 +109,7 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     in_use = {each.figures.get("file") for chain in (manifest.encodings or {}).values() for each in chain}
 
     needed, unneeded, fitted = set(manifest.schema["features"]), set(names), set[str]()
+    fits: dict[str, StoredFit] = {}
     if manifest.is_copy:  # An export has a column for each key of a weighted feature.
         needed = {path for name in needed for path in paths_to(name)}
     for job, chain in reversed(list(zip(jobs, chains, strict=True))):
@@ -97,16 +117,17 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
             unneeded -= needed
             if isinstance(step, Columnwise) and (path := job.prefix + step.fit_path(nth)) in files:
                 fit = StoredFit.parse(files[path].read(), path, str)
-                fitted.update(fit.columns)
-                if step.needs_fitting and (gone := fit.columns.keys() - needed):
+                if gone := fit.columns.keys() - needed:
                     kept = [name for name in fit.contents if job.prefix + name in in_use]
-                    less = fit.withholding(gone, kept)
-                    files[path] = Content.of(less.to_json())
+                    less = fits[path] = fit.withholding(gone, kept) if step.needs_fitting else fit
                     files |= {job.prefix + n: c for n, c in less.contents.items() if c != fit.contents[n]}
+                if step.needs_fitting and job is jobs[-1] and not manifest.is_copy:
+                    fitted.update(fit.columns)  # They decide something, and a pin is compared by their names.
             needed = _needed_before(step, needed, everything)
         unneeded -= needed
         needed = needed if job is jobs[0] else _read_by(job, needed, everything)
     blanks = _Blanks(manifest, steps, unneeded - fitted)
+    files |= {path: Content.of(blanks.in_fit(fit).to_json()) for path, fit in fits.items()}
     for path, added in joined.items():
         schema, meanings = blanks.in_schema(added.schema, added.meanings)
         encoded = {name: step for name, step in added.fitted.items() if name in schema["features"]}
@@ -159,9 +180,9 @@ class _Blanks:
             [job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs
         ]
         read = {name.casefold() for step in steps for name in step.effects.inputs}
-        patterns = {*map(str.casefold, _texts(settings)), *read}
+        patterns = dict.fromkeys(sorted({*map(str.casefold, _texts(settings)), *read}))
         keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
-        self._stand_ins = {name: _stand_in(name, sorted(patterns)) for name in keys}
+        self._stand_ins = {name: _stand_in(name, patterns) for name in keys}
         self._unread = {name for name in unneeded if name.casefold() not in read}
 
     def in_schema(
@@ -177,10 +198,14 @@ class _Blanks:
         kept = {n: m for n, m in meanings.items() if n in features and not (m.order and n in self._unread)}
         return schema | {"features": features}, kept
 
+    def in_fit(self, fit: StoredFit) -> StoredFit:
+        columns: dict[str, Figures] = {}
+        for name, figures in fit.columns.items():
+            columns.setdefault(self._stand_ins.get(name, name), figures)
+        return StoredFit(fit.settings, columns)
+
     def in_manifest(self, manifest: Manifest) -> Manifest:
-        quoted = {repr(name): repr(stand_in) for name, stand_in in self._stand_ins.items()}
-        notices = (_QUOTED.sub(lambda name: quoted.get(name[0], name[0]), line) for line in manifest.notices)
-        manifest = replace(manifest, notices=list(dict.fromkeys(notices)))
+        manifest = replace(manifest, notices=with_stand_ins(manifest.notices, self._stand_ins))
         if manifest.earlier_jobs:
             manifest = replace(manifest, earlier_jobs=list(map(self._in_job, manifest.earlier_jobs)))
         if not manifest.schema_before_steps:
@@ -192,8 +217,21 @@ class _Blanks:
         rules = job.input_rules
         schema, meanings = self.in_schema(job.schema_before_steps, rules.meanings if rules else {})
         return replace(
-            job, schema_before_steps=schema, input_rules=rules and replace(rules, meanings=meanings)
+            job,
+            schema_before_steps=schema,
+            input_rules=rules and replace(rules, meanings=meanings),
+            steps=[replace(step, counts={}, remarks=[]) for step in job.steps],  # They name its columns.
+            fit_bases={
+                path: {name: basis for name, basis in bases.items() if name not in self._stand_ins}
+                for path, bases in job.fit_bases.items()
+            },
         )
+
+
+def with_stand_ins(notices: Iterable[str], stand_ins: Mapping[str, str]) -> list[str]:
+    quoted = {repr(name): repr(stand_in) for name, stand_in in stand_ins.items()}
+    lines = (_QUOTED.sub(lambda name: quoted.get(name[0], name[0]), line) for line in notices)
+    return list(dict.fromkeys(lines))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -204,7 +242,7 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(each)
 
 
-def _stand_in(name: str, patterns: Sequence[str]) -> str:
+def _stand_in(name: str, patterns: Collection[str]) -> str:
     """A name that tells no more than the patterns do, and that just the same of them pick."""
 
     def picking(name: str) -> list[str]:

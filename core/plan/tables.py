@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
+from shardwright.plan.needed import ANY_KEY, is_unjoined_key, with_stand_ins
 from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import Plan, plan_of
 from shardwright.plan.scan import Scan
@@ -128,7 +129,9 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
     for number, other in theirs.items():
         step = steps[number] = cast(Joining, steps[number]).with_table(schema=other.schema)
         if not step.is_own:
-            for line in other.notices.lines():
+            unused = (name for name in other.columns if is_unjoined_key(steps, plan.options, [number], name))
+            stand_ins = {name: f"{name.partition('/')[0]}/{ANY_KEY}" for name in unused}
+            for line in with_stand_ins(other.notices.lines(), stand_ins):
                 notices.add(f"In the table of step {number + 1}: {line}")
         read = (each for each in (other.origin, *other.others) if each)
         origins += (replace(each, pin=None, rules=None) if step.is_own else each for each in read)

@@ -187,7 +187,27 @@ def test_a_rejected_row_names_only_the_keys_that_are_stored(tmp_path):
     assert [each["column"] for each in rejects] == ["mail/<key>", "user/tags"]
 
 
-@pytest.mark.parametrize("leaving", [{"steps": [{"drop": ["mail", "user/to"]}]}, {"select": "city,user/id"}])
+@pytest.mark.parametrize("encoding", [{"hash": {"columns": "mail", "buckets": 9}}, {"vocabulary": "mail"}])
+def test_nor_are_those_that_a_step_encoded_first(encoding):
+    rows = [{"city": city, "mail": {f"hidden-{city}": "x", "work": 1}} for city in "ab"]
+    made(rows, "between", steps=[encoding, {"vocabulary": "city"}])
+    assert_serves(made("between", steps=[{"drop": "mail"}]), rows)
+    assert not told("out")
+    if "hash" in encoding:
+        assert_serves(made(rows, "at-once", steps=[encoding, {"drop": "mail"}]), rows)
+        assert not told("at-once")
+
+
+@pytest.mark.parametrize(
+    "leaving",
+    [
+        {"steps": [{"drop": ["mail", "user/to"]}]},
+        {"select": "city,user/id"},
+        {"steps": [{"dedup": {}}, {"group": {"by": "city", "first": "*"}}], "select": "city,user/id"},
+        {"steps": [{"hash": {"columns": "mail", "buckets": 9}}], "select": "city,user/id"},
+        {"steps": [{"derive": {"ids": '[1, "user/id"]'}}, {"pack": {"column": "ids", "length": 2}}]},
+    ],
+)
 def test_nor_are_they_pinned_so_new_ones_stop_no_day(tmp_path, leaving):
     for span, row in enumerate(PEOPLE):
         (tmp_path / f"{span}.jsonl").write_text(json.dumps(row))
@@ -195,6 +215,28 @@ def test_nor_are_they_pinned_so_new_ones_stop_no_day(tmp_path, leaving):
     assert [day.status for day in days] == ["written"] * 2
     assert not told("days")
     assert "user/id" in (tmp_path / "days" / "SPAN.schema.json").read_text()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"join": {"columns": "user/id"}}],
+        [{"join": {"prefix": "p_"}}, {"drop": ["p_mail", "p_user/to"]}],
+        [{"join": {"columns": "user/id"}}, {"join": {"columns": "mail/work"}}],
+    ],
+)
+def test_nor_are_those_of_a_joined_table(tmp_path, steps):
+    for span, row in enumerate(PEOPLE):
+        (tmp_path / f"{span}.jsonl").write_text(json.dumps(row))
+        write_csv(tmp_path / f"{span}.csv", [{"city": row["city"]}])
+    table = {"table": "{SPAN}.jsonl", "by": "city"}
+    steps = [{"join": table | step["join"]} if "join" in step else step for step in steps]
+    days = backfill("{SPAN}.csv", "days/{SPAN}", span="0..1", workers=1, steps=steps)
+    assert [day.status for day in days] == ["written"] * 2
+    assert not told("days")
+    (pin,) = (tmp_path / "days").glob("*.table-*.schema.json")
+    taken = [step["join"].get("columns", "user/id") for step in steps if "join" in step]
+    assert set(json.loads(pin.read_text())["schema"]["features"]) == {"city", *taken}
 
 
 def test_the_categories_of_a_column_that_a_step_drops_are_nowhere():

@@ -162,7 +162,7 @@ def test_a_column_that_starts_empty_is_typed_by_its_first_value(day):
 
 
 def test_a_first_day_that_loses_the_race_to_pin_is_held_to_the_winner(day, monkeypatch):
-    unpinned = PinnedSchema.read(Pattern(os.path.abspath(OUTPUT)), 20514, allow_new=False)
+    unpinned = PinnedSchema.read(Pattern(os.path.abspath(OUTPUT)), 20514, False, lambda _: False)
     day(1, [{"a": 1, "b": 2}])
     monkeypatch.setattr(PinnedSchema, "read", lambda *_: unpinned)
     with pytest.raises(shardwright.DatasetError, match="has just pinned"):

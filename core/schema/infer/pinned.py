@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -39,20 +39,17 @@ class PinnedSchema:
     url: str
     span: int
     allow_new: bool
-    features: dict[str, Feature]  # By name.
-    since: dict[str, int]
+    is_left_out: Callable[[str], bool]  # Such keys of objects may be data, so no pin has them.
+    features: dict[str, Feature] = dataclasses.field(default_factory=dict)  # By name.
+    since: dict[str, int] = dataclasses.field(default_factory=dict)
     awaited: frozenset[str] = frozenset()
     day_first: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     has_learnt: bool = False  # Whether this run has added to `day_first`.
-    is_left_out: Callable[[str], bool] | None = None  # Such keys of objects may be data, so no pin has them.
 
     @classmethod
-    def read(cls, output: Pattern, span: int, allow_new: bool) -> "PinnedSchema":
-        return cls(storage.join(output.root, f"{output.slug}.schema.json"), span, allow_new, {}, {})._again()
-
-    def ignoring(self, is_left_out: Callable[[str], bool]) -> "PinnedSchema":
-        features = {name: feature for name, feature in self.features.items() if not is_left_out(name)}
-        return dataclasses.replace(self, features=features, is_left_out=is_left_out)
+    def read(cls, output: Pattern, span: int, allow_new: bool, is_left_out: Callable[[str], bool]) -> Self:
+        url = storage.join(output.root, f"{output.slug}.schema.json")
+        return cls(url, span, allow_new, is_left_out)._again()
 
     def hold(self, today: Schema, profile: Profile, declared: Schema | None, notices: Notices) -> Schema:
         """The schema to write today with, or an error that lists each difference."""
@@ -133,7 +130,7 @@ class PinnedSchema:
             storage.store_for(self.url).write_bytes(self.url, data)
 
     def _pinnable(self, schema: Schema) -> dict[str, Feature]:
-        return {f.name: f for f in schema.features if not (self.is_left_out and self.is_left_out(f.name))}
+        return {f.name: f for f in schema.features if not self.is_left_out(f.name)}
 
     def _requires(self, name: str) -> bool:
         return self.span >= self.since.get(name.casefold(), self.span)
@@ -147,18 +144,18 @@ class PinnedSchema:
             for name, pinned in self.features.items()
         )
 
-    def _again(self) -> "PinnedSchema":
-        try:
-            pinned = msgspec.json.decode(storage.store_for(self.url).read_bytes(self.url), type=_PinFile)
-        except FileNotFoundError:
+    def _again(self) -> Self:
+        if (data := storage.read_or_none(self.url)) is None:
             return self
+        try:
+            pinned = msgspec.json.decode(data, type=_PinFile)
         except msgspec.DecodeError as error:
             raise DatasetError(f"{self.url} is damaged: {error}.") from None
         if pinned.format_version > _FORMAT_VERSION:
             raise DatasetError(f"{self.url} has format version {pinned.format_version}. Upgrade shardwright.")
         features = self._pinnable(load_schema(pinned.schema))
         stored = (features, pinned.since, frozenset(pinned.awaited), pinned.day_first)
-        return PinnedSchema(self.url, self.span, self.allow_new, *stored, is_left_out=self.is_left_out)
+        return type(self)(self.url, self.span, self.allow_new, self.is_left_out, *stored)
 
 
 def _paired(

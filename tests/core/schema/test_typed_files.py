@@ -192,7 +192,9 @@ def held(pinned, *paths):
         findings.merge(
             combine_surveys([(chunk, survey_chunk(chunk, reading)) for chunk in chunks], reading)[1]
         )
-    pin = PinnedSchema("pin", 0, False, {f.name: f for f in load_schema({"features": pinned}).features}, {})
+    pin = PinnedSchema(
+        "pin", 0, False, lambda _: False, {f.name: f for f in load_schema({"features": pinned}).features}
+    )
     today = resolve_schema(None, findings.profile, findings.notices)
     schema = pin.hold(today, findings.profile, None, findings.notices)
     return {feature.name: feature.type for feature in schema.features}, "".join(findings.notices.lines())

@@ -15,7 +15,8 @@ def test_a_pin_keeps_decimal_commas_among_whole_numbers(tmp_path):
     (chunk,), findings = combine_surveys([(each, survey_chunk(each, reading)) for each in planned], reading)
     today = resolve_schema(None, findings.profile, notices)
     assert today.features[1].type == "string"
-    pin = PinnedSchema("pin", 1, False, {"id": Feature("id", "int64"), "kg": Feature("kg", "float32")}, {})
+    features = {"id": Feature("id", "int64"), "kg": Feature("kg", "float32")}
+    pin = PinnedSchema("pin", 1, False, lambda _: False, features)
     held = pin.hold(today, findings.profile, None, notices)
     (rows,) = read_chunk(chunk, Reading(reading.options, held), notices)
     assert (rows.columns["kg"].to_pylist(), notices.lines()) == ([7, 2.5], [])
