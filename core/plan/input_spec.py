@@ -226,7 +226,8 @@ class InputSpec:
         """As far as the map's output, which has no schema yet."""
         assert self.row_map is not None
         source = with_declared_text(self.input_schema(findings), self.declared, findings.profile)
-        source = with_exact_times(with_input_types(source, findings.profile), self.declared)
+        source = with_input_types(source, findings.profile)
+        source = with_exact_times(source, self.declared, is_map_input=True)
         encoded, _ = self._inherited(source, findings)
         row_map = replace(self.row_map, declared=self.declared, input_rows=input_rows, source=encoded)
         stages = Stage(MapInput(source), source), Stage(row_map, row_map.schema(source))

@@ -55,6 +55,32 @@ def test_only_a_declared_time_loses_its_nanoseconds(tmp_path, convert, is_int96)
         convert(path, schema={"features": ["T"]})
     assert convert(path, schema=declaring(t="timestamp"))[0]["t"] == 1
     assert convert(path, schema=declaring(t="timestamp"), map=dict)[0]["t"] == 1
+    with pytest.raises(DataError, match="'t' has nanoseconds"):
+        convert(path, schema=declaring(t="string"), map=dict)
+
+
+@pytest.mark.parametrize(
+    ("type", "features"),
+    [
+        *((pa.timestamp("ns"), {"t": type}) for type in ("string", "bytes", "json", "int64", "date")),
+        (pa.time64("ns"), {"T": "string"}),
+        (pa.duration("ns"), {"t": "int64"}),
+        (pa.timestamp("ns"), {"t": "timestamp", "text": {"column": "t", "type": "string"}}),
+    ],
+)
+def test_a_map_gets_no_rounded_time_for_a_type_that_would_not_round_it(convert, type, features):
+    with pytest.raises(DataError, match=r"'t' has nanoseconds.* a map.*declare its type"):
+        convert(pa.table({"t": pa.array([1, 2], type)}), schema={"features": features}, map=dict)
+
+
+def test_each_feature_of_a_column_decides_on_its_own_nanoseconds(convert):
+    table, text = pa.table({"t": pa.array([1001], pa.timestamp("ns"))}), {"column": "t", "type": "string"}
+    kept = {"t": 1, "text": "1970-01-01 00:00:00.000001001"}
+    assert convert(table, schema=declaring(t="timestamp", text=text)) == [kept]
+    with pytest.raises(DataError, match="'t' has nanoseconds"):
+        convert(table, schema=declaring(t=None, text=text))
+    whole = pa.table({"t": pa.array([1000], pa.timestamp("ns"))})
+    assert convert(whole, schema=declaring(t="string"), map=dict) == [{"t": "1970-01-01 00:00:00.000001Z"}]
 
 
 @pytest.mark.parametrize("features", [{"s/t": "string"}, {"s/t": "bytes"}, {"s": "json"}])

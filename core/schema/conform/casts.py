@@ -340,7 +340,8 @@ def _from_interval(values: pa.Array, feature: Feature, notices: Notices) -> Conv
 def lose_nanoseconds(column: str, is_exact: bool, notices: Notices) -> None:
     if is_exact:
         raise DataError(
-            f"Column {column!r} has nanoseconds, but times are stored as microseconds, so two could become "
-            "one. To drop those digits, declare its type (timestamp, time or duration) in a schema."
+            f"Column {column!r} has nanoseconds, but times are stored, and given to a map, as microseconds, "
+            "so two could become one. To drop those digits, declare its type (timestamp, time or duration) "
+            "in a schema. To keep them, turn it into text or integers where the data is made."
         )
     notices.add(f"Column {column!r} has nanoseconds, which are lost: times are stored as microseconds.")

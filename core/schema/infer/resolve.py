@@ -262,12 +262,19 @@ def with_input_types(schema: Schema, profile: Profile) -> Schema:
     return with_meanings(schema, {f.name: _by_types(f, seen) for f, seen in found.items() if seen})
 
 
-def with_exact_times(schema: Schema, declared: Schema | None) -> Schema:
-    """Only a declared type lets a time lose its nanoseconds."""
-    typed = {f.source.casefold() for f in (declared.features if declared else ()) if f.type != AUTO}
-    exact = {f.name: f.source.casefold() not in typed for f in schema.features if f.type in TEMPORAL}
-    features = (replace(f, is_exact=exact[f.name]) if f.name in exact else f for f in schema.features)
-    return replace(schema, features=tuple(features))
+def with_exact_times(schema: Schema, declared: Schema | None, *, is_map_input: bool = False) -> Schema:
+    """Only a declared type lets a time lose its nanoseconds.
+
+    A map gets one rounded value for all the features of a column, so each must have a type that rounds too.
+    """
+    given = declared.features if declared else ()
+    rounded = {f.name for f in given if f.type != AUTO}
+    if is_map_input:
+        sources = {f.source.casefold() for f in given}
+        sources -= {f.source.casefold() for f in given if f.type not in ("timestamp", "time", "duration")}
+        rounded = {f.name for f in schema.features if f.source.casefold() in sources}
+    exact = (replace(f, is_exact=f.name not in rounded) if f.type in TEMPORAL else f for f in schema.features)
+    return replace(schema, features=tuple(exact))
 
 
 def _by_types(feature: Feature, contents: Contents) -> Meaning | None:
