@@ -12,7 +12,7 @@ from shardwright.errors import StorageError as StorageError
 from shardwright.errors import UsageError as UsageError
 
 if TYPE_CHECKING:
-    from shardwright.example.builder import ExampleBuilder as ExampleBuilder
+    from shardwright.example.convert import ExampleBuilder as ExampleBuilder
     from shardwright.example.convert import dict_to_example as dict_to_example
     from shardwright.pipelines.api import convert as convert
     from shardwright.reading.dataset import Dataset as Dataset
@@ -29,8 +29,7 @@ else:
     __getattr__, __dir__, __all__ = lazy_loader.attach(
         __name__,
         submod_attrs={
-            "example.builder": ["ExampleBuilder"],
-            "example.convert": ["dict_to_example"],
+            "example.convert": ["ExampleBuilder", "dict_to_example"],
             "errors": [name for name in globals() if name.endswith("Error")],
             "pipelines.api": ["convert"],
             "reading.dataset": ["Dataset", "load"],

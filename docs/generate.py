@@ -14,7 +14,7 @@ from shardwright.launch.cli import COMMANDS, cli
 from shardwright.launch.deploy.flex_main import flex_metadata
 from shardwright.launch.flags import in_groups
 from shardwright.pipelines.job import Job
-from shardwright.schema.files.schema_file import schema_json_schema
+from shardwright.schema.files import schema_json_schema
 from shardwright.sources.options import TableOptions
 from shardwright.steps.declared import REQUIRED
 from shardwright.steps.registry import STEPS, step_class

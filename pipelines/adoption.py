@@ -14,7 +14,7 @@ from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary
 from shardwright.pipelines.lifecycle import Run
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import SURVEYING
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.listing.versions import refuse_changes
 from shardwright.sources.options import Location

@@ -14,7 +14,7 @@ from shardwright.pipelines.schedule import Schedule
 from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
 from shardwright.schema.conform.rows import nesting_of, with_whole
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.sources.memory import GivenTable, MemoryTable, is_table
 from shardwright.sources.options import Inputs, Location, TableOptions
 from shardwright.steps.registry import whole_columns

@@ -120,7 +120,7 @@ ADOPT_OPTIONS = [
 
 def read_job_file(location: str) -> dict[str, Any]:
     """The options in a YAML or JSON file, checked one by one. Relative paths start from its own folder."""
-    from shardwright.schema.files.documents import parse_document  # Late, so that the help is quick.
+    from shardwright.schema.files import parse_document  # Late, so that the help is quick.
 
     url = storage.normalize(location)
     if (data := storage.read_or_none(url)) is None:
@@ -135,7 +135,7 @@ def read_job_file(location: str) -> dict[str, Any]:
 
 
 def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:
-    from shardwright.schema.files.schema_file import is_inline
+    from shardwright.schema.files import is_inline
     from shardwright.sources.listing.files import Input, locate
 
     for name, value in options.items():

@@ -26,7 +26,7 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.schema.model import Schema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day

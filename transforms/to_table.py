@@ -15,7 +15,7 @@ from shardwright.example.encode import encode_rows
 from shardwright.plan.scan import AnyChunk, Scan
 from shardwright.schema.arrow_fields import as_described
 from shardwright.schema.conform.stored import to_stored
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.schema.model import Feature, Schema

@@ -231,7 +231,7 @@ def stored_features(folder: Folder) -> tuple[Feature, ...]:
     """Without the settings by which the input was once read. Each of the folder's fields belongs to one."""
     if folder.manifest is None:
         return folder.features
-    from shardwright.schema.files.schema_file import load_schema  # Most readers need no YAML.
+    from shardwright.schema.files import load_schema  # Most readers need no YAML.
 
     return tuple(map(_as_stored, load_schema(folder.manifest.schema).features))
 

@@ -6,6 +6,7 @@ and either says what is wrong with it or rewrites it in that encoding.
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from shardwright.table import VARIABLE
 NUMBER_TYPES: dict[str, Any] = {"int64": np.int64, "float32": np.float32, "float64": np.float64}
 _KERNEL_DTYPES = ("int64", "float32", "float64", "string", "bytes")
 _KERNEL_SCALAR = -2
+_SEQUENCE = "it is a tf.train.SequenceExample, and only tf.train.Example can be read"
 
 NO_CLASS = -1  # What TFDS stores for a row that has no label.
 
@@ -106,7 +108,7 @@ class Decoder:
             parts = _kernel.decode_columns(self._plan, regular, places)
         if parts is None:
             raise MemoryError
-        return [_as_column(field, *parts[4 * i : 4 * i + 4]) for i, field in enumerate(self.fields)]
+        return [_as_column(field, parts[4 * i : 4 * i + 4]) for i, field in enumerate(self.fields)]
 
     def _describe(self, field: Field) -> tuple[str, int, int, str | None]:
         length, mask = field.shape[0] if field.shape else _KERNEL_SCALAR, self._masks.get(field.key)
@@ -123,29 +125,16 @@ def string_crcs(column: DecodedColumn) -> NDArray[np.uint32]:
     return np.frombuffer(_kernel.string_crcs(column.values, column.value_offsets), np.uint32)
 
 
-def _as_column(
-    field: Field, present: bytes, row_offsets: bytes, values: bytes, value_offsets: bytes
-) -> DecodedColumn:
-    return DecodedColumn(
-        np.frombuffer(present, np.bool_),
-        np.frombuffer(row_offsets, np.int64),
-        np.frombuffer(values, NUMBER_TYPES.get(field.dtype, np.uint8)),
-        np.frombuffer(value_offsets, np.int64),
-    )
+def _as_column(field: Field, parts: Sequence[bytes]) -> DecodedColumn:
+    types = (np.bool_, np.int64, NUMBER_TYPES.get(field.dtype, np.uint8), np.int64)
+    return DecodedColumn._make(map(np.frombuffer, parts, types))
 
 
 def _rewritten(payload: bytes, fields: Sequence[Field], row: int = 0) -> bytes:
     """The record's values for these fields, in the regular encoding."""
-    from google.protobuf.message import DecodeError
+    from shardwright.example.proto import serialize_features
 
-    from shardwright.example.proto import Example, serialize_features
-
-    try:
-        example = Example.FromString(payload)
-    except (DecodeError, UnicodeDecodeError):
-        raise BadExampleError("it is not a tf.train.Example", row) from None
-    example.DiscardUnknownFields()
-    features, kept = example.features.feature, {}
+    features, kept = _features_of(payload, row), {}
     for field in fields:
         try:
             if _has_value(field, features[field.key]):
@@ -224,7 +213,7 @@ def survey_keys(keys: dict[str, Holdings], records: Payloads) -> None:
     from shardwright.example.proto import serialize_features
 
     for row, payload in enumerate(records.payloads()):
-        regular = serialize_features(_features_of(payload, row))
+        regular = serialize_features(_features_of(payload, row, is_strict=True))
         if (found := _surveyed(regular, np.array([0, 0, len(regular)], np.int64))) is None:
             raise MemoryError
         add_keys(keys, found)
@@ -239,27 +228,25 @@ def _surveyed(data: bytes, places: Integers) -> dict[str, Holdings] | None:
     return None if found is None else {key: Holdings._make(held) for key, *held in found}
 
 
-def _features_of(payload: bytes, row: int) -> Any:
-    """Protobuf passes over what it does not know, and so would read a part of another message."""
+def _features_of(payload: bytes, row: int, is_strict: bool = False) -> Any:
+    """Protobuf passes over what it does not know, so unless `is_strict` it reads parts of other messages."""
     from google.protobuf.message import DecodeError
     from google.protobuf.unknown_fields import UnknownFieldSet
 
     from shardwright.example.proto import Example
 
-    try:
+    with suppress(DecodeError, UnicodeDecodeError):
         example = Example.FromString(payload)
-    except (DecodeError, UnicodeDecodeError):
-        raise _not_an_example(payload, row) from None
-    unknown: Any = UnknownFieldSet(example)
-    if {(field.field_number, field.wire_type) for field in unknown} == {(2, 2)} and all(
-        field.data[:1] in (b"", b"\n") for field in unknown
-    ):
-        raise BadExampleError("it is a tf.train.SequenceExample, and only tf.train.Example can be read", row)
-    size = example.ByteSize()
-    example.DiscardUnknownFields()
-    if example.ByteSize() != size:
-        raise _not_an_example(payload, row)
-    return example.features.feature
+        unknown: Any = UnknownFieldSet(example) if is_strict else ()
+        kinds = {(field.field_number, field.wire_type) for field in unknown}
+        if kinds == {(2, 2)} and all(field.data[:1] in (b"", b"\n") for field in unknown):
+            raise BadExampleError(_SEQUENCE, row)
+        size = example.ByteSize()
+        example.DiscardUnknownFields()
+        if not is_strict or example.ByteSize() == size:
+            return example.features.feature
+    start = f", but starts with {excerpt(payload[:24])}" if is_strict else ""
+    raise BadExampleError(f"it is not a tf.train.Example{start}", row)
 
 
 def values_of_type(records: Payloads, key: str, dtype: str) -> Iterator[list[Any] | None]:
@@ -268,7 +255,3 @@ def values_of_type(records: Payloads, key: str, dtype: str) -> Iterator[list[Any
     for row, payload in enumerate(records.payloads()):
         feature = _features_of(payload, row)[key]
         yield list(getattr(feature, kind).value) if feature.WhichOneof("kind") == kind else None
-
-
-def _not_an_example(payload: bytes, row: int) -> BadExampleError:
-    return BadExampleError(f"it is not a tf.train.Example, but starts with {excerpt(payload[:24])}", row)

@@ -1,5 +1,17 @@
-"""Arrow columns to Example records, in the kernel. The bytes are those that protobuf would write."""
+"""Arrow columns to Example records, in the kernel. The bytes are those that protobuf would write.
 
+Through the shuffle they travel as compact records, without the keys that they all repeat:
+
+    payload length (4 bytes)  signature (4)  a state byte for each key  values  the payload's masked CRC (4)
+
+The state is 0 for an absent key, 0x80 plus the size of a short value, or 0xff for an entry kept whole.
+The signature stands for the keys, and is never 0. A frame has 0 there, as the top of its length, so the two
+can be mixed: the kernel leaves a record framed where that is smaller.
+Zeros after the values fill a record up to 64 bytes. Buffers are bounded in bytes, and so that also bounds the
+count of records in one, each of which takes memory to sort.
+"""
+
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,12 +20,13 @@ import pyarrow as pa
 import xxhash
 
 from shardwright import _kernel
-from shardwright.base.vectors import Bytes, Keys
+from shardwright.base.vectors import Bytes, Integers, Keys
 from shardwright.errors import DataError
-from shardwright.example.compact import signature_of
 from shardwright.example.proto import LIST_TAGS
-from shardwright.records.frames import FRAME_BYTES, MAX_PAYLOAD_BYTES
-from shardwright.records.records import Records
+from shardwright.records.frames import FRAME_BYTES, MAX_PAYLOAD_BYTES, masked_crc
+from shardwright.records.records import PIECE_BYTES, Records
+from shardwright.schema.model import Schema
+from shardwright.table.arrays import decoded, with_scalars
 
 _BYTES, _FLOAT, _INT64 = (LIST_TAGS[kind] for kind in ("bytes", "float", "int64"))
 # For each type of item: its list in a Feature, and the width of a value or of an offset.
@@ -25,8 +38,8 @@ _ITEMS = {
     pa.large_string().id: (_BYTES, 8),
     pa.large_binary().id: (_BYTES, 8),
 }
-_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 _MOST_BUFFER_BYTES = MAX_PAYLOAD_BYTES + FRAME_BYTES
+_SPARE_BYTES = 20 << 10  # The kernel may write this far past the last record that it frames.
 
 
 class Encoder:
@@ -50,10 +63,39 @@ class Encoder:
         """Encode as many of the remaining rows as fit."""
         bounds = np.zeros(self.remaining + 1, np.int64)
         count = _kernel.encode(self._described, self.done, buffer, bounds[1:], self._signature)
-        records = Records.between(buffer, bounds[: count + 1])
-        self.done += len(records)
-        self.remaining -= len(records)
-        return records
+        self.done += count
+        self.remaining -= count
+        return Records.between(buffer, bounds[: count + 1])
+
+
+class RecordFramer:
+    """Frames the records of one schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._keys = sorted((field.key.encode(), LIST_TAGS[field.kind]) for field in schema.fields())
+        self._signature = signature_of(*self._keys)
+        self._buffer: Bytes = np.empty(PIECE_BYTES + _SPARE_BYTES, np.uint8)
+
+    def pieces(self, records: Records) -> Iterator[Records]:
+        """Runs of frames, each valid until the next is made."""
+        bounds = np.zeros(len(records) + 1, np.int64)
+        while records:
+            source = (records.data, records.starts, records.sizes)
+            if count := _kernel.expand(self._keys, self._signature, *source, self._buffer, bounds[1:]):
+                yield Records.between(self._buffer[: bounds[count]], bounds[: count + 1])
+                records = records[count:]
+            else:
+                self._buffer = np.empty(framed_sizes(records[:1])[0] + PIECE_BYTES + _SPARE_BYTES, np.uint8)
+
+
+@functools.lru_cache(maxsize=16)  # Every batch of a job has the same.
+def signature_of(*keys: tuple[bytes, int]) -> int:
+    """Of keys, each with the tag of its kind of list."""
+    return masked_crc(repr(keys).encode()) | 1
+
+
+def framed_sizes(records: Records) -> Integers:
+    return records.words_at(records.starts).astype(np.int64) + FRAME_BYTES
 
 
 def larger_buffer(buffer: Bytes) -> Bytes:
@@ -87,6 +129,7 @@ def hashes_of(records: Records, seed: int = 0) -> Keys:
 
 
 def _plain(column: Any) -> pa.Array:
+    """As the kernel reads it: lists have offsets, and a dictionary has strings and int32 indices."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if isinstance(column, pa.DictionaryArray):
@@ -95,33 +138,22 @@ def _plain(column: Any) -> pa.Array:
             return column.dictionary_decode()
         if column.type.index_type != pa.int32():
             return pa.DictionaryArray.from_arrays(column.indices.cast(pa.int32()), words)
-    return column
+    return with_scalars(column, decoded) if isinstance(column, pa.FixedSizeListArray) else column
 
 
 def _describe(key: str, column: pa.Array) -> tuple[Any, ...]:
     """One column, in the order that the kernel's `read_column` takes."""
-    buffers = item_buffers = column.buffers()
+    buffers = column.buffers()
     items, list_offsets, list_width, indices = column, None, 0, None
     if isinstance(column, pa.DictionaryArray):
         items, indices = column.dictionary, buffers[1]
-        item_buffers = items.buffers()
-    elif isinstance(column, _LISTS):
-        items = column.values
-        item_buffers = items.buffers()
+    elif isinstance(column, pa.ListArray | pa.LargeListArray):
+        items, list_offsets = column.values, buffers[1]
+        list_width = 8 if isinstance(column, pa.LargeListArray) else 4
         if items.null_count and column.flatten().null_count:
             raise ValueError(f"{key}: a list holds a null")
-        if isinstance(column, pa.FixedSizeListArray):
-            rows = np.arange(column.offset + len(column) + 1, dtype=np.int64)
-            list_offsets, list_width = pa.py_buffer(rows * column.type.list_size), 8
-        else:
-            list_offsets, list_width = buffers[1], 8 if isinstance(column, pa.LargeListArray) else 4
     kind, width = _ITEMS[items.type.id]
-    validity = buffers[0] if column.null_count else None
+    item_buffers = buffers if items is column else items.buffers()
     value_offsets = item_buffers[1] if kind == _BYTES else None
-    of_rows = (column.offset, _view(validity), _view(list_offsets), list_width, _view(indices))
-    of_items = (items.offset, len(items), _view(value_offsets), width, _view(item_buffers[-1]))
-    return key.encode(), kind, *of_rows, *of_items
-
-
-def _view(buffer: pa.Buffer | None) -> pa.Buffer | None:
-    return buffer if buffer is not None and buffer.size else None
+    of_rows = (column.offset, buffers[0] if column.null_count else None, list_offsets, list_width, indices)
+    return key.encode(), kind, *of_rows, items.offset, len(items), value_offsets, width, item_buffers[-1]

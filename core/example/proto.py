@@ -1,7 +1,7 @@
 """The Example message, in a pool of its own so that it never clashes with TensorFlow's copy."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -38,21 +38,14 @@ def _add_message_field(message: descriptor_pb2.DescriptorProto, name: str, numbe
 
 _pool = descriptor_pool.DescriptorPool()
 _pool.Add(_describe())
-Example: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("tensorflow.Example"))
+Example, _Features, _BytesList = (
+    cast(Any, message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorflow.{name}")))
+    for name in ("Example", "Features", "BytesList")
+)
 
 
 def serialize_features(features: Mapping[str, Any]) -> bytes:
     """An Example's bytes with its keys in sorted order, which protobuf's backends do not agree on."""
-    entries = (
-        as_field(key.encode()) + as_field(features[key].SerializeToString(), 0x12) for key in sorted(features)
-    )
-    return as_field(b"".join(map(as_field, entries)))
-
-
-def as_field(content: bytes, tag: int = 0x0A) -> bytes:
-    """The tag, which by default is a message's first, the length as a varint, and the content."""
-    head, size = [tag], len(content)
-    while size >= 0x80:
-        head.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*head, size]) + content
+    entries = (_Features(feature={key: features[key]}).SerializeToString() for key in sorted(features))
+    # An Example is written just as a list of one value is, and that keeps the bytes as they are.
+    return bytes(_BytesList(value=[b"".join(entries)]).SerializeToString())

@@ -6,7 +6,7 @@
  *
  * where the items are one packed field (0a LENGTH values) of numbers, or one such field for each
  * bytes value. In a short entry every length fits a byte, so all but its value follows from its column
- * and the value's size. A compact record leaves all that out. core/example/compact.py has its layout.
+ * and the value's size. A compact record leaves all that out. core/example/encode.py has its layout.
  */
 #pragma once
 

@@ -18,7 +18,7 @@ from shardwright.plan.plan import TYPING
 from shardwright.plan.scan import Scan
 from shardwright.runtime.runtime import Runtime
 from shardwright.schema.conform.rows import with_whole
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.pinned import PinnedSchema, with_declarations_of, with_types_of
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.infer.resolve import resolve_schema, with_exact_times, with_input_types

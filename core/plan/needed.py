@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
 from shardwright.plan.keeping import deciding_columns
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted.columnwise import Columnwise

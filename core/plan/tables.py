@@ -21,7 +21,7 @@ from shardwright.schema.cells.numbers import FINITE, WHOLE
 from shardwright.schema.cells.parse import trimmed
 from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import find_column
-from shardwright.schema.files.schema_file import is_inline
+from shardwright.schema.files import is_inline
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import Input, locate
 from shardwright.sources.options import TableOptions

@@ -36,7 +36,7 @@ def check_schema(schema: Schema) -> None:
             from shardwright.schema.conform import casts  # Arrow is slow to import.
 
             casts.typed_default(feature)
-            casts.typed_item_default(feature)
+            casts.typed_default(feature, "item_default")
         for field in feature.fields():
             if (owner := owners.setdefault(field.key, feature)) is not feature:
                 raise UsageError(

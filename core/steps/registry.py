@@ -46,7 +46,7 @@ def step_class(name: str) -> type[Declared]:
 def parse_steps(given: Any) -> tuple[JobStep, ...]:
     """From step objects, mappings of one name to its settings, or the same as YAML."""
     if isinstance(given, str):
-        from shardwright.schema.files.documents import parse_document
+        from shardwright.schema.files import parse_document
 
         given = parse_document(given.encode(), f"The step {excerpt(given)}")
         given = {given: None} if isinstance(given, str) else given

@@ -27,7 +27,7 @@ from shardwright.records.files import PageDigester, Shard, StoredFile, TailDiges
 from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, checked_length, gunzip
 from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.checks import check_schema
-from shardwright.schema.files.schema_file import schema_to_dict
+from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import AUTO, FETCHED, Feature, Field, Schema
 from shardwright.sources.formats.tfrecord import compression_of, pieces_of, sound_frames, unreadable
 from shardwright.sources.listing.expanding import Scope, fixed_folder

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.base.vectors import Integers, Keys
-from shardwright.example.compact import framed_sizes
-from shardwright.example.encode import Encoder, hashes_of
+from shardwright.example.encode import Encoder, framed_sizes, hashes_of
 from shardwright.records.records import Records
 from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns

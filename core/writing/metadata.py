@@ -29,7 +29,7 @@ from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.needed import without_left_out
 from shardwright.plan.scan import Scan
-from shardwright.schema.files.schema_file import schema_to_dict
+from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
 from shardwright.sources.listing.versions import describe_inputs, fingerprint
 from shardwright.sources.options import spelled

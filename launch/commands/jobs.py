@@ -179,7 +179,7 @@ def schema(as_json: bool, **flags: Any) -> None:
     from shardwright.pipelines.running import inspect
     from shardwright.pipelines.schedule import Schedule
     from shardwright.report.wording import describe_step
-    from shardwright.schema.files.schema_file import schema_to_dict, schema_to_yaml
+    from shardwright.schema.files import schema_to_dict, schema_to_yaml
     from shardwright.steps.nodes import recipe_of
 
     job = Job.of(given(flags))

@@ -22,7 +22,7 @@ from shardwright.plan.binding import bind
 from shardwright.plan.plan import plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import table_in
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.declared import REQUIRED
 from shardwright.steps.registry import STEPS, parse_steps, step_class

@@ -8,11 +8,20 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from shardwright.example.decode import NUMBER_TYPES, DecodedColumn, Holdings, add_keys
-from shardwright.example.proto import Example, as_field
+from shardwright.example.proto import Example
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE
 
 _KINDS = ("bytes_list", "float_list", "int64_list")  # By their bits.
+
+
+def as_field(content: bytes, tag: int = 0x0A) -> bytes:
+    """The tag, which by default is a message's first, the length as a varint, and the content."""
+    head, size = [tag], len(content)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size]) + content
 
 
 def serialize(example: Any) -> bytes:

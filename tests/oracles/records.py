@@ -5,14 +5,14 @@ import struct
 import google_crc32c
 import numpy as np
 
-from shardwright.example.compact import Key, signature_of
-from shardwright.example.proto import as_field
+from shardwright.example.encode import signature_of
 from shardwright.records.frames import (
     FOOTER_BYTES,
     FRAME_BYTES,
     HEADER_BYTES,
     checked_length,
 )
+from tests.oracles.examples import as_field
 
 _HEADER = struct.Struct("<II")
 _SHORT, _WHOLE = 0x80, 0xFF
@@ -61,7 +61,7 @@ def expand(keys, _signature, source, starts, sizes, out, ends) -> int:
     return len(sizes)
 
 
-def _framed(keys: list[Key], record: bytes) -> bytes:
+def _framed(keys: list[tuple[bytes, int]], record: bytes) -> bytes:
     _, signature = _HEADER.unpack_from(record)
     if not signature:
         return record

@@ -14,7 +14,7 @@ from shardwright.dataset.manifest import parse_manifest
 from shardwright.launch.cli import run
 from shardwright.pipelines import convert
 from shardwright.pipelines.adoption import adopt
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.writing.adoption import Adoption, KeySurvey
 from tests.oracles.records import frame
 from tests.support.datasets import edit_manifest, flip_bit, ids, numbered, write_dataset

@@ -13,7 +13,7 @@ from shardwright.example.encode import encode_rows
 from shardwright.example.proto import Example
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.schema.conform.stored import to_stored
-from shardwright.schema.files.schema_file import schema_to_dict
+from shardwright.schema.files import schema_to_dict
 from shardwright.sources.model import CHUNK_BYTES
 from shardwright.sources.options import TableOptions
 from shardwright.transforms.read_table import ScanInput

@@ -18,7 +18,7 @@ from shardwright.pipelines.api import GivenInputs
 from shardwright.pipelines.job import Job
 from shardwright.plan.input_spec import InputSpec
 from shardwright.schema.conform.stored import to_stored
-from shardwright.schema.files.schema_file import schema_to_dict
+from shardwright.schema.files import schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
 from shardwright.table.rows import Account

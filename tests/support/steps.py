@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardwright.base.notices import Notices
 from shardwright.plan.input_spec import FileList, Origin
 from shardwright.plan.scan import Scan
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.profile import profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.sources.listing.versions import Listing

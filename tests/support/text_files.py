@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardwright.base.notices import Notices
 from shardwright.schema.conform.rows import conform
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.sources.formats.csv.header import refuse_headless

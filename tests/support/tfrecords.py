@@ -5,7 +5,6 @@ import gzip
 
 import pyarrow as pa
 
-from shardwright.example.convert import set_feature
 from shardwright.example.proto import Example
 from tests.oracles.records import frame
 
@@ -67,7 +66,11 @@ def example(**features):
         values = (
             [] if given is None or isinstance(given, type) else given if isinstance(given, list) else [given]
         )
-        set_feature(message, key, _KINDS.get(type(values[0]) if values else given), values)
+        feature = message.features.feature[key]
+        if kind := _KINDS.get(type(values[0]) if values else given):
+            held = getattr(feature, f"{kind}_list")
+            held.SetInParent()
+            held.value.extend(value.encode() if isinstance(value, str) else value for value in values)
     return message.SerializeToString(deterministic=True)
 
 

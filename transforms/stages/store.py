@@ -9,7 +9,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import DataError
-from shardwright.example.compact import RecordFramer
+from shardwright.example.encode import RecordFramer
 from shardwright.plan.scan import Scan
 from shardwright.records.records import Records
 from shardwright.runtime.pool import Delegate

@@ -16,7 +16,7 @@ from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, as
 from shardwright.reading.serving.requests import ReadRequests, is_narrow
 from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
-from shardwright.schema.conform.casts import typed_default, typed_item_default
+from shardwright.schema.conform.casts import typed_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.columnwise import Encoding
@@ -357,7 +357,7 @@ def _with_usable_items(lists: Any, usable: Callable[[Any], Any], feature: Featur
     if feature.drop_null_items and isinstance(lists, tf.RaggedTensor):
         return tf.ragged.boolean_mask(lists, _flat(usable, lists))
     if feature.item_default is not None:
-        filler = tf.constant(typed_item_default(feature)[0].as_py(), tf.float64)
+        filler = tf.constant(typed_default(feature, "item_default")[0].as_py(), tf.float64)
         return _flat(lambda items: tf.where(usable(items), items, filler), lists)
     problem = f"{feature.name!r} holds NaN or infinity."
     return _flat(lambda items: asserting(usable(items), problem, items), lists)

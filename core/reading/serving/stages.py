@@ -23,7 +23,7 @@ from shardwright.reading.serving.requests import (
     widened,
     within,
 )
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.features import columns_of, has_parts, with_features

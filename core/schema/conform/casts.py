@@ -4,7 +4,6 @@ import functools
 import uuid
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -87,19 +86,12 @@ def fill_gaps(column: pa.Array, feature: Feature) -> Converted:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def typed_default(feature: Feature) -> pa.Array:
-    """The feature's default, as an array of one value."""
-    return _typed_setting(feature, "default", feature.default)
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def typed_item_default(feature: Feature) -> pa.Array:
-    return _typed_setting(replace(feature, shape=()), "item_default", feature.item_default)
-
-
-def _typed_setting(feature: Feature, setting: str, value: Any) -> pa.Array:
-    if value is None:
+def typed_default(feature: Feature, setting: str = "default") -> pa.Array:
+    """The feature's `default` or its `item_default`, as an array of one value."""
+    if (value := getattr(feature, setting)) is None:
         return pa.nulls(1)
+    if setting == "item_default":
+        feature = replace(feature, shape=())
     if feature.type in (*FETCHED, "json"):
         feature = replace(feature, type="string")
     # A default may be written in the column's own format or in the standard one.
@@ -128,11 +120,10 @@ def _convert_lists(
     typed, item_faults = convert_column(items, style, feature, notices, level + 1)
     faults = {lists.owner_of(item): item_faults[item] for item in sorted(item_faults, reverse=True)}
     if typed.null_count and feature.item_default is not None:
-        inner = len(feature.shape) - level - 1
-        filler = (
-            pa.array([[]], arrays.typed_as(feature.type, inner)) if inner else typed_item_default(feature)
-        )
-        typed = _filled(typed, filler)
+        if inner := len(feature.shape) - level - 1:
+            typed = _filled(typed, pa.array([[]], arrays.typed_as(feature.type, inner)))
+        else:
+            typed = _filled(typed, typed_default(feature, "item_default"))
     elif typed.null_count:
         lengths, kept = lists.lengths, present(typed)
         lists, typed = lists.keeping(kept), typed.filter(kept)

@@ -10,7 +10,7 @@ import msgspec
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, DatasetError, RacedError
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.infer.resolve import UNNAMED_INDEX_NOTICE
 from shardwright.schema.model import AUTO, Feature, Meaning, Schema

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.base.options import NAMES, TEXT, choice, option
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions

@@ -7,11 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwright import _kernel
-from shardwright.example import compact
-from shardwright.example.compact import RecordFramer, framed_sizes
-from shardwright.example.encode import Encoder
+from shardwright.example import encode
+from shardwright.example.encode import Encoder, RecordFramer, framed_sizes
 from shardwright.records.records import Records
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from tests.oracles import records as oracle
 from tests.support.columns import KEYS, columns, framed
 
@@ -70,7 +69,7 @@ def test_no_record_shrinks_below_64_bytes():
 @both_expanders
 @pytest.mark.parametrize("count", [0, 200])
 def test_lengths_of_every_width_in_pieces_smaller_than_a_record(monkeypatch, expand, count):
-    monkeypatch.setattr(compact, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(encode, "PIECE_BYTES", 3000)
     sizes = [*range(90, 135), *range(13_050, 13_110), 100_000, 1]
     batch = {f"n{i:03}": pa.array([1] * len(sizes)) for i in range(count + 1)}
     schema = load_schema({"features": dict.fromkeys(batch, "int64") | {"text": "string"}})
@@ -101,7 +100,7 @@ def test_any_damage_is_expanded_within_bounds_or_refused(data):
     memory = np.full(room + 300, 0xEE, np.uint8)
     source = (records.data, records.starts, records.sizes)
     try:
-        done = _kernel.expand(keys, compact.signature_of(*keys), *source, memory[:room], ends)
+        done = _kernel.expand(keys, encode.signature_of(*keys), *source, memory[:room], ends)
         assert (np.diff(ends[:done], prepend=0) >= 16).all() and ends.max() <= room
     except ValueError as error:
         assert "does not fit" in str(error)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from shardwright import _kernel
 from shardwright.example.convert import dict_to_example
 from shardwright.example.encode import Encoder
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from tests.oracles.examples import serialize
 from tests.oracles.records import frame
 from tests.support.columns import KEYS, columns, framed

@@ -18,7 +18,7 @@ from shardwright.dataset.arrow import arrow_type
 from shardwright.export import array_record as export_array_record
 from shardwright.export import parquet as export
 from shardwright.launch.cli import run
-from shardwright.schema.files.schema_file import load_schema, schema_to_dict
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.model import Feature, Schema
 from shardwright.storage.lock import Lock
 from shardwright.table.arrays import typed_as

@@ -10,7 +10,7 @@ import pytest
 from shardwright.base.notices import Notices
 from shardwright.schema.conform.rows import conform
 from shardwright.schema.conform.stored import to_stored
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Rows
 from tests.support.examples import convert_files, f32, write_parquet, write_text

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from shardwright import UsageError
-from shardwright.schema.files.schema_file import (
+from shardwright.schema.files import (
     load_schema,
     schema_json_schema,
     schema_to_dict,

@@ -5,7 +5,7 @@ import pytest
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.sources.formats.csv.source import CsvSource
 from shardwright.sources.formats.text import stream as text_stream
 from shardwright.sources.model import Reading

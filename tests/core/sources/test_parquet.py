@@ -15,7 +15,7 @@ import pytest
 
 from shardwright import DataError
 from shardwright.base.notices import Notices
-from shardwright.schema.files.schema_file import load_schema
+from shardwright.schema.files import load_schema
 from shardwright.sources.formats.parquet import file as parquet_file
 from shardwright.sources.formats.parquet import source as parquet
 from shardwright.sources.model import Reading

@@ -1,20 +1,23 @@
-"""Schema files: reading them, writing them, and describing them to editors."""
+"""Schema files: reading them, in a YAML without guesses, writing them, and describing them to editors."""
 
 import dataclasses
 import datetime
 import decimal
+import itertools
+import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
 
 from shardwright import storage
+from shardwright.base.passwords import without_logins
 from shardwright.errors import UsageError, excerpt, suggest
 from shardwright.schema.checks import BOXES_OF_IMAGE, CHOICES, check_schema
-from shardwright.schema.files.documents import parse_document
 from shardwright.schema.model import AUTO, TYPES, Feature, Schema
 from shardwright.table import VARIABLE
 
@@ -25,6 +28,14 @@ _PART_NAMES = {"label": "/class/label", "boxes": BOXES_OF_IMAGE, "confidence": "
 _PART_TYPES = {"boxes": "boxes", "confidence": "float32"}
 _UNSET = Feature("", AUTO)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("", "~", "null", "Null", "NULL")
+_YAML_FIXES = {
+    r"^```": "Remove the lines with ``` on them.",
+    r"^\s*(//|/\*)": "Start a comment with #.",
+    r"[:-]\xa0|^ *\xa0": "Replace the no-break spaces with plain ones.",
+    r"\A\s*[^\s{](.|\n)*^ *\t": "Indent with spaces, not tabs.",
+}
+_MOST_NODES = 5_000_000  # A few aliases can stand for billions.
 
 
 def load_schema(given: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:
@@ -91,6 +102,67 @@ def schema_json_schema() -> dict[str, Any]:
             "drop": {"type": "array", "items": {"type": "string"}, "description": "Columns to leave out."},
         },
     }
+
+
+def parse_document(data: bytes, url: str) -> Any:
+    """YAML or JSON as mappings and lists of text, so that `no`, `007` and `1:30` stay as they are written.
+
+    Only a mapping's value can be null, and only JSON gives numbers. Job files are read by this too.
+    """
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{url}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    try:
+        try:
+            return json.loads(text, object_pairs_hook=lambda pairs: _mapping(pairs, url), parse_float=str)
+        except json.JSONDecodeError:
+            root = yaml.compose(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+            return root and _value_of(root, url, itertools.count())
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        found = excerpt(without_logins("".join(text.splitlines()[line : line + 1]).strip(" ")))
+        fixes = (fix for pattern, fix in _YAML_FIXES.items() if re.search(pattern, text, re.MULTILINE))
+        fix = next(fixes, "Check the indentation, and put punctuation in quotes.")
+        problem = f"not valid YAML or JSON ({error.problem}), found {found}"
+        raise UsageError(f"{url}, line {line + 1}: {problem}. {fix}") from None
+    except yaml.YAMLError:
+        raise UsageError(f'{url} holds a control character. Write it as an escape, as in "\\x03".') from None
+    except RecursionError:
+        raise UsageError(f"{url} is nested too deeply, or refers to itself.") from None
+
+
+def _mapping(pairs: list[tuple[str, Any]], url: str, lines: Sequence[int] = ()) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for index, (key, value) in enumerate(pairs):
+        if key in result:
+            place = f"{url}, line {lines[index]}" if lines else url
+            raise UsageError(f"{place}: the key {key!r} is given twice. Keep one.")
+        result[key] = value
+    return result
+
+
+def _value_of(node: yaml.Node, url: str, count: Iterator[int], may_be_null: bool = True) -> Any:
+    if next(count) >= _MOST_NODES:
+        raise UsageError(f"{url} is too large once its aliases are expanded.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if may_be_null and not node.style and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value_of(item, url, count, may_be_null=False) for item in node.value]
+    inherited, own, lines = dict[str, Any](), [], []
+    for key, child in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{url}, line {line}: expected a name before the colon. Put it in quotes.")
+        value = _value_of(child, url, count)
+        bases = value if isinstance(value, list) else [value]
+        if key.value == "<<" and not key.style and all(isinstance(base, dict) for base in bases):
+            inherited = dict(ChainMap(inherited, *bases))
+        else:
+            own.append((key.value, value))
+            lines.append(line)
+    return inherited | _mapping(own, url, lines)
 
 
 def _schema_of(document: Any) -> Schema:
