@@ -403,8 +403,7 @@ def export(dataset: "Dataset", split: str, to: str, output: str, columns: str | 
       shardwright export out --split 'train[:10%]' --to parquet --output sample.parquet
       shardwright export out --to array_record --output gs://bucket/trips
     """
-    from shardwright.export.array_record import export_array_record
-    from shardwright.export.parquet import export_parquet
+    from shardwright.export import export_array_record, export_parquet
 
     url = storage.normalize(output)
     if to == "parquet":

@@ -7,7 +7,7 @@ import pytest
 
 import shardwright
 from shardwright import StorageError, UsageError, storage
-from shardwright.export.parquet import export_parquet
+from shardwright.export import export_parquet
 from shardwright.pipelines import convert
 from shardwright.storage import lock
 from shardwright.storage.lock import disown, is_surely_dead

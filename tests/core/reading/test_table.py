@@ -13,10 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwright
-from shardwright import DatasetError, UsageError
+from shardwright import DatasetError, UsageError, export
 from shardwright.dataset.arrow import arrow_type
-from shardwright.export import array_record as export_array_record
-from shardwright.export import parquet as export
 from shardwright.launch.cli import run
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.model import Feature, Schema
@@ -130,7 +128,7 @@ def test_parquet_in_row_groups(typed, tmp_path, monkeypatch, capsys):
 def test_tfds_and_grain_open_array_records(tfds, typed, tmp_path, monkeypatch):
     import grain
 
-    monkeypatch.setattr(export_array_record, "SHARD_BYTES", 2000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 2000)
     assert run(["export", str(typed), "--to", "array_record", "-o", str(tmp_path / "all")]) == 0
     shards = sorted(map(str, tmp_path.glob("all/data-train.array_record-*")))
     assert len(shards) > 1
@@ -151,7 +149,7 @@ def test_tfds_and_grain_open_array_records(tfds, typed, tmp_path, monkeypatch):
     ("expression", "expected"), [("test[:2]", {"test": 2}), ("test+train[:1]", {"test": 5, "train": 1})]
 )
 def test_the_split_that_an_expression_becomes(typed, tmp_path, expression, expected):
-    done = export_array_record.export_array_record(shardwright.load(typed), expression, str(tmp_path))
+    done = export.export_array_record(shardwright.load(typed), expression, str(tmp_path))
     assert done.records == expected
     splits = json.loads((tmp_path / "dataset_info.json").read_text())["splits"]
     assert {split["name"]: int(*split["shardLengths"]) for split in splits} == expected
