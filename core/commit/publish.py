@@ -146,11 +146,8 @@ class _Holder(Lock):
             self._store.remove(url, found.version if found else None)
 
     def _for_each(self, action: Callable[[str], object], urls: Iterable[str]) -> None:
-        threads = ThreadPoolExecutor(1 if storage.is_local(self._output) else 32)
-        try:
-            list(threads.map(action, urls))
-        finally:
-            threads.shutdown(cancel_futures=True)
+        with ThreadPoolExecutor(1 if storage.is_local(self._output) else 32) as threads:
+            list(threads.map(action, urls))  # A failure cancels those that have not begun.
 
 
 def commit(target: Target, staged: StagedDataset) -> bool:

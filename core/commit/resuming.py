@@ -125,8 +125,7 @@ def _release() -> str:
     """Stands for our own code, which may change under one version number, and for all that is installed."""
     installed = sorted(name for folder in sys.path for name in glob.glob("*.dist-info", root_dir=folder))
     digest = xxhash.xxh3_128(ascii((sys.version, installed)).encode())
-    for folder, folders, names in os.walk(shardwright.__path__[0], followlinks=True):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith((".py", ".so"))):
-            digest.update(Path(folder, name).read_bytes())
+    for path in sorted(glob.glob(f"{glob.escape(shardwright.__path__[0])}/**", recursive=True)):
+        if path.endswith((".py", ".so")):
+            digest.update(Path(path).read_bytes())
     return digest.hexdigest()

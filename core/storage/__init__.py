@@ -7,12 +7,10 @@ from glob import escape, has_magic
 from shardwright.storage.base import Matches, Store
 from shardwright.storage.local import LocalStore
 
-_LOCAL = LocalStore()
-
 
 def store_for(url: str) -> Store:
     if is_local(url):
-        return _LOCAL
+        return LocalStore()
     from shardwright.storage.remote.store import remote_store
 
     return remote_store(url)

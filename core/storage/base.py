@@ -34,6 +34,10 @@ class RangeReader(Protocol):
 
     def read_into(self, start: int, buffer: Any) -> int:
         """Fill a writable buffer from `start`, and return the count."""
+        view = memoryview(buffer).cast("B")
+        data = self.read(start, start + len(view))
+        view[: len(data)] = data
+        return len(data)
 
     def close(self) -> None:
         """Only a local file holds anything open."""
@@ -54,6 +58,7 @@ class Store(Protocol):
 
     def which_folders(self, folder: str, names: Sequence[str]) -> list[str]:
         """Those of the names that are folders directly inside; none where we may not look."""
+        return [name for name in names if self.is_folder(f"{folder.rstrip('/')}/{name}")]
 
     def list_names(self, folder: str) -> list[str]:
         """The sorted names of the files and folders directly inside; none where the folder is missing."""

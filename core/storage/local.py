@@ -9,7 +9,7 @@ import shutil
 import stat
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -81,9 +81,6 @@ class LocalStore(Store):
 
     def is_folder(self, url: str) -> bool:
         return os.path.isdir(url)
-
-    def which_folders(self, folder: str, names: Sequence[str]) -> list[str]:
-        return [name for name in names if os.path.isdir(os.path.join(folder, name))]
 
     def list_names(self, folder: str) -> list[str]:
         with reporting("list", folder), suppress(FileNotFoundError):

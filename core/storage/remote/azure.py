@@ -6,7 +6,7 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from shardwright.storage.remote.service import Refusal, Service
+from shardwright.storage.remote.store import Refusal, Service
 
 _BLOCK_BYTES = 32 << 20
 

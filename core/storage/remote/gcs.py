@@ -11,7 +11,7 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal, Service, bucket_and_key, range_header
+from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
 
 _PART_BYTES = 16 << 20
 

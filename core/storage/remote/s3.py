@@ -12,7 +12,7 @@ import s3fs
 from fsspec.asyn import sync
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import Refusal, Service, bucket_and_key, range_header
+from shardwright.storage.remote.store import Refusal, Service, bucket_and_key, range_header
 
 _BODY_ATTEMPTS = 5
 _PART_BYTES = 16 << 20

@@ -6,7 +6,7 @@ import requests
 import urllib3
 
 from shardwright.storage.base import Stat
-from shardwright.storage.remote.service import TRANSIENT, Refusal, Service, range_header
+from shardwright.storage.remote.store import TRANSIENT, Refusal, Service, range_header
 
 _LONGEST_WAIT = 300  # In seconds.
 _TIMEOUTS = (30, 120)  # To connect, and between bytes.
