@@ -267,32 +267,26 @@ HOT EXPORTED(scan_records, args) {
     return Py_BuildValue("nnnnni", rows, at, lines, blanks, repeats, problem);
 }
 
-/* Splits each span of the text, given as a start and an end, into cells that have no quotes. */
-static HOT bool split_spans(Scanner s, const uint8_t *spans, size_t rows, uint8_t *faults, uint8_t *edges) {
-    for (size_t row = 0; row < rows; row++, edges += 4 * (s.width + 1)) {
-        size_t start = load32(spans + 8 * row);
-        Record record = {.end = load32(spans + 8 * row + 4), .cells = 1};
-        if (start > record.end || record.end > s.size) return false;
-        for (size_t at = start; at < record.end; at = s.base + WINDOW) {
-            stops_from(&s, at, true);
-            uint64_t inside = UINT64_MAX << (at - s.base);
-            if (record.end - s.base < WINDOW) inside &= ~(UINT64_MAX << (record.end - s.base));
-            record.cells = add_edges(&s, s.base, s.delimiters & inside, edges, record.cells);
-        }
-        store32(faults + 4 * row, close_row(&s, start, &record, edges));
-    }
-    return true;
-}
-
-EXPORTED(split_spans, args) {
-    Scanner s = {.quote = -1, .escape = -1};
+/* Scans each span of the text, given as a cell's two edges, as one record that has no quotes. */
+HOT EXPORTED(split_spans, args) {
+    Scanner s = {.quote = -1, .escape = -1, .final = true};
     VIEW data = {0}, spans = {0}, faults = {0}, edges = {0};
     if (!PyArg_ParseTuple(args, "y*y*inw*w*", &data, &spans, &s.delimiter, &s.width, &faults, &edges) ||
         !start_scanner(&s, &data))
         return NULL;
     s.fewest = s.width;
-    size_t rows = (size_t)spans.len / 8;
+    size_t rows = (size_t)spans.len / 8, row = 0;
     bool fits = rows <= rows_that_fit(&edges, s.width) && rows <= (size_t)faults.len / 4;
-    WITHOUT_GIL(fits = fits && split_spans(s, spans.buf, rows, faults.buf, edges.buf));
-    return fits ? Py_NewRef(Py_None) : refuse("a span or a buffer is out of range");
+    Record record;
+    Py_BEGIN_ALLOW_THREADS
+    for (uint8_t *span = spans.buf, *cells = edges.buf; fits && row < rows; row++, span += 8) {
+        size_t start = load32(span), next = load32(span + 4); /* Both are 0 in a bad row. */
+        s.size = next ? next - 1 : 0, s.base = (size_t)0 - WINDOW;
+        if (start > s.size || s.size > (size_t)data.len) break;
+        scan_record(&s, start, cells, &record);
+        store32((uint8_t *)faults.buf + 4 * row, close_row(&s, start, &record, cells));
+        cells += 4 * (s.width + 1);
+    }
+    Py_END_ALLOW_THREADS
+    return row < rows ? refuse("a span or a buffer is out of range") : Py_NewRef(Py_None);
 }

@@ -136,7 +136,7 @@ EXPORTED(arrange_pairs, args) {
     int64_t fault = 0;
     Py_BEGIN_ALLOW_THREADS
     for (const uint8_t *span = spans.buf; fits && fault >= 0 && row < rows; row++, span += 8) {
-        size_t start = load32(span), end = load32(span + 4);
+        size_t start = load32(span), end = (size_t)load32(span + 4) - 1; /* Before the line break. */
         if (start > end || end > p.size || end - start + width + 16 > (size_t)text.len - used) break;
         if ((fault = chain_values(&p, start, end))) memset(p.firsts, 0, width * sizeof *p.firsts);
         store32((uint8_t *)faults.buf + 4 * row, (uint32_t)fault);

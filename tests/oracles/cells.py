@@ -1,6 +1,7 @@
 """Converting and tallying cells, in place of `CellTable.convert` and `Tallies.add`."""
 
 import math
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 
@@ -13,14 +14,16 @@ from shardwright.schema.cells.table import (
     _TYPES,
     AS_INT64,
     AS_TEXT,
-    NULL,
+    DUMP,
     CellTable,
     ConvertedCells,
     Tallies,
-    unwrap,
 )
 from shardwright.table.files import CellStyle
 from tests.oracles.numbers import read_number, to_int64
+
+NULL = rb"\N"
+_CONTROLS = {b"\\%c" % key: b"%c" % code for key, code in zip(b"0bfnrtv", b"\0\b\f\n\r\t\v", strict=True)}
 
 
 def replace_kernel(patch) -> None:
@@ -50,6 +53,18 @@ def _cells(table: CellTable, column: int, as_text: bool = False) -> Iterator[byt
             yield b""
         else:
             yield unwrap(written, table.quote, table.escape, table.trim) if as_text else cell
+
+
+def unwrap(cell: bytes, quote: str, escape: str, trim: bool) -> bytes:
+    """The value of a cell as it is written: without its padding and quotes, and with its escapes undone."""
+    text, opening = _inside(cell, quote, trim)
+    literal = re.escape(opening)
+    if escape == DUMP:
+        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if opening else b"")
+        return re.sub(pattern, lambda pair: _CONTROLS.get(pair[0], pair[0][1:]), text)
+    if opening and escape:
+        return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
+    return text.replace(opening * 2, opening)
 
 
 def _inside(cell: bytes, quote: str, trim: bool) -> tuple[bytes, bytes]:

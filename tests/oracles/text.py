@@ -1,7 +1,10 @@
 """Scanning delimited text. The public functions take what the kernel's take."""
 
+import functools
 import re
 import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,15 +15,88 @@ from shardwright.sources.formats.text.records import (
     AT_EDGES,
     BROKEN,
     IN_TEXT,
+    MALFORMED,
     NULLS,
     STRAY,
     UNCLOSED,
     Grammar,
-    Record,
     ScannedText,
-    records,
 )
 from tests.oracles import cells as cell_oracles
+
+_LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n|\Z)")
+
+
+@dataclass
+class Record:
+    grammar: Grammar
+    text: bytes
+    start: int
+    following: int  # Where the next one starts.
+    lines: int  # With a problem, those before the quote.
+    cells: list[bytes]  # As they are written.
+    problem: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def is_comment(self) -> bool:
+        return bool(self.grammar.comment) and self.text.startswith(self.grammar.comment)
+
+
+def records(data: bytes, grammar: Grammar, final: bool) -> Iterator[Record]:
+    """Every whole record, blank or not. One that is UNCLOSED or BROKEN is the last."""
+    delimiter, quote = grammar.delimiter.encode(), grammar.quote.encode()
+    start, is_dump = 0, grammar.escape == DUMP
+    while start < len(data) and (found := _LINE.match(data, start)):
+        if (quote and quote in found[1]) or (is_dump and b"\\" in found[1]):
+            record = _quoted_record(data, start, grammar)
+        else:
+            record = Record(grammar, found[1], start, found.end(), 1, found[1].split(delimiter))
+        may_go_on = record.following == len(data) and (record.end == len(data) or data.endswith(b"\r"))
+        if final or record.problem == BROKEN or not may_go_on:
+            yield record
+        start = record.following
+
+
+def count_lines(text: bytes) -> int:
+    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+
+
+@functools.cache
+def _cell_pattern(delimiter: str, quote: str, escape: str, trim: bool) -> re.Pattern[bytes]:
+    padding = "" if delimiter == " " else " *+"
+    is_dump = escape == DUMP
+    delimiter, quote, escape = map(re.escape, (delimiter, quote, "\\" if is_dump else escape))
+    escaped = f"|{escape}[{escape}{quote}]?" if escape else ""
+    inside = f"(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+"
+    quoted = f"{padding if trim else ''}{quote}(?P<inside>{inside})(?P<closed>{quote})?{padding}"
+    rest = rf"(?:[^{delimiter}\r\n\\]++|\\(?s:\r\n|.)?)*+" if is_dump else f"[^{delimiter}\r\n]*+"
+    return re.compile(f"(?:{quoted if quote else '(?!)(?P<inside>)'})?(?P<rest>{rest})".encode())
+
+
+def _quoted_record(data: bytes, start: int, grammar: Grammar) -> Record:
+    pattern, delimiter = _cell_pattern(*grammar[:4]), grammar.delimiter.encode()
+    cells, lines, problem, at = [], 0, 0, start
+    while cell := pattern.match(data, at):
+        if cell["inside"] is not None:
+            breaks = count_lines(cell["inside"])
+            if not cell["closed"] or (cell["rest"] and breaks):
+                problem = BROKEN if cell["closed"] else UNCLOSED
+                return Record(grammar, data[start:], start, len(data), lines, [], problem)
+            lines += breaks
+            problem = MALFORMED if cell["rest"] else problem
+        if grammar.escape == DUMP:
+            lines += count_lines(cell["rest"])
+        cells.append(cell[0])
+        at = cell.end()
+        if not data.startswith(delimiter, at):
+            break
+        at += 1
+    following = min(at + 1 + data.startswith(b"\r\n", at), len(data))
+    return Record(grammar, data[start:at], start, following, lines + 1, cells, problem)
 
 
 def replace_kernel(patch) -> None:
@@ -36,7 +112,7 @@ def scan_records(data, codes, comment, headings, fewest, width, final, stop, *ou
 
 def split_spans(data, spans, delimiter, width, faults, edges) -> None:
     for row, (start, end) in enumerate(spans.tolist()):
-        text = bytes(data[start:end])
+        text = bytes(data[start : max(end - 1, 0)])
         record = Record(Grammar(chr(delimiter)), text, start, end, 1, text.split(bytes([delimiter])))
         faults[row] = _place_cells(record, width, width, edges[row * (width + 1) :])
 
@@ -46,10 +122,10 @@ def arrange_pairs(data, spans, names, between, after_key, text, edges, faults, s
     keys = names.split(outer)[:-1]
     width = len(keys)
     used, places = 0, {key: place for place, key in enumerate(keys)}
-    for row, (start, end) in enumerate(spans.tolist()):
+    for row, (start, end) in enumerate(spans.reshape(-1, 2).tolist()):
         values: list[list[bytes]] = [[] for _ in range(width + 1)]
         faults[row] = 0
-        for pair in bytes(data[start:end]).split(outer):
+        for pair in bytes(data[start : end - 1]).split(outer):
             if pair and pair.count(inner) != 1:
                 faults[row], values = start + 1, [[]] * width
                 break

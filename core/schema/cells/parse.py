@@ -84,9 +84,8 @@ def parse_columns(
 ) -> Iterator[Converted]:
     """The columns at these places, as numbers where they have such a type, and else as text."""
     kinds = [NUMBER_KINDS.get(type, AS_TEXT) for type in types.values()]
-    for place, (values, failed, had_markers) in zip(
-        types, table.convert([*types], kinds, style), strict=True
-    ):
+    converted = table.convert([*types], kinds, style)
+    for place, (values, failed, had_markers) in zip(types, converted, strict=True):
         if had_markers:
             notices.add(_MARKER_NOTICE)
         yield values, _number_faults(table.texts(place), failed, types[place], style) if failed else {}

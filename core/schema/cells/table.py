@@ -1,6 +1,5 @@
 """Cells that still lie in their text, and their conversion. The loops are in convert.c and tally.c."""
 
-import re
 import struct
 from array import array
 from collections.abc import Sequence
@@ -19,9 +18,7 @@ from shardwright.table.files import CellStyle
 
 AS_TEXT, AS_INT64, AS_FLOAT64 = range(3)
 DUMP = "dump"  # In place of an escape character: a backslash that escapes anything, also outside quotes.
-NULL = rb"\N"
 
-_CONTROLS = {b"\\%c" % key: b"%c" % code for key, code in zip(b"0bfnrtv", b"\0\b\f\n\r\t\v", strict=True)}
 _TYPES = (pa.string(), pa.int64(), pa.float64())
 _TALLY = struct.Struct(f"<QII{EXAMPLE_BYTES}s")
 
@@ -50,7 +47,7 @@ class CellTable:
     escape: str = ""
     trim: bool = False
     missing: tuple[bytes, ...] = ()
-    nulls: bool = False  # Whether NULL with no quotes around it is missing.
+    nulls: bool = False  # Whether \N with no quotes around it is missing.
 
     @classmethod
     def of(cls, cells: pa.Array) -> Self:
@@ -111,22 +108,6 @@ def character_code(character: str) -> int:
 
 def packed(texts: Sequence[bytes]) -> bytes:
     return b"".join(struct.pack("<I", len(text)) + text for text in texts)
-
-
-def unwrap(cell: bytes, quote: str, escape: str, trim: bool) -> bytes:
-    """The value of a cell as it is written: without its padding and quotes, and with its escapes undone."""
-    inner, opening = cell.lstrip(b" ") if trim else cell, quote.encode()
-    if opening and inner.startswith(opening):
-        text = inner.rstrip(b" ")[1:-1]
-    else:
-        text, opening = cell.strip(numbers.PADDING) if trim else cell, b""
-    literal = re.escape(opening)
-    if escape == DUMP:
-        pattern = rb"\\[0bfnrtv]|\\[^0-9A-Za-z\x80-\xff]" + (b"|" + literal * 2 if opening else b"")
-        return re.sub(pattern, lambda pair: _CONTROLS.get(pair[0], pair[0][1:]), text)
-    if opening and escape:
-        return re.sub(rb"[\\%s]%s|\\\\" % (literal, literal), lambda pair: pair[0][1:], text)
-    return text.replace(opening * 2, opening)
 
 
 def not_utf8(cells: pa.Array) -> Mask:

@@ -50,24 +50,19 @@ def detect_compression(head: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if re.match(magic, head)), None)
 
 
-def open_decompressed(file: InputFile, *, to_the_end: bool = False) -> BinaryIO:
+def open_decompressed(file: InputFile, *, to_the_end: bool = False) -> "io.BufferedReader[Any]":
     """The content of a file. Joined members are read as one; a cut or damaged one raises DataError.
 
     For a reader that goes `to_the_end`, a large file is decompressed in a second thread.
     """
     stream = io.BufferedReader(FileRange(file), _HEAD_BYTES)
-    try:
-        compression = detect_compression(stream.peek(10))
-    except BaseException:
-        stream.close()
-        raise
-    if not compression:
+    if not (compression := detect_compression(stream.peek(10))):
         return stream
     plain = rewritten(stream, _members(stream, compression, file.url))
     return rewritten(plain, _read_ahead(plain)) if to_the_end and file.size > _LARGE_BYTES else plain
 
 
-def rewritten(source: BinaryIO, pieces: Pieces) -> BinaryIO:
+def rewritten(source: BinaryIO, pieces: Pieces) -> "io.BufferedReader[Any]":
     """A stream of the pieces that are made of `source`. Closing it closes both."""
     return io.BufferedReader(_PieceReader(source, pieces))
 

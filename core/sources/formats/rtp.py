@@ -19,10 +19,10 @@ from shardwright.errors import UsageError, counted, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
 from shardwright.schema.conform.casts import faults_at
 from shardwright.sources.formats.text import chunks
-from shardwright.sources.formats.text.chunks import Selection, Surveys, TextLayout, TextSource
+from shardwright.sources.formats.text.chunks import Selection, TextLayout, TextSource
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
 from shardwright.sources.formats.text.stream import Head
-from shardwright.sources.model import Chunk, Reading, SurveyedFile
+from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.options import ReadOptions, spell
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import present, to_mask
@@ -35,7 +35,7 @@ _LINES_FOR_WIDTH = 11
 class RtpSource(TextSource):
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         options, columns = reading.options, (*reading.options.labels, *_fields(file, reading))
-        head, grammar = Head(file, options.encoding), Grammar(options.column_separator)
+        head, grammar = Head(file, options.encoding), Grammar(options.column_separator, keep_blank=True)
         while True:
             lines = (record for record in records(head.data, grammar, head.final) if record.text)
             widths = [len(line.cells) for line in islice(lines, _LINES_FOR_WIDTH)]
@@ -55,19 +55,14 @@ class RtpSource(TextSource):
                 "Check --column-separator, --labels and --selected-columns."
             )
         grammar = grammar._replace(keep_blank=width > 1, fewest=width, width=width)
-        return TextLayout(form=head.form, grammar=grammar, columns=columns).chunks(file, "rtp", reading)
-
-    def combine(self, surveys: Surveys, reading: Reading) -> SurveyedFile:
-        surveyed, width = super().combine(surveys, reading), surveys[0][0].layout.grammar.width
-        surveyed.guesses["selected_columns"] = ",".join(map(str, _selected(width, reading.options)))
-        return surveyed
+        guesses = (("selected_columns", ",".join(map(str, selected))),)
+        layout = TextLayout(form=head.form, grammar=grammar, columns=columns, guesses=guesses)
+        return layout.chunks(file, "rtp", reading)
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         layout, options, width = chunk.layout, reading.options, chunk.layout.grammar.width
-        (*label_places, packed_place), names = (
-            _selected(width, options),
-            layout.columns[len(options.labels) :],
-        )
+        *label_places, packed_place = _selected(width, options)
+        names = layout.columns[len(options.labels) :]
         style = CellStyle(markers=False, separator=options.value_separator)
         labels = Selection(dict(zip(label_places, options.labels, strict=True)), style, reading)
         fields = Selection(dict(enumerate(names)), style, reading)

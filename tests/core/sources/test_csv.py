@@ -241,3 +241,8 @@ def test_long_cells_and_the_limit(pack, tmp_path, monkeypatch):
 def test_wrong_options_are_refused(options):
     with pytest.raises(UsageError, match=f"--{next(iter(options))}"):
         ReadOptions.of(options)
+
+
+def test_a_declared_column_that_was_renamed_still_shows_its_decimal_mark(tmp_path):
+    table = read_text(tmp_path, "n;n\nx;1.234\ny;0,5\n", schema={"n_2": "float32"})
+    assert table.column("n_2") == [1234, 0.5]

@@ -14,6 +14,7 @@ from shardwright.schema.cells.table import AS_TEXT, DUMP
 from shardwright.sources.formats.text import records as text_records
 from shardwright.sources.formats.text.records import FAULT, Grammar, weigh_backslashes
 from shardwright.table.files import CellStyle
+from tests.oracles import cells as cell_oracle
 from tests.oracles import text as oracle
 
 PIECES = [
@@ -102,9 +103,10 @@ def test_scanner_equals_its_twin(seed, monkeypatch):
         stop, missing = rng.choice([len(data), rng.randrange(len(data) + 1)]), rng.choice([(), (b"NA", b"a")])
 
         def scan(data=data, grammar=grammar, final=final, stop=stop, missing=missing):
-            found, places, table = text_records.find_cells(exactly(data), grammar, final, stop, missing)
+            found, places, table = text_records.find_cells(exactly(data), grammar, final, stop)
+            table = dataclasses.replace(table, missing=missing)
             return (
-                text_records.count_rows(exactly(data), grammar, final, stop),
+                text_records.scan_records(exactly(data), grammar, final, stop),
                 found,
                 places.tolist(),
                 texts(table),
@@ -114,6 +116,15 @@ def test_scanner_equals_its_twin(seed, monkeypatch):
 
         counted, found, *_ = on_both_paths(monkeypatch, scan)
         assert counted == found or found.rows == len(data) // grammar.fewest + 1
+        twins = {record.start: record for record in oracle.records(data, grammar, final)}
+        for record in text_records.records(data, grammar, final):
+            if record.text:
+                twin = twins[record.start]
+                assert (record.cells, record.following) == (twin.cells, twin.following)
+                assert record.problem == twin.problem
+                for cell, value in zip(twin.cells, record.values, strict=True):
+                    is_null = not value and cell.strip() == b"\\N"
+                    assert is_null or value == cell_oracle.unwrap(cell, quote, escape, trim).strip()
 
 
 def test_cells_are_what_pythons_csv_wrote():
@@ -139,7 +150,7 @@ def test_long_quoted_cells_equal_their_twins_wherever_a_mark_falls(seed, monkeyp
 
         def scan(data=data, final=final):
             found, places, table = text_records.find_cells(exactly(data), grammar, final, len(data))
-            assert text_records.count_rows(exactly(data), grammar, final, len(data)) == found
+            assert text_records.scan_records(exactly(data), grammar, final, len(data)) == found
             return found, places.tolist(), texts(table)
 
         on_both_paths(monkeypatch, scan)

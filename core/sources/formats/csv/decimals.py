@@ -5,7 +5,7 @@ a column is inferred to be numbers only on its own evidence.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwright.errors import DataError, first_few
@@ -14,12 +14,12 @@ from shardwright.schema.cells.numbers import DECIMAL_COMMAS, GROUPS, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS
 from shardwright.schema.model import AUTO
 from shardwright.sources.formats.csv.dialect import Sample
+from shardwright.sources.formats.text.chunks import TextLayout
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions, spell
 from shardwright.table.files import CellStyle
 
 _OTHER = {".": ",", ",": "."}
-Tallied = tuple[str, CellProfile, CellProfile]
 
 
 class NumberColumn(NamedTuple):
@@ -62,32 +62,31 @@ def _number_types(reading: Reading) -> dict[str, str | None]:
     return {f.source.casefold(): None for f in features} | {f.source.casefold(): f.type for f in numeric}
 
 
-def columns_to_tally(sample: Sample, header: Sequence[bytes], reading: Reading) -> Sequence[int]:
+def columns_to_tally(
+    sample: Sample, names: Sequence[str], written: Sequence[str], reading: Reading
+) -> Sequence[int]:
     """Where all types are declared, only unnamed columns, and numbers that may have separators."""
     if reading.infers:
-        return range(len(header))
+        return range(len(names))
     options, delimiter, types = reading.options, sample.grammar.delimiter, _number_types(reading)
-    names = options.columns or [name.decode(errors="replace") for name in header]
-    # A name with no ASCII in it may come out empty once it is decoded and stripped.
-    named = {place for place, name in enumerate(names) if re.search("[!-~]", name)}
-    places = [place for place, name in enumerate(names) if types.get(name.casefold(), not name.isascii())]
+    places = {place for place, name in enumerate(names) if types.get(name.casefold())}
     cells = [row.cells[place] for row in sample.rows if len(row.cells) >= len(names) for place in places]
     in_doubt = (
         delimiter == ";"
         or re.search(rb'"[-+ ]*[\d.]+,[\d.,]+"' if delimiter == "," else rb",\d", sample.data)
         or re.search(rb"\d[ '\xa0\xc2\xe2]", b"\n".join(cells))
     )
-    if in_doubt and not (options.decimal and options.thousands is not None):
-        named -= {*places}
-    return tuple(place for place in range(len(header)) if place not in named)
+    wanted = places if in_doubt and not (options.decimal and options.thousands is not None) else ()
+    return tuple(place for place, name in enumerate(written) if not name or place in wanted)
 
 
 class NumberFormat:
     """What a file's columns show together: its `style`, each one's profile in it, and `notices`."""
 
-    def __init__(self, url: str, tallied: Iterable[Tallied], delimiter: str, reading: Reading) -> None:
-        options, types = reading.options, _number_types(reading)
+    def __init__(self, url: str, layout: TextLayout, tallies: list[CellProfile], reading: Reading) -> None:
+        options, types, delimiter = reading.options, _number_types(reading), layout.grammar.delimiter
         other = AUTO if reading.infers and not options.all_text else None
+        tallied = zip((layout.columns[at] for at in layout.tallied), tallies[::2], tallies[1::2], strict=True)
         typed = ((each, types.get(each[0].casefold(), other)) for each in tallied)
         columns = [NumberColumn(*each, type) for each, type in typed if type]
         self._url, self._columns = url, [column for column in columns if column.point != column.comma]
@@ -101,7 +100,7 @@ class NumberFormat:
         use_comma = self._weigh_together() if delimiter == ";" else self._weigh_each(delimiter)
         chosen = {c.name: c.comma if use_comma else c.point for c in columns}
         self.profiles = chosen | {name: _flagged(chosen[name], flags) for name, flags in self._flags.items()}
-        self.style = candidate_styles(options)[use_comma]
+        self.style = layout.styles[use_comma]
         if options.thousands is None:
             self.style = CellStyle(self.style.decimal, "".join(filter(self._groups, self.style.thousands)))
 

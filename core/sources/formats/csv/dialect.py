@@ -108,20 +108,14 @@ def has_gap_above(rows: Sequence[Record], index: int) -> bool:
     return rows[index - 1].following < rows[index].start
 
 
-def has_escaped(quote: bytes, data: bytes) -> bool:
-    return b"\\" in data and b"\\" + quote in data  # One byte is found many times faster than two.
-
-
 def take_sample(data: bytes, start: int, final: bool, grammar: Grammar, options: ReadOptions) -> Sample:
     sample, quote, rows = Sample(grammar, start, data), grammar.quote.encode(), list[Record]()
-    in_doubt = quote in data and (grammar.delimiter == "\t" or has_escaped(quote, data))
-    in_doubt |= b"\\" in data and bool(
-        weigh_backslashes(data, grammar) & (records.AT_EDGES | records.AT_BREAKS)
-    )
+    in_doubt = quote in data and (grammar.delimiter == "\t" or b"\\" + quote in data)
+    in_doubt |= bool(weigh_backslashes(data, grammar) & (records.AT_EDGES | records.AT_BREAKS))
     for record in records.records(data, grammar, final):
         if record.problem in (records.UNCLOSED, records.BROKEN):
             sample.problem = record.problem
-        elif record.filled and not record.is_comment:
+        elif record.filled:
             (sample.rules if rows and _underlines(record, rows[-1]) else rows).append(record)
             if max(len(rows), len(sample.rules)) == (_SAMPLE_FOR_QUOTING if in_doubt else _SAMPLE_RECORDS):
                 break
@@ -275,7 +269,7 @@ def _best_quoting(data: bytes, start: int, final: bool, delimiter: str, options:
     sample = read(quote, escape, trim)
     if options.trim is None and _is_padded(sample):
         sample = read(quote, escape, trim := True)
-    if options.escape is None and quote and has_escaped(quote.encode(), data):
+    if options.escape is None and quote and b"\\" + quote.encode() in data:
         sample = max(sample, read(quote, "\\", trim), key=_soundness)
     if options.quote is None and delimiter == "\t" and sample.flaws and not sample.problem:
         unquoted = read("", "", trim)  # Many TSV files know no quoting, so a cell may start with a quotation.

@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import mode
@@ -45,9 +46,7 @@ _MONEY = re.compile(rf"-?{_SYMBOL} ?-?{_DIGITS}|-?{_DIGITS}\s?{_SYMBOL}|\({_SYMB
 class CsvLayout(TextLayout, PickledOnce):
     """Most files of a job have the same, and each chunk carries it through three shuffles."""
 
-    written: tuple[bytes, ...]  # The names. Empty where a column has none, or where options give them.
-    has_header: bool = False
-    header_line: int = 1  # Or that of the first row.
+    written: tuple[str, ...]  # The names in the header or in --columns. Empty where a column has none.
     notices: tuple[str, ...] = ()  # On what was guessed from the file's start.
     money: frozenset[int] = frozenset()  # The columns that have numbers such as $5 or (5) in the first rows.
     labelled_first: bytes = b""  # The first row, if its label is that of a total.
@@ -60,11 +59,8 @@ class FirstRows:
         self.head, self.sample, self.reading, self.options = head, sample, reading, reading.options
         self.declared = reading.declared.sources if reading.declared else frozenset()
         # A file with no rows is read as one whose first row starts at its end.
-        end = len(sample.data)
-        self.rows, self.first = (
-            sample.rows,
-            (sample.rows or [Record(sample.grammar, b"", end, end, 0, [])])[0],
-        )
+        self.rows, end = sample.rows, len(sample.data)
+        self.first = sample.rows[0] if sample.rows else Record(sample.grammar, b"", end, end)
 
     def layout(self) -> CsvLayout:
         sample, first, options = self.sample, self.first, self.options
@@ -78,27 +74,28 @@ class FirstRows:
             rules = [rule for rule in sample.rules if first.start < rule.start < below][:1]
             start = max(record.following for record in (first, *sample.extra_headers, *rules))
         self._refuse_comments(rows, len(names))
+        columns, skipped = _unique_names(names), self._line(first) - 1 if self.rows else 0
         grammar = sample.grammar._replace(keep_blank=options.keep_blank_rows, width=len(names) or 1)
         return CsvLayout(
             form=self.head.form,
             grammar=grammar._replace(fewest=fewest or 1, headings=self._headings(rules) if present else ()),
             start=sample.start + start,
             first_line=self.head.line_at(sample.start + start),
-            tallied=decimals.columns_to_tally(sample, names, self.reading),
+            columns=columns,
+            tallied=decimals.columns_to_tally(sample, columns, names, self.reading),
             styles=decimals.candidate_styles(options),
             tail_bytes=0 if options.totals == "keep" else max(512, 64 * len(names)),
             doubts_quotes=options.quote is None and bool(grammar.quote) and len(names) > 1,
             nulls=options.escape != "",
             written=names,
-            has_header=present,
-            header_line=self._line(first) if self.rows else 1,
-            notices=tuple(self._notices(names, present, rules)) if self.rows else (),
+            guesses=(("skip_rows", str(skipped)), ("header", str(present).lower())),
+            notices=tuple(self._notices(columns, present, rules)) if self.rows else (),
             money=frozenset(self._money_columns(rows, len(names))),
             labelled_first=rows[0].text if rows and LABEL.search(rows[0].text) else b"",
             plain_escape=sample.plain_escape,
         )
 
-    def _names(self, present: bool) -> tuple[tuple[bytes, ...], int]:
+    def _names(self, present: bool) -> tuple[tuple[str, ...], int]:
         """One for each cell that a row may have, and the fewest cells that it must have."""
         first, rows, values = self.first, self.rows[present:], self.first.values
         given = len(self.options.columns)
@@ -115,8 +112,15 @@ class FirstRows:
             fewest, width = usual if named == width else fewest, usual
         if width > MAX_COLUMNS:
             raise dialect.too_wide_error(self.head)
-        written = values if present and not given else []
-        return (*written, *[b""] * (width - len(written))), fewest
+        written = self.options.columns or (list(map(self._name, values)) if present else [])
+        return (*written, *[""] * (width - len(written))), fewest
+
+    def _name(self, cell: bytes) -> str:
+        try:
+            return cell.decode().strip().strip("\ufeff\u200b")
+        except UnicodeDecodeError:
+            found = f"the name {excerpt(cell)} is not valid {self.head.form.encoding.upper()}."
+            raise self._error(self.first, f"{found} Name the file's encoding with --encoding.") from None
 
     def _line(self, record: Record) -> int:
         return self.head.line_at(self.sample.start + record.start)
@@ -209,7 +213,7 @@ class FirstRows:
             fix = "Pass --comment '#' to leave such lines out, or --comment '' to keep them as rows."
             raise self._error(fitting[0], f"this looks like a comment. {fix}")
 
-    def _notices(self, names: tuple[bytes, ...], present: bool, rules: list[Record]) -> Iterator[str]:
+    def _notices(self, names: tuple[str, ...], present: bool, rules: list[Record]) -> Iterator[str]:
         options, grammar = self.options, self.sample.grammar
         if self.sample.titles:
             yield f"the header was taken from line {self._line(self.first)}. For another, pass --skip-rows."
@@ -233,12 +237,11 @@ class FirstRows:
             if _MONEY.fullmatch(next(others, "")) and all(map(_MONEY.fullmatch, others)):
                 yield place
 
-    def _other_delimiter(self, name: bytes, present: bool) -> str | None:
+    def _other_delimiter(self, name: str, present: bool) -> str | None:
         """A character that parts every line of a one-column file alike. An evident table stops the job."""
         if self.options.delimiter or len(self.rows) < 2 or (present and self.first.text.startswith(b'"')):
             return None
-        source = (_decoded(name) or "column_1").casefold()
-        is_named = self.options.columns or source in map(str.casefold, self.declared)
+        is_named = self.options.columns or name.casefold() in map(str.casefold, self.declared)
         for character in " :^~":
             cell = re.compile(rb'"[^"]*+"|[^%s]++' % re.escape(character).encode())
             names, *rows = (cell.findall(row.text) for row in self.rows)
@@ -260,6 +263,20 @@ class FirstRows:
 
 def _decoded(cell: bytes) -> str:
     return cell.decode(errors="replace")
+
+
+def _unique_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A blank name becomes column_N, from 1, and a repeated one NAME_2, NAME_3 and so on."""
+    taken, unique, numbers = set(names), [], Counter[str]()
+    for place, name in enumerate(names, 1):
+        base = chosen = name or f"column_{place}"
+        numbers[base] += 1
+        if numbers[base] > 1 or (not name and base in taken):
+            while (chosen := f"{base}_{max(numbers[base], 2)}") in taken:
+                numbers[base] += 1
+        taken.add(chosen)
+        unique.append(chosen)
+    return tuple(unique)
 
 
 def _could_be_among(name: bytes, cells: list[bytes]) -> bool:

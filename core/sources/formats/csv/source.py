@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, counted, excerpt, first_few
+from shardwright.errors import counted, excerpt, first_few
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.table import DUMP
 from shardwright.schema.infer.profile import Profile
@@ -50,13 +49,11 @@ class CsvSource(TextSource):
                 return self._again(surveys, layout, reading)
         if whole.problem:
             raise problem_error(file, layout.first_line + whole.lines, whole.problem)
-        written = _written_names(file, layout, options)
-        names, points, commas = _unique_names(written), whole.profiles[::2], whole.profiles[1::2]
-        tallied = zip(map(names.__getitem__, layout.tallied), points, commas, strict=True)
-        numbers = decimals.NumberFormat(file.url, tallied, layout.grammar.delimiter, reading)
+        written, names = layout.written, list(layout.columns)
+        numbers = decimals.NumberFormat(file.url, layout, whole.profiles, reading)
         renamed = []
-        if layout.has_header or options.columns:
-            seen = dict(zip(layout.tallied, points, strict=True))
+        if any(written):
+            seen = dict(zip(layout.tallied, whole.profiles[::2], strict=True))
             while names and not written[last := len(names) - 1] and seen[last] == CellProfile():
                 names.pop()
             renamed = [name for name, before in zip(names, written, strict=False) if name != before]
@@ -95,35 +92,6 @@ class CsvSource(TextSource):
             yield rows
 
 
-def _written_names(file: InputFile, layout: CsvLayout, options: ReadOptions) -> list[str]:
-    try:
-        names = options.columns or [name.decode().strip().strip("\ufeff\u200b") for name in layout.written]
-    except UnicodeDecodeError as error:
-        raise DataError(
-            f"{file.url}, line {layout.header_line}: the name {excerpt(error.object)} is not valid "
-            f"{layout.form.encoding.upper()}. Name the file's encoding with --encoding."
-        ) from None
-    return [*names, *[""] * (len(layout.written) - len(names))]
-
-
-def _unique_names(names: list[str]) -> list[str]:
-    """A blank name becomes column_N, from 1, and a repeated one NAME_2, NAME_3 and so on."""
-    taken = set(names)
-    if len(taken) == len(names) and "" not in taken:
-        return list(names)
-    seen: Counter[str] = Counter()
-    unique = []
-    for place, name in enumerate(names, 1):
-        base = chosen = name or f"column_{place}"
-        seen[base] += 1
-        if seen[base] > 1 or (not name and base in taken):
-            while (chosen := f"{base}_{max(seen[base], 2)}") in taken:
-                seen[base] += 1
-        taken.add(chosen)
-        unique.append(chosen)
-    return unique
-
-
 def _notices(layout: CsvLayout, whole: TextSurvey, renamed: list[str], options: ReadOptions) -> Iterator[str]:
     """On what only the whole file showed."""
     if renamed:
@@ -152,8 +120,7 @@ def _guesses(layout: CsvLayout, whole: TextSurvey, numbers_in_doubt: bool) -> di
         "encoding": layout.form.encoding,
         **{name: spell(getattr(grammar, name)) for name in ("delimiter", "quote", "escape")},
         "trim": str(grammar.trim).lower(),
-        "skip_rows": str(layout.header_line - 1),
-        "header": str(layout.has_header).lower(),
+        **dict(layout.guesses),
         "decimal": style.decimal,
         "thousands": " and ".join(map(spell, style.thousands)) or spell(""),
     }

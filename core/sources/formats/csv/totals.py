@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +13,7 @@ from shardwright.errors import DataError
 from shardwright.schema.cells.numbers import number_in
 from shardwright.schema.cells.table import AS_FLOAT64, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
-from shardwright.sources.formats.text.records import Grammar, records
+from shardwright.sources.formats.text.records import Grammar, Record, records
 from shardwright.sources.model import Chunk
 from shardwright.sources.options import ReadOptions
 from shardwright.table.files import CellStyle
@@ -26,11 +25,10 @@ _LAST_ROWS = 3  # An average or a count may follow the total.
 _ROUNDING = 0.005  # Parts that were rounded need not add up exactly.
 
 
-@dataclass
 class _Row:
-    text: bytes
-    cells: list[bytes]
-    style: CellStyle
+    def __init__(self, record: Record, style: CellStyle) -> None:
+        self.text, self.style = record.text, style
+        self.cells = [_SYMBOLS.sub(b"", cell).strip() for cell in record.values[: record.grammar.width]]
 
     def number(self, place: int) -> float:
         """0 where there is none. Each is read only when asked for, since every file's last rows come here."""
@@ -53,20 +51,16 @@ def total_to_drop(chunks: Sequence[Chunk], tail: bytes, options: ReadOptions) ->
     style = CellStyle(decimal, ", '" if decimal == "." else ". '")  # A sum may be the first in thousands.
     is_cut = len(tail) < chunks[-1].end - chunks[0].start
     lines = [line for line in tail.splitlines()[is_cut:] if line.strip(f'{grammar.delimiter}" \t'.encode())]
-    last = [row for line in lines[-2 * _LAST_ROWS :] if (row := _row(line, grammar, style))]
-    first = _row(layout.labelled_first, grammar, style)
-    suspects = [([first], 0)] if first and first.is_labelled else []
+    last = _rows(lines[-2 * _LAST_ROWS :], grammar, style)
+    suspects = [([row], 0) for row in _rows([layout.labelled_first], grammar, style) if row.is_labelled]
     suspects += [(last, at) for at in range(len(last))[-_LAST_ROWS:] if last[at].is_labelled]
     if last and not last[-1].is_labelled and _may_be_sums(last[-1], last[:-1], chunks[0].file_rows):
         suspects.append((last, len(last) - 1))
     return next((near[at].text for near, at in suspects if _is_total(near, at, chunks, options)), None)
 
 
-def _row(line: bytes, grammar: Grammar, style: CellStyle) -> _Row | None:
-    record = next(records(line, grammar, True), None)
-    if not record or record.problem or record.is_comment or line in grammar.headings:
-        return None
-    return _Row(line, [_SYMBOLS.sub(b"", cell).strip() for cell in record.values[: grammar.width]], style)
+def _rows(lines: list[bytes], grammar: Grammar, style: CellStyle) -> list[_Row]:
+    return [_Row(row, style) for line in lines for row in records(line, grammar, True) if not row.problem]
 
 
 def _may_be_sums(row: _Row, above: list[_Row], rows: int) -> bool:

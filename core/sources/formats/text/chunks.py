@@ -6,7 +6,7 @@ is checked against where the previous chunk ended. A wrong guess costs a second 
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -39,12 +39,13 @@ class TextLayout:
     grammar: Grammar
     start: int = 0  # Of the first row.
     first_line: int = 1
-    columns: tuple[str, ...] = ()  # A CSV file's are known once it is surveyed.
+    columns: tuple[str, ...]
     tallied: Sequence[int] = ()  # The columns that the survey profiles, in both `styles`.
     styles: tuple[CellStyle, CellStyle] = (CellStyle(), CellStyle())
     tail_bytes: int = 0  # How much of the file's end the survey keeps.
     doubts_quotes: bool = False  # Whether the survey looks for rows between two stray quotes.
     missing: tuple[bytes, ...] = ()
+    guesses: tuple[tuple[str, str], ...] = ()  # Options that were detected, with their values.
     is_utf8: bool = True  # Known once the file is surveyed.
     nulls: bool = False  # Whether \N is missing, and backslashes are weighed.
 
@@ -68,7 +69,7 @@ class TextSurvey:
     backslashes: int = 0
     is_utf8: bool = True
     tail: bytes = b""
-    profiles: Sequence[CellProfile] = ()  # Of each tallied column, one for each style.
+    profiles: list[CellProfile] = field(default_factory=list)  # Of each tallied column, one for each style.
 
     def extend(self, more: "TextSurvey", layout: TextLayout) -> None:
         self.end, self.problem = more.end, more.problem
@@ -90,29 +91,27 @@ class TextSource(Source):
             start = chunk.start if chunk.start == layout.start else _guess_start(chunk)
         survey, tallies = TextSurvey(start, start), Tallies(layout.tallied, layout.styles)
         grammar, size = layout.grammar, BATCH_BYTES if is_local(chunk.file.url) else 2 * BATCH_BYTES
+        most = TO_THE_END if reading.most_rows is None else reading.most_rows
+        only_counts = not layout.tallied and reading.most_rows is None  # Which is faster than finding cells.
         try:
             for block in read_blocks(layout.form, chunk.file, start, chunk.end, size):
-                stop = block.stop
-                if reading.most_rows is not None:
-                    scan, places, _ = find_cells(block.data, grammar, block.final, stop)
-                    if (wanted := reading.most_rows - survey.rows) <= scan.rows:
-                        stop = int(places[wanted - 1, START]) + 1 if wanted else 0
-                if not layout.tallied:  # Counting alone is faster.
-                    scan = records.count_rows(block.data, grammar, block.final, stop)
-                if layout.tallied or (layout.doubts_quotes and scan.lines > scan.rows):
-                    scan, places, table = find_cells(block.data, grammar, block.final, stop, layout.missing)
+                given = (block.data, grammar, block.final, block.stop)
+                if only_counts:
+                    scan = records.scan_records(*given)
+                if not only_counts or (layout.doubts_quotes and scan.lines > scan.rows):
+                    scan, places, table = find_cells(*given, most - survey.rows)
                 if layout.doubts_quotes and scan.lines > scan.rows:
                     line = records.first_swallowing(block.data, places, scan.lines, grammar)
                     scan = scan if line is None else scan._replace(lines=line, problem=records.SWALLOWED)
                 text, block.used = block.data[: scan.size], scan.size
                 signs = records.weigh_backslashes(text, grammar) if layout.nulls else 0
                 if layout.tallied:
-                    tallies.add(replace(table, nulls=True) if signs & NULLS else table)
+                    tallies.add(replace(table, missing=layout.missing, nulls=bool(signs & NULLS)))
                 counts = (scan.rows, scan.lines, scan.blanks, scan.repeats, scan.problem)
                 tail = bytes(text[-layout.tail_bytes :]) if layout.tail_bytes else b""
                 is_utf8, end = _kernel.is_utf8(text), survey.end + scan.size
                 survey.extend(TextSurvey(survey.end, end, *counts, signs, is_utf8, tail), layout)
-                if survey.problem or survey.rows == reading.most_rows:
+                if survey.problem or survey.rows == most:
                     break
         except stream.LongRecordError:
             survey.problem = records.TOO_LONG
@@ -142,7 +141,7 @@ class TextSource(Source):
         if whole.problem:
             raise stream.problem_error(file, layout.first_line + whole.lines, whole.problem)
         profile = Profile.of_columns(file, dict.fromkeys(layout.columns, ALL_TEXT))
-        guesses = {"encoding": layout.form.encoding}
+        guesses = {"encoding": layout.form.encoding, **dict(layout.guesses)}
         return SurveyedFile(with_layout(chunks, layout, whole), profile, guesses=guesses)
 
 
@@ -164,7 +163,7 @@ def _guess_start(chunk: Chunk) -> int:
     grammar = chunk.layout.grammar
     with chunk.layout.form.open(chunk.file, chunk.start - 1) as text:
         data = text.read(min(stream.HEAD_BYTES, OVERHANG + chunk.end - chunk.start))
-        while not (found := records.LINE_END.search(data, 0, len(data) - 1)):
+        while not (found := stream.LINE_END.search(data, 0, len(data) - 1)):
             if len(data) > chunk.end - chunk.start or not (more := text.read(3 * len(data))):
                 return chunk.end
             data += more
@@ -194,15 +193,16 @@ def read_cell_batches(chunk: Chunk, columns: int) -> Iterator[tuple[Rows, CellTa
     """Rows with no columns yet, their cells, and the scanner's faults. Batches suit this many columns."""
     layout: TextLayout = chunk.layout
     size = min(max(BATCH_BYTES, columns * _BYTES_PER_COLUMN), 4 * BATCH_BYTES)
-    row, line, grammar, missing = chunk.first_row, chunk.first_line, layout.grammar, layout.missing
+    row, line = chunk.first_row, chunk.first_line
+    most = records.MOST_CELLS // max(columns, 1) + 1  # RTP has more columns than cells.
     for block in read_blocks(layout.form, chunk.file, chunk.start, chunk.end, size):
-        scan, places, table = find_cells(block.data, grammar, block.final, block.stop, missing, columns)
+        scan, places, table = find_cells(block.data, layout.grammar, block.final, block.stop, most)
         if scan.problem or row + scan.rows > chunk.first_row + chunk.rows:
             raise changed_error(chunk.file)
         if scan.rows:
             numbers, lines = np.arange(row, row + scan.rows), places[:, LINE].astype(np.int64) + line
             rows = Rows({}, numbers, chunk.file, lines, raw=functools.partial(_raw, block.data, places, row))
-            yield rows, replace(table, nulls=layout.nulls), nonzero(places[:, FAULT])
+            yield rows, replace(table, missing=layout.missing, nulls=layout.nulls), nonzero(places[:, FAULT])
         row, line, block.used = row + scan.rows, line + scan.lines, scan.size
 
 

@@ -5,13 +5,12 @@ elsewhere. Inside quotes, a quote is doubled or escaped. Only spaces may follow 
 anything else makes the row malformed or, if the cell spans lines, shows that a quote was never closed.
 A record with nothing but delimiters, padding and empty quotes is blank, and is no row. Nor is a comment,
 or a heading. In a dump, a backslash outside quotes also takes the meaning from the character after it.
-`records` reads the same grammar in Python, to guess a dialect and to explain a bad row.
 """
 
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ import pyarrow as pa
 
 from shardwright import _kernel
 from shardwright.base import lazy
-from shardwright.schema.cells.table import DUMP, NULL, CellTable, Edges, character_code, packed, unwrap
+from shardwright.schema.cells.table import DUMP, CellTable, Edges, character_code, packed
 
 # The problems after which no row can be trusted. The first two are the scanner's own.
 UNCLOSED, BROKEN = 1, 2  # The quote runs to the end of the file, or to a quote in the middle of a later line.
@@ -28,9 +27,7 @@ MALFORMED = 2**32 - 1
 START, END, LINE, FAULT = range(4)  # What is kept of a row. Its fault is 0, MALFORMED or its count of cells.
 
 _EDGE_SLACK = 128
-_MOST_ROWS, _MOST_CELLS = 1 << 17, 1 << 23
-LINE_END = re.compile(rb"\r\n?|\n")
-_LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n|\Z)")
+_MOST_ROWS, MOST_CELLS = 1 << 17, 1 << 23
 _NUMBER = re.compile(rb"[-+]?[\d.]+")
 _NUMBER_OR_GAP = re.compile(rb'(?i)"?([-+]?[\d.,]*|n/?a|nan|null|none)"?')
 _FITTING = 0.9  # A few of the rows may be ragged.
@@ -69,28 +66,34 @@ class ScannedText(NamedTuple):
 
 @dataclass
 class Record:
+    """One record as Python's values, for the few that a guess looks at."""
+
     grammar: Grammar
     text: bytes
-    start: int
-    following: int  # Where the next one starts.
-    lines: int  # With a problem, those before the quote.
-    cells: list[bytes]  # As they are written.
+    start: int = 0
+    following: int = 0  # Where the next one starts.
     problem: int = 0
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.text)
-
-    @property
-    def is_comment(self) -> bool:
-        return bool(self.grammar.comment) and self.text.startswith(self.grammar.comment)
+    @lazy
+    def cells(self) -> list[bytes]:
+        """As they are written."""
+        delimiter, quote = self.grammar.delimiter.encode(), self.grammar.quote.encode()
+        if b"\\" in self.text or (quote and quote in self.text):
+            return _cell_pattern(*self.grammar[:4]).findall(delimiter + self.text)
+        return self.text.split(delimiter) if self.text else []
 
     @lazy
     def values(self) -> list[bytes]:
         """The cells without their quotes, escapes and spaces."""
-        if b"\\" not in self.text and self.grammar.quote.encode() not in self.text:
-            return list(map(bytes.strip, self.cells))
-        return [b"" if cell == NULL else unwrap(cell, *self.grammar[1:4]).strip() for cell in self.cells]
+        cells, (quote, escape, trim) = self.cells, self.grammar[1:4]
+        if b"\\" in self.text:  # Only the kernel undoes escapes.
+            written = CellTable.of(pa.array(cells).view(pa.string()))
+            table = replace(written, quote=quote, escape=escape, trim=trim, nulls=True)
+            cells = table.texts(0).fill_null("").view(pa.binary()).to_pylist()
+        elif (mark := quote.encode()) and mark in self.text:
+            cells = [cell.strip(b" ") if trim else cell.rstrip(b" ") for cell in cells]
+            cells = [cell[1:-1].replace(mark * 2, mark) if cell.startswith(mark) else cell for cell in cells]
+        return list(map(bytes.strip, cells))
 
     @lazy
     def filled(self) -> int:
@@ -101,30 +104,28 @@ class Record:
         return count
 
 
-def count_rows(data: Any, grammar: Grammar, final: bool, stop: int) -> ScannedText:
-    """Scan the records that start before `stop`. Unless the data is `final`, its last record may be cut."""
-    return ScannedText(*_kernel.scan_records(data, *_for_kernel(grammar), final, stop))
+def scan_records(data: Any, grammar: Grammar, final: bool, stop: int, *out: Edges) -> ScannedText:
+    """Count the records that start before `stop`. Unless the data is `final`, its last record may be cut."""
+    dialect: Any = (*map(character_code, grammar[:3]), grammar.trim, grammar.keep_blank)
+    rules = (grammar.comment, packed(grammar.headings), grammar.fewest, grammar.width)
+    return ScannedText(*_kernel.scan_records(data, dialect, *rules, final, stop, *out))
 
 
 def find_cells(
-    data: Any, grammar: Grammar, final: bool, stop: int, missing: tuple[bytes, ...] = (), columns: int = 1
+    data: Any, grammar: Grammar, final: bool, stop: int, most_rows: int = MOST_CELLS
 ) -> tuple[ScannedText, Edges, CellTable]:
-    """As `count_rows`, up to a batch's worth, with each row's place and cells. A bad row's cells are empty.
-
-    `columns` is the count that the rows will be split into, where that is more than their width.
-    """
-    room = min(len(data) // grammar.fewest, _MOST_ROWS, _MOST_CELLS // max(grammar.width, columns)) + 1
+    """As `scan_records`, up to a batch's worth, with each row's place and cells. A bad row's are empty."""
+    room = min(min(len(data) // grammar.fewest, _MOST_ROWS, MOST_CELLS // grammar.width) + 1, most_rows)
     places, edges = _integers(4 * room).reshape(room, 4), _integers(room * (grammar.width + 1) + _EDGE_SLACK)
-    scan = ScannedText(*_kernel.scan_records(data, *_for_kernel(grammar), final, stop, places, edges))
-    table = CellTable(data, edges, scan.rows, grammar.width, True, *grammar[1:4], missing)
-    return scan, places[: scan.rows], table
+    scan = scan_records(data, grammar, final, stop, places, edges)
+    return scan, places[: scan.rows], CellTable(data, edges, scan.rows, grammar.width, True, *grammar[1:4])
 
 
 def split_column(table: CellTable, column: int, delimiter: str, width: int) -> tuple[Edges, CellTable]:
     """The cells packed inside one column that has no quotes, and each row's fault."""
-    spans = _spans(table, column)
+    spans = table.edges[: table.rows * (table.width + 1)].reshape(-1, table.width + 1)[:, column : column + 2]
     faults, edges = _integers(table.rows), _integers(table.rows * (width + 1) + _EDGE_SLACK)
-    _kernel.split_spans(table.data, spans, ord(delimiter), width, faults, edges)
+    _kernel.split_spans(table.data, spans.copy(), ord(delimiter), width, faults, edges)
     return faults, CellTable(table.data, edges, table.rows, width, missing=table.missing)
 
 
@@ -136,7 +137,7 @@ def arrange_pairs(
     Also each row's fault, which is 0 or one more than the place of a pair that is not one; and a flag
     for each key that was repeated, then one for unknown keys.
     """
-    spans, width, seen = _spans(table, 0), len(keys), bytearray(len(keys) + 1)
+    spans, width, seen = table.edges[: 2 * table.rows], len(keys), bytearray(len(keys) + 1)
     faults, edges = _integers(table.rows), _integers(table.rows * (width + 1))
     text = memoryview(pa.allocate_buffer(len(table.data) + table.rows * width + 16)).cast("B")
     outer, inner = between.encode(), after_key.encode()
@@ -145,69 +146,25 @@ def arrange_pairs(
     return faults, CellTable(text[:used], edges, table.rows, width, missing=table.missing), seen
 
 
-def _spans(table: CellTable, column: int) -> Edges:
-    rows = table.edges[: table.rows * (table.width + 1)].reshape(-1, table.width + 1)
-    spans = rows[:, column : column + 2].copy()
-    spans[:, 1] = np.maximum(spans[:, 1], 1) - 1
-    return spans
-
-
 def records(data: bytes, grammar: Grammar, final: bool) -> Iterator[Record]:
-    """Every whole record, blank or not. One that is UNCLOSED or BROKEN is the last."""
-    delimiter, quote = grammar.delimiter.encode(), grammar.quote.encode()
-    start, is_dump = 0, grammar.escape == DUMP
-    while start < len(data) and (found := _LINE.match(data, start)):
-        if (quote and quote in found[1]) or (is_dump and b"\\" in found[1]):
-            record = _quoted_record(data, start, grammar)
-        else:
-            record = Record(grammar, found[1], start, found.end(), 1, found[1].split(delimiter))
-        may_go_on = record.following == len(data) and (record.end == len(data) or data.endswith(b"\r"))
-        if final or record.problem == BROKEN or not may_go_on:
-            yield record
-        start = record.following
-
-
-def count_lines(text: bytes) -> int:
-    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+    """The whole records that are not skipped, of any width. An empty one ends them at a problem."""
+    scan, places, _ = find_cells(data, grammar._replace(fewest=1, width=1), final, len(data))
+    for start, end, _, fault in map(np.ndarray.tolist, places):
+        following = min(end + 1 + data.startswith(b"\r\n", end), len(data))
+        yield Record(grammar, data[start:end], start, following, MALFORMED if fault == MALFORMED else 0)
+    if scan.problem:
+        yield Record(grammar, b"", problem=scan.problem)
 
 
 @functools.cache
 def _cell_pattern(delimiter: str, quote: str, escape: str, trim: bool) -> re.Pattern[bytes]:
-    padding = "" if delimiter == " " else " *+"
-    is_dump = escape == DUMP
+    """Matches a delimiter and the cell after it, in a record that the kernel has found."""
+    padding, is_dump = " *+" if trim and delimiter != " " else "", escape == DUMP
     delimiter, quote, escape = map(re.escape, (delimiter, quote, "\\" if is_dump else escape))
     escaped = f"|{escape}[{escape}{quote}]?" if escape else ""
-    inside = f"(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+"
-    quoted = f"{padding if trim else ''}{quote}(?P<inside>{inside})(?P<closed>{quote})?{padding}"
-    rest = rf"(?:[^{delimiter}\r\n\\]++|\\(?s:\r\n|.)?)*+" if is_dump else f"[^{delimiter}\r\n]*+"
-    return re.compile(f"(?:{quoted if quote else '(?!)(?P<inside>)'})?(?P<rest>{rest})".encode())
-
-
-def _quoted_record(data: bytes, start: int, grammar: Grammar) -> Record:
-    pattern, delimiter = _cell_pattern(*grammar[:4]), grammar.delimiter.encode()
-    cells, lines, problem, at = [], 0, 0, start
-    while cell := pattern.match(data, at):
-        if cell["inside"] is not None:
-            breaks = count_lines(cell["inside"])
-            if not cell["closed"] or (cell["rest"] and breaks):
-                problem = BROKEN if cell["closed"] else UNCLOSED
-                return Record(grammar, data[start:], start, len(data), lines, [], problem)
-            lines += breaks
-            problem = MALFORMED if cell["rest"] else problem
-        if grammar.escape == DUMP:
-            lines += count_lines(cell["rest"])
-        cells.append(cell[0])
-        at = cell.end()
-        if not data.startswith(delimiter, at):
-            break
-        at += 1
-    following = min(at + 1 + data.startswith(b"\r\n", at), len(data))
-    return Record(grammar, data[start:at], start, following, lines + 1, cells, problem)
-
-
-def _for_kernel(grammar: Grammar) -> tuple[Any, bytes, bytes, int, int]:
-    dialect = (*map(character_code, grammar[:3]), grammar.trim, grammar.keep_blank)
-    return dialect, grammar.comment, packed(grammar.headings), grammar.fewest, grammar.width
+    quoted = f"{padding}{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}" if quote else ""
+    rest = rf"(?:[^{delimiter}\\]++|\\.?)*+" if is_dump else f"[^{delimiter}]*+"
+    return re.compile(f"(?s){delimiter}((?:{quoted})?{rest})".encode())
 
 
 def _integers(count: int) -> Edges:

@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from shardwright.base import MAX_RECORD_BYTES
 from shardwright.errors import DataError
-from shardwright.sources.formats import compression
 from shardwright.sources.formats.compression import FileRange, Pieces, open_decompressed, rewritten
-from shardwright.sources.formats.text.records import BROKEN, SWALLOWED, TOO_LONG, UNCLOSED, count_lines
+from shardwright.sources.formats.text.records import BROKEN, SWALLOWED, TOO_LONG, UNCLOSED
 from shardwright.table.files import InputFile
 
 UTF8 = "utf-8"
 HEAD_BYTES = 1 << 16
 OVERHANG = 4 << 10  # Read past a chunk's end, for the record that straddles it.
 TO_THE_END = 2**62
+LINE_END = re.compile(rb"\r\n?|\n")
 
 _COMPRESSED = "compressed in a form that Shardwright cannot read. Decompress it, as `hadoop fs -text` does"
 _HAS_NO_MAGIC = (".deflate", ".zlib", ".zz", ".snappy", ".lz4", ".lzo", ".lzo_deflate", ".br")
@@ -82,19 +82,17 @@ class Head:
 
     def __init__(self, file: InputFile, encoding: str | None) -> None:
         self.file = file
-        with FileRange(file) as plain:
-            data = plain.read(min(file.size, HEAD_BYTES)) or b""
-        if codec := compression.detect_compression(data):
-            with open_decompressed(file) as stream:
-                data = stream.read(HEAD_BYTES)
-        elif data and file.url.lower().endswith(_HAS_NO_MAGIC):
+        with open_decompressed(file) as stream:
+            data, is_compressed = stream.read(HEAD_BYTES), not isinstance(stream.raw, FileRange)
+        if data and not is_compressed and file.url.lower().endswith(_HAS_NO_MAGIC):
             raise DataError(f"{file.url} is {_COMPRESSED}.")
         encoding = f"{encoding}-le" if encoding in ("utf-16", "utf-32") else encoding or UTF8
         bom = next(filter(data.startswith, _BOMS), b"")
-        self.form = TextForm(bool(codec), _BOMS.get(bom, encoding), len(bom))
+        self.form = TextForm(is_compressed, _BOMS.get(bom, encoding), len(bom))
         self.data, self.final = data[len(bom) :], len(data) < HEAD_BYTES
         if self.form.encoding != UTF8:
-            self._read(HEAD_BYTES)
+            self.data, self.final = b"", False
+            self.grow()
         for magic, kind in _NOT_TEXT.items():
             if re.match(magic, self.data):
                 raise DataError(f"{file.url} is {kind}.")
@@ -106,19 +104,16 @@ class Head:
             )
 
     def line_at(self, offset: int) -> int:
-        return count_lines(self.data[:offset]) + 1
+        return len(LINE_END.findall(self.data, 0, offset)) + 1
 
     def grow(self) -> bool:
         if self.final or len(self.data) >= MAX_RECORD_BYTES:
             return False
-        self._read(min(max(16 * len(self.data), HEAD_BYTES), MAX_RECORD_BYTES))
-        return True
-
-    def _read(self, size: int) -> None:
-        self.data = b""
+        self.data, size = b"", min(max(16 * len(self.data), HEAD_BYTES), MAX_RECORD_BYTES)
         with self.form.open(self.file, 0) as stream:
             self.data = stream.read(size)
         self.final = len(self.data) < size
+        return True
 
 
 class LongRecordError(DataError):
