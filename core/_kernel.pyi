@@ -136,10 +136,8 @@ def convert_cells(
 ) -> tuple[Any, list[tuple[int, int, int, int, int, int]]]:
     """Writes some columns as Arrow buffers of text or numbers."""
 
-def scan_json(
-    data: _Buffer, most_depth: int, most_cells: int, /
-) -> tuple[int, int, bytes, bytes, list[tuple[int, str | None, int, bool, list[Any]]]]:
-    """The bytes and lines that were read, each row's start and line, and the nodes."""
+def scan_json(data: _Buffer, most_depth: int, most_cells: int, /) -> tuple[int, int, bytes, list[Any]]:
+    """The bytes and lines that were read, each row's line, and the root's key and node unless it declines."""
 
 def row_at(blank: dict[str, None], columns: list[list[Any]], index: int, /) -> dict[str, Any]:
     """A dict with the keys of `blank`."""

@@ -23,8 +23,7 @@ from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import Feature, Schema
-from shardwright.table.nested.flatten import rows_from_dicts
-from shardwright.table.nested.flatten_python import sort_of
+from shardwright.table.nested.flatten import rows_from_dicts, sort_of
 
 Image = bytes | npt.NDArray[Any]  # An encoded file, or pixels as (height, width[, channels]).
 Numbers = npt.ArrayLike

@@ -23,6 +23,7 @@ typedef struct Node {
     struct Node *owner;  /* The root or the items that count its slots. Those are their own owners. */
     size_t slots, width; /* Of an owner: its slots, and the tracks that have as many. */
     size_t filled;       /* One more than the last slot that it was given. */
+    PyObject *children;  /* Borrowed from its description, once that is made. */
     int sorts;
     bool has_objects, is_plain; /* A plain key is written with no escape. */
 } Node;
@@ -30,7 +31,7 @@ typedef struct Node {
 typedef struct {
     const uint8_t *at, *end; /* Within one line. */
     Names nodes;
-    Buffer key, starts, lines;
+    Buffer key, lines;
     size_t cells, most_cells;
     int most_depth;
 } Scanner;
@@ -287,15 +288,14 @@ static bool take_object(Scanner *s, Node *node, int depth) {
 static bool take_lines(Scanner *s, Span data, size_t *done, int64_t *lines) {
     Node *root = add_node(s, NULL, NULL);
     if (!root) return false;
+    root->has_objects = true;
     for (; *done < span_size(data) && s->cells < s->most_cells; ++*lines) {
         s->at = data.at + *done;
         const uint8_t *line_end = memchr(s->at, '\n', (size_t)(data.end - s->at));
         s->end = line_end ? line_end : data.end;
         if (peek(s) != NONE) {
-            int64_t start = (int64_t)*done;
             if (*s->at != '{' || !add_slot(s, root) || !take_object(s, root, 0)) return false;
-            if (peek(s) != NONE) return false;
-            if (!append(&s->starts, &start, 8) || !append(&s->lines, lines, 8)) return false;
+            if (peek(s) != NONE || !append(&s->lines, lines, 8)) return false;
         }
         *done = (size_t)(s->end - data.at) + (line_end != NULL);
     }
@@ -313,7 +313,7 @@ static void free_tracks(Node *node) {
 
 static void free_scanner(Scanner *s) {
     for (size_t i = 0; i < s->nodes.count; i++) free_tracks(name_at(&s->nodes, i));
-    free_names(&s->nodes), free(s->key.data), free(s->starts.data), free(s->lines.data);
+    free_names(&s->nodes), free(s->key.data), free(s->lines.data);
 }
 
 static PyObject *describe_track(Track *track, int sort, size_t slots) {
@@ -331,10 +331,9 @@ static PyObject *describe_node(Node *node) {
         if (track && !add_to(tracks, describe_track(track, sort, node->owner->slots))) return NULL;
     }
     free_tracks(node); /* At once, so that no more than one node is in memory twice. */
-    const Name *parent = node->name.scope;
-    return Py_BuildValue("nz#nNO", parent ? parent->number : (size_t)NONE,
-                         node->owner == node ? NULL : node->name.text.at, span_size(node->name.text),
-                         node->owner->slots, PyBool_FromLong(node->has_objects), tracks);
+    return Py_BuildValue("z#(nNON)", node->owner == node ? NULL : node->name.text.at,
+                         span_size(node->name.text), node->owner->slots, PyBool_FromLong(node->has_objects),
+                         tracks, node->children = PyList_New(0));
 }
 
 EXPORTED(scan_json, args) {
@@ -347,9 +346,11 @@ EXPORTED(scan_json, args) {
     int64_t lines = 0;
     bool is_usual;
     WITHOUT_GIL(is_usual = take_lines(&s, span_of(&data), &done, &lines));
-    REFERENCE *nodes = PyList_New(0);
-    for (size_t i = 0; is_usual && i < s.nodes.count; i++) {
-        if (!add_to(nodes, describe_node(name_at(&s.nodes, i)))) return NULL;
+    REFERENCE *root = PyList_New(0);
+    for (size_t i = 0; is_usual && i < s.nodes.count; i++) { /* Parents come before their children. */
+        Node *node = name_at(&s.nodes, i);
+        const Node *parent = node->name.scope;
+        if (!add_to(parent ? parent->children : root, describe_node(node))) return NULL;
     }
-    return Py_BuildValue("nLNNO", done, (long long)lines, as_bytes(&s.starts), as_bytes(&s.lines), nodes);
+    return Py_BuildValue("nLNO", done, (long long)lines, as_bytes(&s.lines), root);
 }

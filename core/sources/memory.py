@@ -25,21 +25,13 @@ from shardwright.runtime.spill import SpillFile, in_loads_of
 from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.held import first_rows, offsets_of, stored_in
 from shardwright.sources.model import Chunk
-from shardwright.table.arrays import (
-    LIST_TYPES,
-    decoded,
-    in_one_table,
-    map_entries,
-    present,
-    unnest,
-    without_dictionaries,
-    without_views,
-)
+from shardwright.table import arrays
+from shardwright.table.arrays import in_one_table, without_dictionaries, without_views
 from shardwright.table.batches import even_slices
 from shardwright.table.files import IN_MEMORY, InputFile
+from shardwright.table.held import as_ipc
 from shardwright.table.logical import unknown_types
-from shardwright.table.nested.flatten import rows_from_dicts
-from shardwright.table.nested.flatten_python import Copier
+from shardwright.table.nested.flatten import Copier, rows_from_dicts
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.rows import Rows
 
@@ -155,9 +147,7 @@ def table_at(location: str) -> MemoryTable:
 
 def _spilled(spill: SpillFile, batches: list[pa.RecordBatch]) -> Callable[[], Iterable[pa.RecordBatch]]:
     # Dictionaries are decoded, since each piece would otherwise store a whole one.
-    table, sink = without_dictionaries(in_one_table(batches)), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
+    sink = as_ipc(without_dictionaries(in_one_table(batches)), pa.BufferOutputStream())
     return stored_in(spill, sink.getvalue(), pa.ipc.open_stream)
 
 
@@ -242,26 +232,22 @@ def _is_a(given: Any, module: str, *classes: str) -> bool:
 
 
 def _as_whole_table(given: Any) -> pa.Table | None:
-    if isinstance(given, pa.Table):
-        return given
     if _is_a(given, "pandas", "DataFrame"):
-        return _from_pandas(given)
+        try:
+            return pa.Table.from_pandas(given)
+        except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+            raise DataError(
+                f"the frame has no Arrow form: {'; '.join(map(str, error.args))}. Give each column a name "
+                "of its own and one type. astype('string') does, and keeps the gaps."
+            ) from error
     if _is_a(given, "polars", "DataFrame"):
         for name, type in given.schema.items():
             if type == sys.modules["polars"].Object:  # Arrow would get their addresses, as bytes.
                 raise DataError(f"column {name!r} holds Python objects. Drop it, or pass frame.to_dicts().")
         return pa.table(given)
-    return pa.Table.from_batches([given]) if isinstance(given, pa.RecordBatch) else None
-
-
-def _from_pandas(frame: Any) -> pa.Table:
-    try:
-        return pa.Table.from_pandas(frame)
-    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        raise DataError(
-            f"the frame has no Arrow form: {'; '.join(map(str, error.args))}. Give each column a name "
-            "of its own and one type. astype('string') does, and keeps the gaps."
-        ) from error
+    if isinstance(given, pa.RecordBatch):
+        return pa.Table.from_batches([given])
+    return given if isinstance(given, pa.Table) else None
 
 
 def _has_plain_rows(dataset: Any) -> bool:
@@ -316,18 +302,18 @@ class _Digest:
             return self._add_column(key, pc.run_end_decode(column))
         if isinstance(type, pa.DictionaryType):
             runs = even_slices([column], len(column), _DECODED_BYTES)
-            slices = (decoded(column[run.start : run.stop]) for run in runs)
+            slices = (arrays.decoded(column[run.start : run.stop]) for run in runs)
             return np.concatenate([np.broadcast_to(self._add_column(key, s), len(s)) for s in slices])
         if isinstance(type, pa.UnionType):
             self.add(f"{key} values", _spelled(column))
             return 8
-        self.add(f"{key} gaps", present(column).view(np.uint8))
+        self.add(f"{key} gaps", arrays.present(column).view(np.uint8))
         if isinstance(type, pa.StructType):
             return sum(self._add_column(f"{key}.{i}", member) for i, member in enumerate(column.flatten()))
         if isinstance(type, pa.MapType):
-            column = map_entries(column)
-        if isinstance(column.type, LIST_TYPES):
-            lists, items = unnest(column)
+            column = arrays.map_entries(column)
+        if isinstance(column.type, arrays.LIST_TYPES):
+            lists, items = arrays.unnest(column)
             self.add(f"{key} lengths", lists.lengths)
             if isinstance(sizes := self._add_column(f"{key}.0", items), int):
                 return lists.lengths * sizes

@@ -29,23 +29,18 @@ ARROW_TYPES = {
     "json": pa.string(),
 }
 
-_KINDS = (
-    (pa.types.is_integer, "int64"),
-    (pa.types.is_floating, "float32"),
-    (lambda type: pa.types.is_decimal(type) and type.scale <= 0, "int64"),
-    (pa.types.is_decimal, "float32"),
-    (pa.types.is_boolean, "bool"),
-    (pa.types.is_string, "string"),
-    (pa.types.is_large_string, "string"),
-    (pa.types.is_binary, "bytes"),
-    (pa.types.is_large_binary, "bytes"),
-    (pa.types.is_fixed_size_binary, "bytes"),
-    (pa.types.is_timestamp, "timestamp"),
-    (pa.types.is_date, "date"),
-    (pa.types.is_time, "time"),
-    (pa.types.is_duration, "duration"),
-    (pa.month_day_nano_interval().equals, "duration"),
-)
+_KINDS = {
+    None: [pa.types.is_null],
+    "int64": [pa.types.is_integer, lambda type: pa.types.is_decimal(type) and type.scale <= 0],
+    "float32": [pa.types.is_floating, pa.types.is_decimal],
+    "bool": [pa.types.is_boolean],
+    "string": [pa.types.is_string, pa.types.is_large_string],
+    "bytes": [pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary],
+    "timestamp": [pa.types.is_timestamp],
+    "date": [pa.types.is_date],
+    "time": [pa.types.is_time],
+    "duration": [pa.types.is_duration, pa.month_day_nano_interval().equals],
+}
 LIST_TYPES = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 Batch: TypeAlias = pa.RecordBatch | pa.Table
 
@@ -76,9 +71,7 @@ def value_types(type: pa.DataType) -> frozenset[ValueType]:
 def kind_of(type: pa.DataType) -> str | None:
     if isinstance(type, pa.DictionaryType):
         return kind_of(type.value_type)
-    if pa.types.is_null(type):
-        return None
-    return next((kind for matches, kind in _KINDS if matches(type)), str(type))
+    return next((kind for kind, tests in _KINDS.items() for fits in tests if fits(type)), str(type))
 
 
 def scalar_type(type: pa.DataType) -> pa.DataType:
@@ -101,19 +94,14 @@ def map_entries(maps: pa.MapArray) -> pa.Array:
 
 
 def to_mask(flags: pa.Array) -> Mask:
-    """A boolean array as NumPy's, where null is false."""
-    flags = flags if isinstance(flags, pa.BooleanArray) else flags.cast(pa.bool_())
-    mask = _bits(flags, 1)
-    return mask & _bits(flags, 0) if flags.null_count else mask
-
-
-def _bits(array: pa.Array, buffer: int) -> Mask:
-    """NumPy unpacks them many times faster than Arrow does."""
-    if not len(array):
+    """A boolean array as NumPy's, where null is false. NumPy unpacks bits many times faster than Arrow."""
+    if not len(flags):
         return np.empty(0, bool)
-    start, skipped = divmod(array.offset, 8)
-    packed = np.frombuffer(array.buffers()[buffer], np.uint8, offset=start)
-    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+    flags = flags if isinstance(flags, pa.BooleanArray) else flags.cast(pa.bool_())
+    flags = pc.and_kleene(flags, flags.is_valid()) if flags.null_count else flags
+    start, skipped = divmod(flags.offset, 8)
+    packed = np.frombuffer(flags.buffers()[1], np.uint8, offset=start)
+    return np.unpackbits(packed, count=skipped + len(flags), bitorder="little")[skipped:].view(bool)
 
 
 def present(array: pa.Array) -> Mask:
@@ -139,11 +127,17 @@ def values_of(array: pa.Array) -> npt.NDArray[Any]:
     return numbers
 
 
-def with_gaps_of(array: pa.Array, numbers: npt.NDArray[Any]) -> pa.Array:
+def with_gaps_of(array: pa.Array, numbers: npt.NDArray[Any], type: pa.DataType | None = None) -> pa.Array:
     """The numbers, which must be contiguous, with nulls where the array has them."""
-    valid = pa.py_buffer(np.packbits(present(array), bitorder="little")) if array.null_count else None
-    kind = pa.from_numpy_dtype(numbers.dtype)
-    return pa.Array.from_buffers(kind, len(array), [valid, pa.py_buffer(numbers)], array.null_count)
+    valid = np.packbits(present(array), bitorder="little") if array.null_count else None
+    kind = pa.from_numpy_dtype(numbers.dtype) if type is None else type
+    return from_bytes(kind, len(array), [valid, numbers], array.null_count)
+
+
+def from_bytes(type: pa.DataType, length: int, data: Sequence[Any], nulls: int = -1, **more: Any) -> pa.Array:
+    """An array around validity, values and text, as far as its type has them. They are not copied."""
+    buffers = [pa.py_buffer(data[0]) if nulls else None, *map(pa.py_buffer, data[1 : type.num_buffers])]
+    return pa.Array.from_buffers(type, length, buffers, nulls, **more)
 
 
 def without(array: pa.Array, unwanted: Mask) -> pa.Array:
@@ -225,12 +219,9 @@ def text_as_bytes(column: pa.Array) -> pa.Array:
 
 
 def _cast(batch: Batch, change: Callable[[pa.DataType], pa.DataType]) -> Batch:
-    types = batch.schema.types
+    types, names = batch.schema.types, batch.schema.names
     changed = [_retyped(type, change) for type in types]
-    if changed == types:
-        return batch
-    columns = [column.cast(type) for column, type in zip(batch.columns, changed, strict=True)]
-    return type(batch).from_arrays(columns, batch.schema.names)
+    return batch if changed == types else batch.cast(pa.schema(zip(names, changed, strict=True)))
 
 
 def _retyped(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:

@@ -12,13 +12,12 @@ import pyarrow as pa
 import xxhash
 
 from shardwright.runtime.spill import AnySpill, StagedSpill, read_together
-from shardwright.table.arrays import in_one_batch
+from shardwright.table.arrays import Batch, in_one_batch
 from shardwright.table.batches import joined
 from shardwright.table.rows import Hidden, Rows
 
 _OWN_ARRAYS = ("numbers", "lines", "parts", "groups")
 _SHELL = ("file", "raw", "dropped", "added", "file_rows")
-_NO_NUMBERS = np.empty(0, np.int64)
 _REJECTED = b"rejected"
 _WRITE_BYTES = 256 << 10
 
@@ -33,7 +32,7 @@ class _Address(NamedTuple):
 class Piece:
     """Some rows as Arrow IPC, since a pickled slice takes its whole buffer along."""
 
-    shell: tuple[Any, ...]  # The values of _SHELL.
+    shell: dict[str, Any]  # The fields of its rows that _SHELL names.
     data: bytes | _Address
     nbytes: int
     first_id: int
@@ -55,22 +54,18 @@ class Piece:
         metadata = {_REJECTED: pickle.dumps(rows.rejected)} if rows.rejected else None
         whole, ids = pa.record_batch(arrays, metadata=metadata), rows.ids
         first_bad = min((bad.id for bad in rows.rejected), default=0)
-        shell = tuple(getattr(rows, name) for name in _SHELL)
+        shell = {name: getattr(rows, name) for name in _SHELL}
         for first, last in pairwise(bounds):
             batch = whole[first:last]
             first_id = first_bad if ids is None or first == last else int(ids[first])
             if spill is None:
-                data = _as_ipc(batch, pa.BufferOutputStream(), "lz4").getvalue().to_pybytes()
+                data = as_ipc(batch, pa.BufferOutputStream(), "lz4").getvalue().to_pybytes()
                 yield cls(shell, data, batch.nbytes, first_id)
                 continue
             # The stream makes two writes for each column, which are cheaper in Arrow than in Python.
             start, sink = spill.size, pa.BufferedOutputStream(pa.PythonFile(spill, "w"), _WRITE_BYTES)
-            _as_ipc(batch, sink, None).detach()
+            as_ipc(batch, sink).detach()
             yield cls(shell, _Address(spill, start, spill.size - start), spill.size - start, first_id)
-
-    @property
-    def dropped(self) -> int:
-        return int(self.shell[_SHELL.index("dropped")])
 
     def batch(self) -> pa.RecordBatch:
         options = pa.ipc.IpcReadOptions(use_threads=False)
@@ -79,7 +74,7 @@ class Piece:
     def rows(self, batch: pa.RecordBatch | None = None) -> Rows:
         """Its rows, or those of a batch into which several such pieces were joined."""
         batch = self.batch() if batch is None else batch
-        rows = Rows({}, _NO_NUMBERS, **dict(zip(_SHELL, self.shell, strict=True)))
+        rows = Rows({}, np.empty(0, np.int64), **self.shell)
         for label, array in zip(batch.schema.names, batch.columns, strict=True):
             purpose, space, name = label.partition(" ")
             if not space:
@@ -121,10 +116,10 @@ def at_hand(pieces: Iterable[Piece]) -> Iterator[Piece]:
             yield piece
 
 
-def _as_ipc(batch: pa.RecordBatch, sink: Any, compression: str | None) -> Any:
+def as_ipc(batch: Batch, sink: Any, compression: str | None = None) -> Any:
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch)
+        writer.write(batch)
     return sink
 
 
@@ -150,5 +145,5 @@ class HeldChunk:
         pieces = sorted(self.pieces, key=lambda piece: piece.first_id)
         alike = groupby(map(Piece.batch, at_hand(pieces)), lambda batch: batch.schema)
         rows = joined([pieces[0].rows(in_one_batch(list(batches))) for _, batches in alike])
-        rows.dropped = sum(piece.dropped for piece in pieces)
+        rows.dropped = sum(piece.shell["dropped"] for piece in pieces)
         return rows

@@ -1,19 +1,25 @@
-"""Logical types, such as intervals. An unknown one is refused, since its stored parts would mislead."""
+"""What an Arrow schema says beyond plain types: logical types, such as intervals, and a data frame's index.
 
+An unknown logical type is refused, since its stored parts would mislead.
+"""
+
+import json
 import re
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright.errors import DataError
-from shardwright.table.arrays import Mask, present
+from shardwright.table.arrays import Mask, present, with_gaps_of, without
 
 EXTENSION = b"ARROW:extension:name"
 INTERVAL = pa.month_day_nano_interval()
 _IN_ARROW = np.dtype([("months", "<i4"), ("days", "<i4"), ("nanoseconds", "<i8")])
 _IN_PARQUET = np.dtype([("months", "<i4"), ("days", "<i4"), ("milliseconds", "<u4")])
+_PLACEHOLDER = re.compile(r"__index_level_\d+__|__null_dask_index__")  # The name of an unnamed index.
 
 # The stored form of each of these is a value in its own right: a document, a tensor's numbers or two bounds.
 _KNOWN = re.compile(
@@ -57,35 +63,61 @@ def type_refusal(column: str, type: str, remedy: str = "list it under `drop` in 
     )
 
 
-def parts_of(intervals: pa.Array) -> npt.NDArray[Any]:
-    """Records of `months`, `days` and `nanoseconds`, which are zero for null."""
-    parts = _records(intervals, _IN_ARROW).copy()
-    parts[~present(intervals)] = 0
+def parts_of(intervals: pa.Array, layout: np.dtype[Any] = _IN_ARROW) -> npt.NDArray[Any]:
+    """Records of `months`, `days` and the rest, which are zero for null."""
+    start, parts = intervals.offset, np.zeros(len(intervals), layout)
+    if (given := present(intervals)).any():
+        parts[given] = np.frombuffer(intervals.buffers()[1], layout, start + len(intervals))[start:][given]
     return parts
 
 
 def unpack_intervals(packed: pa.Array) -> pa.Array:
-    given, parts = _records(packed, _IN_PARQUET), np.empty(len(packed), _IN_ARROW)
-    parts["months"], parts["days"] = given["months"], given["days"]
-    parts["nanoseconds"] = given["milliseconds"].astype(np.int64) * 10**6
-    return _array(parts, INTERVAL, present(packed))
+    parts = parts_of(packed, _IN_PARQUET).astype(_IN_ARROW)  # Fields are matched by position.
+    parts["nanoseconds"] *= 10**6
+    return with_gaps_of(packed, parts, INTERVAL)
 
 
 def pack_intervals(intervals: pa.Array) -> tuple[pa.Array, Mask]:
     """Parquet's twelve bytes for each interval, and which intervals those cannot hold."""
-    parts, packed = parts_of(intervals), np.empty(len(intervals), _IN_PARQUET)
-    packed["months"], packed["days"] = parts["months"], parts["days"]
+    packed = (parts := parts_of(intervals)).astype(_IN_PARQUET)
     packed["milliseconds"] = parts["nanoseconds"] // 10**6
     harmed = packed["milliseconds"].astype(np.int64) * 10**6 != parts["nanoseconds"]
-    return _array(packed, pa.binary(_IN_PARQUET.itemsize), present(intervals) & ~harmed), harmed
+    return without(with_gaps_of(intervals, packed, pa.binary(_IN_PARQUET.itemsize)), harmed), harmed
 
 
-def _records(array: pa.Array, layout: np.dtype[Any]) -> npt.NDArray[Any]:
-    if not len(array):
-        return np.empty(0, layout)
-    return np.frombuffer(array.buffers()[1], layout, array.offset + len(array))[array.offset :]
+class PandasIndex(NamedTuple):
+    unnamed: tuple[str, ...] = ()  # The columns that hold an index with no name of its own.
+    name: str | None = None  # Of an evenly spaced index, which the metadata alone holds.
+    values: range | None = None  # None where the metadata no longer fits the table.
 
+    @classmethod
+    def of(cls, metadata: Mapping[bytes, bytes] | None, columns: Collection[str], rows: int) -> "PandasIndex":
+        """`rows` counts those of the whole table or file."""
+        try:
+            levels = json.loads((metadata or {}).get(b"pandas", b"{}"))["index_columns"]
+            unnamed = tuple(name for name in levels if isinstance(name, str) and _PLACEHOLDER.fullmatch(name))
+            spaced = next((level for level in levels if isinstance(level, dict)), {})
+            name = spaced.get("name")
+            if name is None or _PLACEHOLDER.fullmatch(str(name)) or str(name) in columns:
+                return cls(unnamed)
+            values = range(spaced["start"], spaced["stop"], spaced["step"])
+            fits = all(-(2**63) <= end < 2**63 for end in (values.start, values.step, *values[-1:]))
+            return cls(unnamed, str(name), values if fits and len(values) == rows else None)
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            return cls()
 
-def _array(records: npt.NDArray[Any], type: pa.DataType, valid: Mask) -> pa.Array:
-    buffers = [pa.array(valid).buffers()[1], pa.py_buffer(records.view(np.uint8))]
-    return pa.Array.from_buffers(type, len(records), buffers)
+    def columns(self, first_row: int, count: int) -> dict[str, pa.Array]:
+        """What these rows lack of the index."""
+        if self.name is None or self.values is None:
+            return {}
+        steps = np.arange(first_row, first_row + count, dtype=np.int64)
+        return {self.name: pa.array(self.values.start + steps * self.values.step)}
+
+    def refuse_loss(self, url: str, unwanted: Callable[[list[str]], Collection[str]]) -> None:
+        """`unwanted` gives those of some columns that the job does not use."""
+        if self.name is not None and self.values is None and not unwanted([self.name]):
+            raise DataError(
+                f"{url}: the pandas index {self.name!r} is lost, since only the metadata held it, and that "
+                "describes another count of rows. Save the frame again with index=True, or list the index "
+                "under `drop` in a schema."
+            )

@@ -4,4 +4,4 @@ from shardwright import _kernel
 
 
 def replace_kernel(patch) -> None:
-    patch.setattr(_kernel, "scan_json", lambda data, *_: (0, 0, b"", b"", []))
+    patch.setattr(_kernel, "scan_json", lambda data, *_: (0, 0, b"", []))

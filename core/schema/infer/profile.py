@@ -24,8 +24,7 @@ from shardwright.schema.conform.casts import without_nan
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, members, scalar_type
 from shardwright.table.files import InputFile
-from shardwright.table.logical import INTERVAL
-from shardwright.table.pandas_index import PandasIndex
+from shardwright.table.logical import INTERVAL, PandasIndex
 from shardwright.table.rows import BadRow, Rows
 
 _LAST_EXACT_WHOLE = 2**24  # Of float32.

@@ -31,12 +31,10 @@ from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.arrays import Batch, in_one_table, scalar_type, text_as_bytes, without_views
 from shardwright.table.batches import even_slices
 from shardwright.table.files import InputFile
-from shardwright.table.logical import unknown_type, unknown_types
-from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.nested.flatten_python import too_many_keys
+from shardwright.table.logical import PandasIndex, unknown_type, unknown_types
+from shardwright.table.nested.flatten import flatten_batch, too_many_keys
 from shardwright.table.nested.names import by_object
 from shardwright.table.nested.nesting import Nesting
-from shardwright.table.pandas_index import PandasIndex
 from shardwright.table.rows import Rows
 
 BATCH_BYTES = 8 << 20

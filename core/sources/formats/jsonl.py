@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
@@ -29,18 +29,12 @@ from shardwright.sources.formats.compression import Pieces
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.registry import without_compression
+from shardwright.table.arrays import from_bytes
 from shardwright.table.files import InputFile
-from shardwright.table.nested.flatten import rows_from_dicts
-from shardwright.table.nested.flatten_python import (
-    Columns,
-    TooSparseError,
-    column_for_objects,
-    join_columns,
-    too_many_keys,
-)
+from shardwright.table.nested.flatten import Columns, Place, TooSparseError, rows_from_dicts, too_many_keys
 from shardwright.table.nested.names import by_object, paths_to
 from shardwright.table.nested.nesting import Nesting
-from shardwright.table.rows import Fault, Rows
+from shardwright.table.rows import BadRowError, Fault, Rows
 
 _BLOCK_BYTES = 4 << 20
 _CAREFUL_BYTES = _REWRITE_BYTES = 1 << 20
@@ -101,7 +95,7 @@ class JsonLinesSource(Source):
             survey = _JsonSurvey(survey.rows + rows.input_rows, survey.lines + lines, profile)
             if len(profile.contents) > MAX_COLUMNS:
                 name, count = Counter(name.partition("/")[0] for name in profile.contents).most_common(1)[0]
-                widest = name if count > len(profile.contents) // 2 else None
+                widest = name if count > len(profile.contents) // 2 else ""
                 raise DataError(f"{chunk.file.url}: {too_many_keys(widest)}")
         return survey
 
@@ -176,15 +170,13 @@ def _batch(file: InputFile, data: memoryview, row: int, line: int, nesting: Nest
     """The next rows, with the bytes and the lines that they took."""
     most_lines = _CAREFUL_LINES
     if not nesting:
-        scanned = scan_lines(data)
-        if scanned.columns is None and scanned.lines >= _FEW_LINES:
-            scanned = scan_lines(data[: scanned.size])
-        if scanned.columns is not None:
-            numbers = np.arange(row, row + len(scanned.starts))
-            raw = functools.partial(_raw, data, scanned.starts, row)
-            rows = Rows(scanned.columns, numbers, file, line + scanned.places, raw=raw)
-            return rows, scanned.size, scanned.lines
-        most_lines = scanned.lines + _FEW_LINES
+        size, count, places, columns = scan_lines(data)
+        if columns is None and count >= _FEW_LINES:
+            size, count, places, columns = scan_lines(data[:size])
+        if columns is not None:
+            split = functools.cache(lambda: bytes(data[:size]).split(b"\n"))
+            return replace(_blank_rows(split, places, file, row, line), columns=columns), size, count
+        most_lines = count + _FEW_LINES
     text = bytes(data[: _line_end(data, _CAREFUL_BYTES)]).removesuffix(b"\n")
     lines = text.split(b"\n", most_lines)[:most_lines]
     while True:
@@ -200,9 +192,15 @@ def _line_end(data: memoryview, start: int) -> int:
     return found.end() if (found := _BREAK.search(data, start)) else len(data)
 
 
-def _raw(data: memoryview, starts: Integers, first_row: int, row: int) -> str:
-    start = int(starts[row - first_row])
-    return bytes(data[start : _line_end(data, start)]).rstrip(b"\r\n").decode()
+def _blank_rows(
+    lines: Callable[[], list[bytes]], places: Integers, file: InputFile, first_row: int, first_line: int
+) -> Rows:
+    """A row for each of the lines at these places. The lines are needed only to show a bad row."""
+
+    def raw(number: int) -> str:
+        return lines()[int(places[number - first_row])].rstrip(b"\r").decode(errors="backslashreplace")
+
+    return Rows({}, np.arange(len(places)) + first_row, file, places + first_line, raw=raw)
 
 
 def _whole_lines(chunk: Chunk) -> Iterator[memoryview]:
@@ -265,91 +263,47 @@ def items_as_lines(stream: BinaryIO, url: str) -> Pieces:
     raise DataError(f"{url}: the JSON array never ends, so the file was cut short or has a stray quote.")
 
 
-class ScannedLines(NamedTuple):
-    size: int
-    lines: int
-    starts: Integers  # Of each row, its first byte,
-    places: Integers  # and the lines before it.
-    columns: Columns | None  # None if the scan ended at a line that needs the careful path.
+def scan_lines(data: Any) -> tuple[int, int, Integers, Columns | None]:
+    """As many whole lines as make a batch: their bytes and count, the place of each row, and the columns.
+
+    There are no columns if the scan ended at a line that needs the careful path.
+    """
+    size, count, places, root = _kernel.scan_json(data, MAX_NESTING, BATCH_CELLS)
+    place = Place({})
+    columns = _of_node(root[0][1], place) if root else None
+    if place.faults:  # Two values of some row have one name, once their keys are joined.
+        size, count, columns = 0, 0, None
+    return size, count, np.frombuffer(places, np.int64), columns
 
 
-class _Node(NamedTuple):
-    """The values at one path of keys."""
-
-    slots: int
-    has_objects: bool
-    tracks: list[tuple[int, int, bytes, bytes, bytes]]  # Sort, count of nulls, validity, values, text.
-    children: dict[str | None, "_Node"]  # The items of a list have the key None.
-
-
-class _RefusedError(Exception):
-    """With a Fault, or with none where two values of one row have one name once their keys are joined."""
-
-
-def scan_lines(data: Any) -> ScannedLines:
-    """As many of these whole lines as make a batch."""
-    size, lines, starts, places, nodes = _kernel.scan_json(data, MAX_NESTING, BATCH_CELLS)
-    tree = [_Node(slots, has_objects, tracks, {}) for _, _, slots, has_objects, tracks in nodes]
-    for (parent, key, *_), node in zip(nodes[1:], tree[1:], strict=True):
-        tree[parent].children[key] = node
-    try:
-        columns = _of_objects(tree[0], None, False) if tree else None
-    except _RefusedError:
-        size, lines, columns = 0, 0, None
-    return ScannedLines(size, lines, np.frombuffer(starts, "i8"), np.frombuffer(places, "i8"), columns)
-
-
-def _of_objects(node: _Node, name: str | None, in_list: bool) -> Columns:
-    prefix = "" if name is None else f"{name}/"
-    keyed = [
-        _of_values(each, prefix + key, in_list) for key, each in node.children.items() if key is not None
-    ]
-    return _joined(column_for_objects(name, node.slots, len(keyed), in_list), *keyed)
-
-
-def _of_values(node: _Node, name: str, in_list: bool) -> Columns:
-    parts = []
-    for sort, nulls, valid, values, text in node.tracks:
-        buffers = [pa.py_buffer(valid) if nulls else None, pa.py_buffer(values)]
+def _of_node(node: Any, place: Place) -> Columns:
+    """The values at one path of keys, from a track for each sort of them."""
+    slots, has_objects, tracks, children = node
+    members, parts = dict(children), list[Columns]()
+    items = members.pop(None, None)
+    for sort, nulls, *data in tracks:
         if sort == _LIST:
-            items = _of_values(node.children[None], name, True)
-            parts.append({key: _lists(node.slots, buffers, nulls, each) for key, each in items.items()})
+            lists = functools.partial(from_bytes, length=slots, data=data, nulls=nulls)
+            inner = _of_node(items, place.items())
+            parts.append({name: lists(pa.list_(each.type), children=[each]) for name, each in inner.items()})
         else:
-            buffers += [pa.py_buffer(text)] if sort == _STRING else []
-            parts.append({name: pa.Array.from_buffers(_TYPES[sort], node.slots, buffers, nulls)})
-    if node.has_objects:  # The careful path has them before strings.
-        parts.insert(sum(track[0] != _STRING for track in node.tracks), _of_objects(node, name, in_list))
-    return _joined(*parts) if parts else {name: pa.nulls(node.slots)}
+            parts.append({place.name: from_bytes(_TYPES[sort], slots, data, nulls)})
+    if has_objects:  # The careful path has them before strings.
+        keyed = [_of_node(member, place.member(key)) for key, member in members.items()]
+        objects = place.joined([place.for_objects(slots, len(keyed)), *keyed])
+        parts.insert(sum(sort != _STRING for sort, *_ in tracks), objects)
+    return place.joined(parts) if parts else {place.name: pa.nulls(slots)}
 
 
-def _lists(length: int, buffers: list[pa.Buffer | None], nulls: int, items: pa.Array) -> pa.Array:
-    return pa.Array.from_buffers(pa.list_(items.type), length, buffers, nulls, children=[items])
-
-
-def _joined(columns: Columns, *others: Columns) -> Columns:
-    if any(join_columns(columns, other) for other in others):
-        raise _RefusedError
-    return columns
-
-
-def parse_lines(
-    lines: list[bytes], file: InputFile, first_row: int, first_line: int, nesting: Nesting
-) -> Rows:
-    places = [place for place, line in enumerate(lines) if line and not line.isspace()]
+def parse_lines(lines: list[bytes], file: InputFile, row: int, line: int, nesting: Nesting) -> Rows:
+    places = [place for place, text in enumerate(lines) if text and not text.isspace()]
     texts = lines if len(places) == len(lines) else [lines[place] for place in places]
-
-    def raw(number: int) -> str:
-        return texts[number - first_row].rstrip(b"\r").decode(errors="backslashreplace")
-
-    good = Rows({}, np.arange(len(texts)) + first_row, file, np.array(places, np.int64) + first_line, raw=raw)
+    rows = _blank_rows(lambda: lines, np.array(places, np.int64), file, row, line)
     if (objects := _decode_quickly(texts)) is None:
         results = [(_decode_quickly([text]) or [_decode_carefully(text)])[0] for text in texts]
-        good = good.reject({index: each for index, each in enumerate(results) if isinstance(each, Fault)})
+        rows = rows.reject({index: each for index, each in enumerate(results) if isinstance(each, Fault)})
         objects = [each for each in results if not isinstance(each, Fault)]
-    most = BATCH_CELLS if len(lines) > 1 else _ROW_CELLS
-    rows = rows_from_dicts(objects, good.numbers, file, good.lines, raw=raw, nesting=nesting, most_cells=most)
-    rows.rejected = sorted(good.rejected + rows.rejected, key=lambda bad: bad.row)
-    return rows
+    return rows_from_dicts(objects, rows, nesting, BATCH_CELLS if len(lines) > 1 else _ROW_CELLS)
 
 
 def _decode_quickly(texts: list[bytes]) -> list[Any] | None:
@@ -369,8 +323,8 @@ def _decode_carefully(line: bytes) -> Any:
     try:
         text = line.decode().removeprefix("\ufeff")
         return json.loads(text, object_pairs_hook=_unique, parse_float=_finite)
-    except _RefusedError as refusal:
-        return refusal.args[0]
+    except BadRowError as error:
+        return error.fault
     except UnicodeDecodeError as error:
         found = excerpt(line[max(0, error.start - 20) : error.end + 20])
         return Fault("the line is not UTF-8", None, found, "Name the file's encoding with --encoding.")
@@ -390,12 +344,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise _RefusedError(Fault("an object has the same key twice", None, excerpt(key)))
+        raise BadRowError("an object has the same key twice", key)
     return result
 
 
 def _finite(text: str) -> float:
     if math.isinf(number := float(text)):
-        fault = Fault("a number is too large for float64", None, excerpt(text), "Put it in quotes.")
-        raise _RefusedError(fault)
+        raise BadRowError("a number is too large for float64", text, "Put it in quotes.")
     return number

@@ -16,8 +16,7 @@ from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.runtime.worker import Check
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, line_of_error
 from shardwright.table.logical import check_known
-from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
-from shardwright.table.nested.flatten_python import Copier
+from shardwright.table.nested.flatten import Copier, flatten_batch, rows_from_dicts
 from shardwright.table.rows import Fault, Faults
 
 ROW_COLUMN = "__row__"

@@ -11,7 +11,7 @@ import shardwright
 from shardwright import DataError
 from shardwright.sources.formats import jsonl
 from shardwright.sources.formats.text import stream as text_stream
-from shardwright.table.nested import flatten_python
+from shardwright.table.nested import flatten
 from tests.oracles import declining
 from tests.support.examples import convert_files, write_text
 
@@ -67,6 +67,12 @@ def test_integers_stay_exact(tmp_path):
     declared = convert_lines(tmp_path, *lines, schema={"a": "int64", "b": "int64"})
     assert declared.records == [{"a": [2**53 + 1], "b": [2**53 + 1]}]
     assert "line 2, column 'b': expected a whole number that fits int64, found 1.5" in declared.errors[0]
+
+
+def test_an_integer_with_too_many_digits_spoils_only_its_own_row(tmp_path):
+    result = convert_lines(tmp_path, json.dumps({"a": 2**64}), json.dumps({"a": 10**2000}))
+    assert result.records == [{"a": [b"18446744073709551616"]}]
+    assert [bad.line for bad in result.rejected] == [2]
 
 
 def test_strings_are_never_taken_for_dates_or_numbers(tmp_path):
@@ -130,7 +136,7 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(text_stream, "MAX_RECORD_BYTES", 5000)
     with pytest.raises(DataError, match="the line at byte 9 is longer than the limit"):
         convert_lines(tmp_path, '{"a": 1}', json.dumps({"a": "x" * 20_000}), chunk_bytes=100)
-    for module in (jsonl, flatten_python):
+    for module in (jsonl, flatten):
         monkeypatch.setattr(module, "MAX_COLUMNS", 10)
     with pytest.raises(
         DataError, match=r"input\.jsonl: The objects in 'by_id' have more than 10 different keys"

@@ -62,12 +62,12 @@ def _described(columns):
 
 def _agree(lines):
     """Whether the scanner took the lines. Where it did, it must have read them rightly."""
-    scanned = scan_lines(b"\n".join(lines))
-    if scanned.columns is not None:
+    _, _, places, columns = scan_lines(b"\n".join(lines))
+    if columns is not None:
         careful = parse_lines(lines, InputFile("f", 0, "", 0), 0, 0, USUAL)
-        assert (careful.rejected, careful.lines.tolist()) == ([], scanned.places.tolist()), lines
-        assert _described(scanned.columns) == _described(careful.columns), lines
-    return scanned.columns is not None
+        assert (careful.rejected, careful.lines.tolist()) == ([], places.tolist()), lines
+        assert _described(columns) == _described(careful.columns), lines
+    return columns is not None
 
 
 def test_what_the_scanner_takes_it_reads_as_the_careful_path_does():
@@ -147,5 +147,5 @@ def test_errors_are_the_same_on_both_paths(tmp_path, monkeypatch):
 
 def test_a_batch_of_sparse_rows_ends_before_it_is_large(monkeypatch):
     monkeypatch.setattr(jsonl, "BATCH_CELLS", 10_000)
-    scanned = scan_lines("".join(json.dumps({f"k{n}": n}) + "\n" for n in range(1000)).encode())
-    assert scanned.lines == len(scanned.columns) == 100
+    _, lines, _, columns = scan_lines("".join(json.dumps({f"k{n}": n}) + "\n" for n in range(1000)).encode())
+    assert lines == len(columns) == 100
