@@ -79,29 +79,20 @@ def schema_to_yaml(schema: Schema) -> str:
 
 def schema_json_schema() -> dict[str, Any]:
     """A JSON Schema of schema files. It refers to itself by anchors, so it can be put inside another."""
-    entry, features = {"$ref": "#feature"}, {"$ref": "#features"}
-    properties = {name: form | {"description": help} for name, (_, form, help) in _SETTINGS.items()}
-    parts = {part: {"anyOf": [{"type": "string"}, entry]} for names in _PARTS.values() for part in names}
-    full = {"type": "object", "properties": properties | parts, "additionalProperties": False}
-    group = {"type": "object", "properties": {"features": features}, "additionalProperties": False}
-    return {
-        "type": "object",
-        "additionalProperties": False,
-        "properties": {
-            "features": {
-                "$anchor": "features",
-                "description": "Each feature's name, with its type or its settings.",
-                "type": ["object", "array"],
-                "items": {"type": "string"},
-                "additionalProperties": {
-                    "$anchor": "feature",
-                    "anyOf": [_SETTINGS["type"][1], {"type": "null"}, full, group],
-                },
-            },
-            "infer_others": {"type": "boolean", "description": "Whether the other columns are inferred too."},
-            "drop": {"type": "array", "items": {"type": "string"}, "description": "Columns to leave out."},
-        },
-    }
+
+    def only(**properties: Any) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "additionalProperties": False}
+
+    settings = {name: form | {"description": help} for name, (_, form, help) in _SETTINGS.items()}
+    parts = {part: {"anyOf": [_TEXT, {"$ref": "#feature"}]} for part in _PART_NAMES}
+    full, group = only(**settings, **parts), only(features={"$ref": "#features"})
+    entry = {"$anchor": "feature", "anyOf": [_SETTINGS["type"][1], {"type": "null"}, full, group]}
+    features = {"$anchor": "features", "description": "Each feature's name, with its type or its settings."}
+    return only(
+        features=features | {"type": ["object", "array"], "items": _TEXT, "additionalProperties": entry},
+        infer_others=_FLAG | {"description": "Whether the other columns are inferred too."},
+        drop={"type": "array", "items": _TEXT, "description": "Columns to leave out."},
+    )
 
 
 def parse_document(data: bytes, url: str) -> Any:

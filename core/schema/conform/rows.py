@@ -200,9 +200,8 @@ class _Conforming:
             )
         else:
             texts = json_texts(plain_values(self._column(source)))
-        texts = self._noted(
-            source, _texts_at_depth(self._outlined(texts, source, MAX_NESTING), len(feature.shape))
-        )
+        texts = self._outlined(texts, source, MAX_NESTING)
+        texts = self._noted(source, _texts_at_depth(texts, len(feature.shape)))
         converted = convert_column(texts, None, replace(feature, type="string"), self.notices)
         self.typed[feature.name] = self._filled(self._noted(source, converted), feature)
 
@@ -280,16 +279,13 @@ def with_whole(declared: Schema | None, names: Iterable[str]) -> Schema | None:
 
 def _checked_json(cells: pa.Array) -> Converted:
     """Cells of text, which are to be JSON already."""
-    bad = np.array([cell is not None and not _is_json(cell) for cell in cells.to_pylist()], bool)
+    bad = np.zeros(len(cells), bool)
+    for index, cell in enumerate(cells.fill_null("null").to_pylist()):
+        try:
+            json.loads(cell)
+        except (ValueError, RecursionError):
+            bad[index] = True
     return arrays.without(cells, bad), faults_at(cells, bad, "expected JSON", "Declare the column as string.")
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _texts_at_depth(texts: pa.Array, depth: int) -> Converted:

@@ -127,28 +127,24 @@ def _signs_of(column: pa.Array) -> Sign:
         return contents_of_type(column.type).signs
     if column.null_count == len(column):
         return Sign.NONE
-    return (_signs_of_integers if kind == "int64" else _signs_of_fractions)(decoded(column))
+    if pa.types.is_decimal((values := decoded(column)).type):
+        with suppress(pa.ArrowInvalid):
+            values = values.cast(pa.int64())
+    if pa.types.is_integer(values.type):
+        return _signs_of_integers(values)
+    return Sign.INEXACT | Sign.TOO_LARGE if kind == "int64" else _signs_of_fractions(values)
 
 
 def _signs_of_integers(values: pa.Array) -> Sign:
-    if pa.types.is_decimal(values.type):
-        try:
-            values = values.cast(pa.int64())
-        except pa.ArrowInvalid:
-            return Sign.INEXACT | Sign.TOO_LARGE
     ends = pc.call_function("min_max", [values])
-    least, most = ends[0].as_py() or 0, ends[1].as_py() or 0
-    if (signs := signs_of_integers(least, most)) is not None:
+    if (signs := signs_of_integers(ends[0].as_py() or 0, ends[1].as_py() or 0)) is not None:
         return signs & Sign.INEXACT  # A uint64 that is too large is a bad row, not a reason for text.
     numbers = arrays.values_of(values).astype(np.int64)
     return Sign.INEXACT if (numbers.astype(np.float32).astype(np.int64) != numbers).any() else Sign.NONE
 
 
 def _signs_of_fractions(values: pa.Array) -> Sign:
-    if pa.types.is_decimal(values.type):
-        with suppress(pa.ArrowInvalid):
-            return _signs_of_integers(values.cast(pa.int64()))
-    elif values.type != pa.float64():
+    if values.type in (pa.float16(), pa.float32()):
         return Sign.FRACTION
     numbers = values.drop_null().cast(pa.float64()).to_numpy()
     are_whole = (np.floor(numbers) == numbers) & (abs(numbers) < 2.0**63)
