@@ -187,8 +187,10 @@ def _with_days(job: Job, steps: Sequence[JobStep], spans: range) -> list[JobStep
 
 
 def _for_days(job: Job, step: Joining, before: Sequence[JobStep], spans: range) -> Joining:
-    step = step.with_table(pin=_pin_of(job, step, spans[-1]))
-    table = step.table or OtherTable("", job.inputs, TableOptions.part_of(job).changed(), is_own=True)
+    has_days = any(map(is_dated, (*job.inputs, *job.dated)))
+    step = step.with_table(pin=_pin_of(job, step, spans[-1]), is_dated=has_days)
+    own = TableOptions.part_of(job).changed()
+    table = step.table or OtherTable("", job.inputs, own, is_own=True, is_dated=has_days)
     if table.is_in_memory:
         return step
     table = _with_query_for(table, step, spans)

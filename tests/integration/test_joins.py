@@ -16,6 +16,7 @@ from shardwright import DataError, DatasetError, InputNotReadyError, UsageError
 from shardwright.shuffle import groups, lookup
 from shardwright.sources import model
 from shardwright.steps import History, Join
+from shardwright.steps.joined import future
 from shardwright.steps.joined.events import Events
 from shardwright.transforms import Apply, ToTable, WriteDataset
 from tests.support.jobs import files_in, rows_in, write_csv
@@ -315,6 +316,67 @@ def test_a_window_leaks_into_a_split_amid_another_whatever_column_decides_it(opt
     rows = {"user": [1] * 100, "ts": [day + 0.5 for day in days], "day": days, "part": parts}
     made = run_steps(rows, SOON, chunk_rows=40, **options)
     assert made.column("day") == [day for day in range(97) if day not in dropped]
+
+
+def in_parts(times, in_test):
+    parts = ["test" if in_test(time) else "train" for time in times]
+    return {"user": [1] * len(times), "ts": times, "part": parts}
+
+
+@pytest.mark.parametrize(
+    ("in_test", "sampled"),
+    [
+        (range(150, 152), 32),
+        ([*range(50, 70), *range(150, 170)], 32),
+        ([*range(100, 200), 50], 32),
+        ({*range(100, 200)} - {150}, 1000),
+    ],
+    ids=["short", "two", "stray in train", "stray in test"],
+)
+def test_a_stretch_is_found_however_small_a_part_of_all_time_it_is(in_test, sampled, monkeypatch):
+    monkeypatch.setattr(future, "_SAMPLED_TIMES", sampled)
+    times, soon = [*range(200), 10**9], {"future": COUNT | {"within": 15, "until": 2 * 10**9}}
+    made = run_steps(in_parts(times, in_test.__contains__), soon, chunk_rows=70, split_column="part")
+    kept = [ts for ts in times if ts in in_test or not any(ts < other <= ts + 15 for other in in_test)]
+    assert made.column("ts") == kept
+
+
+def test_a_time_that_two_splits_share_hides_no_leak():
+    rows = in_parts([*range(40), *range(39, 80)], lambda time: time >= 39)
+    rows["part"][39] = "train"
+    assert run_steps(rows, SOON, split_column="part").column("ts") == [*range(36), *range(39, 77)]
+
+
+@pytest.mark.parametrize("within", [1, 50], ids=["between the sampled times", "most windows"])
+def test_splits_that_take_turns_too_often_are_refused_unless_by_chance_or_key(within, monkeypatch):
+    monkeypatch.setattr(future, "_SAMPLED_TIMES", 64)
+    times, soon = list(range(4000)), {"future": COUNT | {"within": within}}
+    rows = in_parts(times, lambda time: time // 40 % 2)
+    with pytest.raises(UsageError, match=r"'train' and 'test' take turns.*rule on 'ts'.*--split-key"):
+        run_steps(rows, soon, split_column="part")
+    by_key = run_steps(rows | {"user": rows["part"]}, soon, split_where="test: user = 'test'")
+    rng = random.Random(0)
+    by_chance = run_steps(in_parts(times, lambda _: rng.random() < 0.1), soon, split_column="part")
+    assert len(by_key.rows) == len(by_chance.rows) == 4000 - within
+
+
+@pytest.mark.parametrize("table", [None, "orders.parquet"])
+def test_a_dated_job_stops_where_a_column_may_start_a_split_on_another_day(table, tmp_path):
+    for day, part in ((1, "train"), (2, "test")):
+        times = (f"2026-03-0{day} {hour:02}:00:00" for hour in range(4, 16, 2))
+        rows = [{"user": n, "ts": time, "part": part, "odd": n % 2} for n, time in enumerate(times)]
+        write_csv(tmp_path / f"in/2026-03-0{day}.csv", rows)
+    parquet("orders", user=[1, 1], ts=["2026-03-02 09:00:00", "2026-03-09 09:00:00"])
+
+    def run(**options):
+        label = {"future": COUNT | {"table": table, "within": "12h"}}
+        return convert("in/{YYYY}-{MM}-{DD}.csv", label, date="2026-03-01", **options)
+
+    with pytest.raises(UsageError, match=r"`split_column` may start a split on another day.*`split_where`"):
+        run(split_column="part")
+    with pytest.raises(UsageError, match="does not show at which times 'test' begins"):
+        run(split_where="test: part = 'test'")
+    assert run(split_where=["test: ts >= '2026-03-02'", "valid: odd = 1"]).rows["written"] == 4
 
 
 def test_a_rule_that_spells_dates_as_their_column_does_hides_no_leak():

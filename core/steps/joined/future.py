@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -19,13 +19,14 @@ import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.options import number_or_nan, option
+from shardwright.base.vectors import order_of, splitmix
 from shardwright.errors import UsageError, counted
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.features import with_features
-from shardwright.steps.joined.matcher import NUMBERS, Matcher, in_splits, shifted, without_hidden
+from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, in_splits, shifted, without_hidden
 from shardwright.steps.joined.settings import MOMENT
 from shardwright.steps.joined.step import Window
 from shardwright.steps.nodes import Context, Effects, Fit, Keeper, Map, Node, PerBatch, Summarizer, sources_of
@@ -37,7 +38,9 @@ from shardwright.steps.sql.values import constant_of
 from shardwright.table.arrays import ARROW_TYPES, Mask, decoded, present, to_mask, values_of
 from shardwright.table.rows import Rows, with_hidden
 
-_PERIOD_BITS = 13  # The rows' times are cut into at most 2**13 periods.
+Times = npt.NDArray[Any]
+
+_SAMPLED_TIMES = 2**14  # Of all splits together.
 _LEAST_RUN = 8  # Splits that take turns do so by time, and not by chance, if each turn averages so many rows.
 # By NumPy's unit, from the finest on: the parts of a time that change only where such a unit begins.
 _PARTS = {
@@ -67,10 +70,20 @@ class Future(Window):
         return [] if self.table and self.table.feeds_window else [dropping]
 
     def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
-        weighted = set(options.split or ())
-        finding = Fit.of("the period of each split", lambda at: _FindPeriods(at.follows, weighted))
-        may_go_by_time = bool(is_split or options.split_where or options.split_column)
-        return [*[finding] * may_go_by_time, *super().nodes_after_splits(options, is_split)]
+        if options.split_column and self.table and self.table.is_dated:
+            raise self.error(
+                "--split-column may start a split on another day, which labels could reach into unseen. "
+                "Give each split a rule with --split-where, on the time if it goes by that."
+            )
+        counting = super().nodes_after_splits(options, is_split)
+        if not (is_split or options.split_where or options.split_column):
+            return counting
+        title, weighted = "the periods of each split", frozenset(options.split or ())
+        read = {name for _, rule in options.split_where for name in effects_of(rule, "--split-where").reads}
+        if read == set(self.time) and not weighted:  # The rules tell all, so a check of each range will do.
+            return [Fit.of(title, lambda at: _FindPeriods(at.follows, weighted, np.empty(0))), *counting]
+        sampling = Fit.of(title, lambda at: _SampleTimes(at.follows, weighted))
+        return [replace(sampling, passes=2), *counting]
 
     def bind(self, context: Context) -> Matcher:
         return _Labeller(self, context)
@@ -89,9 +102,7 @@ class _Labeller(Matcher):
         except ValueError as error:
             raise step.error(f"{error}.") from None
         self._may_pass_the_end = self.length is not None and not (has_all_days and self.end is None)
-        self.rules = _TimeRules(cast(Feature, self.ours.time), self.clock, context)
-        if self.rules.unclear and has_all_days:  # The job is dated, so that split may begin on another day.
-            raise self.rules.hidden_start(self.rules.unclear[0])
+        self.rules = _TimeRules(self.ours, self.clock, context)
 
     def finished(self, rows: Rows, matched: pa.Array, times: pa.Array) -> Rows:
         values, has_time = values_of(times), present(times)
@@ -112,13 +123,19 @@ class _Labeller(Matcher):
             rows = self._without(without_hidden(rows, flag), to_mask(rows.hidden[flag]), why)
         return rows
 
-    def before_starts(self, rows: Rows, starts: Mapping[str, npt.NDArray[Any]]) -> Rows:
-        """Those in whose windows no other split starts. `starts` has those times for each split, sorted."""
+    def times_in(self, rows: Rows) -> dict[str, Times]:
+        """Those of each split that has any."""
+        times = rows.hidden[self.for_later("time")]
+        found = {name: times.filter(is_in).drop_null() for name, is_in in in_splits(rows.splits)}
+        return {name: values_of(each) + 0 for name, each in found.items() if len(each)}  # -0 becomes 0.
+
+    def clear_of(self, rows: Rows, others: Sequence[tuple[str, "_Periods"]]) -> Rows:
+        """Those whose windows reach none of the periods that `others` pairs with their split."""
         times, ends = rows.hidden[self.for_later("time")], values_of(rows.hidden[self.for_later("end")])
-        is_leaking = np.zeros(len(rows), bool)
-        for name, is_in in in_splits(rows.splits):
-            before, by_the_end = np.searchsorted(starts.get(name, ()), [values_of(times), ends], "right")
-            is_leaking |= is_in & (by_the_end > before)
+        is_leaking, splits = np.zeros(len(rows), bool), dict(in_splits(rows.splits))
+        for name, periods in others:
+            if name in splits:
+                is_leaking |= splits[name] & periods.meet(values_of(times), ends, "right")
         return self._without(rows, is_leaking & present(times), "leaking")
 
     def _without(self, rows: Rows, unwanted: Mask, why: str) -> Rows:
@@ -137,53 +154,118 @@ class _Labeller(Matcher):
         return [*super().remarks(counts), *dropped]
 
 
+class _Periods(NamedTuple):
+    """Ranges of time, in order, that hold all the rows of a split. Each begins and ends with one of them."""
+
+    firsts: Times
+    lasts: Times
+    rows: Times
+    is_sampled: Mask  # Whether it is just one of the sampled times.
+
+    def meet(self, starts: Times, ends: Times, side: Literal["left", "right"] = "left") -> Mask:
+        """For each range, whether a period overlaps it. With "right", its start is no part of it."""
+        return np.searchsorted(self.lasts, starts, side) < np.searchsorted(self.firsts, ends, "right")
+
+    def has_long_turns(self, other: "_Periods") -> bool:
+        """It goes by the sampled times. The rows of a time that both splits have count against it."""
+        rows = np.where(other.meet(self.firsts, self.lasts), -self.rows, self.rows)
+        begins_turn = other.meet(np.append(self.firsts[0], self.lasts[:-1]), self.firsts)
+        return bool(rows[self.is_sampled].sum() >= _LEAST_RUN * begins_turn[self.is_sampled].sum())
+
+
 @dataclass(frozen=True)
-class _FindPeriods(Summarizer[pa.Table]):
-    """A split goes by time if its rows lie apart from those of another, whatever column decides that."""
+class _SampleTimes(Summarizer[dict[str, Times]]):
+    """Each split gives as many of its times, however few its rows. It gives those with the least hashes."""
 
     labeller: _Labeller
-    weighted: set[str]  # The splits that rows get by chance, so that their order means nothing.
+    weighted: frozenset[str]
+
+    def summarize(self, rows: Rows) -> dict[str, Times]:
+        return self.merge({}, self.labeller.times_in(rows))
+
+    def merge(self, first: dict[str, Times], second: dict[str, Times]) -> dict[str, Times]:
+        names, merged = first.keys() | second.keys(), {}
+        for name in names:
+            times = np.unique(np.concatenate([each[name] for each in (first, second) if name in each]))
+            merged[name] = times[order_of(splitmix(times.view(np.uint64)))[: _SAMPLED_TIMES // len(names)]]
+        return merged
+
+    def finish(self, summary: dict[str, Times], keep: Keeper | None) -> "_FindPeriods":
+        cuts = np.unique(np.concatenate(list(summary.values()))) if summary else np.empty(0)
+        return _FindPeriods(self.labeller, self.weighted, cuts)
+
+
+@dataclass(frozen=True)
+class _FindPeriods(Summarizer[pa.Table]):
+    """A split goes by time if it has one stretch to itself, or takes long turns with another."""
+
+    labeller: _Labeller
+    weighted: frozenset[str]  # The splits that rows get by chance, so that their order means nothing.
+    cuts: Times  # Each is a period of its own, with an odd number. The even ones lie between them.
 
     def summarize(self, rows: Rows) -> pa.Table:
         times = rows.hidden[self.labeller.for_later("time")]
-        each = {"split": decoded(rows.splits), "first": times, "last": times, "rows": np.ones(len(rows))}
-        return self.merge(pa.table(each).drop_null())
+        periods = sum(np.searchsorted(self.cuts, values_of(times), side) for side in ("left", "right"))
+        each = {"split": decoded(rows.splits), "period": periods, "first": times, "last": times}
+        return self.merge(pa.table(each | {"rows": np.ones(len(rows))}).drop_null())
 
     def merge(self, *summaries: pa.Table) -> pa.Table:
-        """A period lasts a power of two, so those of fewer rows lie within those of more."""
-        table = pa.concat_tables(summaries)
-        first, last = (np.nan_to_num(table[name].to_numpy() / 2) for name in ("first", "last"))
-        bits = np.frexp(last.max() - first.min())[1] - _PERIOD_BITS if len(table) else 0
-        table = table.append_column("period", pa.array(np.floor(np.ldexp(first, -bits))))
-        totals = [("first", "min"), ("last", "max"), ("rows", "sum")]
-        merged = table.group_by(["split", "period"], use_threads=False).aggregate(totals)
-        return merged.drop_columns("period").rename_columns(summaries[0].column_names)
+        grouped = pa.concat_tables(summaries).group_by(["split", "period"], use_threads=False)
+        merged = grouped.aggregate([("first", "min"), ("last", "max"), ("rows", "sum")])
+        return merged.rename_columns(summaries[0].column_names)
 
     def finish(self, summary: pa.Table, keep: Keeper | None) -> Step:
-        summary, rules, starts = summary.sort_by("first"), self.labeller.rules, dict[str, Any]()
-        splits, *columns = (column.to_numpy() for column in summary.columns)
-        periods = {name: [column[splits == name] for column in columns] for name in sorted(set(splits))}
-        for later, name in itertools.permutations(periods, 2):
-            (begins, ends, later_rows), (firsts, lasts, rows) = periods[later], periods[name]
-            if later in rules.unclear and firsts[0] < ends[-1] and begins[0] < lasts[-1]:
+        splits, numbers, *columns = (column.to_numpy() for column in summary.sort_by("period").columns)
+        columns.append(numbers % 2 == 1)
+        periods = {name: _Periods(*(each[splits == name] for each in columns)) for name in np.unique(splits)}
+        rules, table, others = self.labeller.rules, self.labeller.step.table, []
+        # Another day may start any split that depends on the rows, unless it is mixed with others here.
+        unseen = set(rules.by_rows if table and table.is_dated else ())
+        for (later, theirs), (name, ours) in itertools.permutations(periods.items(), 2):
+            overlaps = ours.firsts[0] < theirs.lasts[-1] and theirs.firsts[0] < ours.lasts[-1]
+            if overlaps and later in rules.unclear:
                 raise rules.hidden_start(later)
-            gaps = np.searchsorted(lasts, begins)  # For each period of `later`, the next one of `name`.
-            turns = begins[np.unique(gaps, return_index=True)[1]]
-            is_apart = (gaps == np.searchsorted(firsts, ends, "right")).all()
-            is_by_time = len(turns) == 1 or min(rows.sum(), later_rows.sum()) >= _LEAST_RUN * len(turns)
-            if is_apart and is_by_time and later != DEFAULT_SPLIT and not {name, later} <= self.weighted:
-                starts[name] = np.union1d(starts.get(name, turns), turns)
-        return PerBatch(self.labeller.before_starts, starts)
+            takes_turns = ours.meet(theirs.firsts[:1], theirs.lasts[-1:])[0]
+            if takes_turns and not (ours.has_long_turns(theirs) and theirs.has_long_turns(ours)):
+                unseen.discard(later)
+            elif later != DEFAULT_SPLIT and not {name, later} <= self.weighted:
+                if takes_turns and rules.tell_all_of(later):
+                    continue
+                if takes_turns:
+                    self._check_turns(name, ours, later, theirs)
+                others.append((name, theirs))
+        if unseen:
+            raise rules.hidden_start(min(unseen))
+        return PerBatch(self.labeller.clear_of, others)
+
+    def _check_turns(self, name: str, ours: _Periods, later: str, theirs: _Periods) -> None:
+        """A window that lies inside one of their periods may hold none of their rows, or some.
+
+        And where most windows reach one, the turns may be those of keys whose rows come in bursts.
+        """
+        if (length := self.labeller.length) is None:
+            return
+        is_unsure = (shifted(theirs.firsts, length) < theirs.lasts) & ours.meet(theirs.firsts, theirs.lasts)
+        is_lost = theirs.meet(ours.lasts, shifted(ours.lasts, length), "right")
+        if is_unsure.any() or np.average(is_lost, weights=ours.rows) > 0.5:
+            raise Future.error(
+                f"the splits {name!r} and {later!r} take turns in time, too often to keep the labels of one "
+                "out of the other. If they go by time, give --split-where a rule on "
+                f"{self.labeller.rules.time!r}. If by key, use --split-key, or a rule on the columns of `by`."
+            )
 
 
 class _TimeRules:
     """The rules that name a row's time. A split may begin and end within one window."""
 
-    def __init__(self, given: Feature, clock: str, context: Context) -> None:
-        self._time = time = Feature(given.name, clock)
+    def __init__(self, ours: Side, clock: str, context: Context) -> None:
+        given = cast(Feature, ours.time)
+        self.time, self._type, self._splits_with_rules = given.name, ARROW_TYPES[clock], dict(context.rules)
+        time, keys = Feature(given.name, clock), [key.name for key in ours.keys]
         self._rules: list[tuple[str, SqlExpression]] = []
         self._bounds: set[float] = set()  # The times that they spell out.
         self.unclear: list[str] = []  # The splits that go by the time too, by rules that cannot be tried.
+        self.by_rows: list[str] = []  # Those, and all whose rules read more than the time and the key.
         schema, units = with_features(context.unencoded_schema, time), set()
         columns = {feature.name: feature for feature in schema.features}
         behind_time = sources_of([time.name], context.earlier)
@@ -193,6 +275,8 @@ class _TimeRules:
             others = [name for name in names if spelled_as(name, columns) != time.name]
             if overlap(sources_of(others, [*context.earlier, *context.later]), behind_time):
                 self.unclear.append(split)
+            if overlap(names, changed) or any(spelled_as(name, columns) not in keys for name in others):
+                self.by_rows.append(split)
             if len(others) == len(names):
                 continue
             if given.type == "string" and given.meaning:
@@ -207,16 +291,21 @@ class _TimeRules:
             self.unclear += [split] if overlap(names, changed) else []
             self._bounds |= set(_times_in(text, clock))
         self._unit = next((unit for unit in _PARTS if unit in units), None)  # The finest that they go by.
+        self.by_rows += self.unclear
+
+    def tell_all_of(self, split: str) -> bool:
+        return split in self._splits_with_rules and not self.by_rows
 
     def hidden_start(self, split: str) -> UsageError:
         return Future.error(
             f"the rule of --split-where does not show at which times {split!r} begins, so labels could reach "
-            f"into it. Compare {self._time.name!r} itself with times that are written out, or use a part of "
-            f"the calendar, such as month({self._time.name}). Make any other column of the rule before this "
-            "step."
+            f"into it. Compare {self.time!r} itself with times that are written out, or use a part of "
+            f"the calendar, such as month({self.time}). Make any other column of the rule before this "
+            "step. In a dated job, a rule on other columns than the time and `by` must give its split rows "
+            "that are mixed in time with the others, on every day."
         )
 
-    def leaks(self, rows: Rows, times: pa.Array, last: npt.NDArray[Any]) -> Mask:
+    def leaks(self, rows: Rows, times: pa.Array, last: Times) -> Mask:
         leaks = np.zeros(len(rows), bool)
         if not self._rules:
             return leaks
@@ -229,7 +318,7 @@ class _TimeRules:
                 is_open &= ~leaks
         return leaks
 
-    def _turns(self, first: npt.NDArray[Any], last: npt.NDArray[Any], is_open: Mask) -> Iterator[Any]:
+    def _turns(self, first: Times, last: Times, is_open: Mask) -> Iterator[Any]:
         """For each row in turn, the moments at which its split may change, while `is_open` has any."""
         yield from (np.full(len(first), bound) for bound in self._bounds)
         if self._unit:
@@ -244,7 +333,7 @@ class _TimeRules:
         """A number for each. It is 0 for train, which takes the rest unless a rule names it."""
         names = list(dict.fromkeys([DEFAULT_SPLIT, *(name for name, _ in self._rules)]))
         found = np.full(len(rows), -any(name == DEFAULT_SPLIT for name, _ in self._rules))
-        columns = rows.columns | {self._time.name: times.cast(ARROW_TYPES[self._time.type])}
+        columns = rows.columns | {self.time: times.cast(self._type)}
         for name, rule in reversed(self._rules):
             judged, holds = rule.run(Rows(columns, np.arange(len(rows))))
             found[judged.numbers[to_mask(holds)]] = names.index(name)

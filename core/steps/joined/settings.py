@@ -34,6 +34,7 @@ class OtherTable:
     steps: tuple[JobStep, ...] = ()  # Its rows go through these first.
     folder: str = ""  # Where its relative paths start.
     is_own: bool = False  # Whether it is a dated job's own rows, with those of the neighbouring days.
+    is_dated: bool = False  # Whether the job's rows are those of some days only.
     is_complete: bool = False  # Whether a dated job has waited for every day that its windows reach.
     feeds_window: bool = False  # Whether its step prepares neighbouring days, of which it withholds no row.
     pin: PinnedSchema | None = None  # In a dated job, so that the added columns keep their types.
