@@ -124,15 +124,26 @@ def test_int96_reaches_far_dates_and_says_when_nanoseconds_are_lost(tmp_path):
     )
 
 
-def test_int96_before_1970_as_older_arrow_writes_it(tmp_path):
+def write_int96(folder, julian_day, nanos):
     plain = {"compression": "none", "use_dictionary": False, "store_schema": False}
     path = write_parquet(
-        tmp_path, {"t": pa.array([0], pa.timestamp("us"))}, use_deprecated_int96_timestamps=True, **plain
+        folder, {"t": pa.array([0], pa.timestamp("us"))}, use_deprecated_int96_timestamps=True, **plain
     )
-    epoch, noon_before = (struct.pack("<qi", nanos, 2440588) for nanos in (0, -43_200 * 10**9))
-    path.write_bytes(path.read_bytes().replace(epoch, noon_before))
-    result = convert_files(path)
+    epoch, wanted = struct.pack("<qi", 0, 2440588), struct.pack("<qi", nanos, julian_day)
+    path.write_bytes(path.read_bytes().replace(epoch, wanted))
+    return path
+
+
+def test_int96_before_1970_as_older_arrow_writes_it(tmp_path):
+    result = convert_files(write_int96(tmp_path, 2440588, -43_200 * 10**9))
     assert (result.records, result.notices) == ([{"t": [-43_200 * 10**6]}], "")
+
+
+def test_remote_int96_days_that_wrap_round_to_likely_ones(tmp_path):
+    right = (-22_991_801 - 2440588) * 86_400 * 10**6
+    assert convert_files(write_int96(tmp_path, -22_991_801, 0)).records == [{"t": [right]}]
+    with pytest.raises(DataError, match="'t' has a timestamp beyond int64 microseconds"):
+        convert_files(write_int96(tmp_path, 1_494_237_161, 0))
 
 
 def test_values_with_no_form_are_bad_rows(tmp_path):

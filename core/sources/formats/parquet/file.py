@@ -10,17 +10,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow.parquet import ColumnChunkMetaData, FileMetaData, ParquetReader, RowGroupMetaData
 
 from shardwright.errors import DataError
-from shardwright.schema.infer.profile import (
-    Contents,
-    Sign,
-    contents_of_type,
-    signs_of_doubles,
-    signs_of_integers,
-    without_values,
-)
+from shardwright.schema.infer.profile import Contents, contents_of_type, signs_of_doubles, signs_of_integers
 from shardwright.sources.formats.batches import naming
 from shardwright.sources.formats.binary import NO_FOOTER, BinaryFile
 from shardwright.storage import is_local
@@ -53,9 +46,6 @@ class Leaf(NamedTuple):
         return isinstance(self.type, LIST_TYPES)
 
 
-_Groups = Sequence[pq.RowGroupMetaData]
-
-
 @functools.lru_cache(maxsize=16)
 def _leaves_of(serialized_schema: bytes) -> tuple[Leaf, ...]:
     schema = pa.ipc.read_schema(pa.py_buffer(serialized_schema))
@@ -85,7 +75,7 @@ class ParquetFile(BinaryFile):
             raise (self.damaged(NO_FOOTER) if self.read(4) in (b"PAR1", b"") else self.of_another_format())
         self._whole = tail if self.size <= _SMALL_FILE_BYTES else None
         reader = self._reader()
-        self.footer: pq.FileMetaData = reader.metadata
+        self.footer: FileMetaData = reader.metadata
         self.arrow_schema: pa.Schema = reader.schema_arrow
 
     def read_buffer(self, size: int) -> pa.Buffer:
@@ -107,12 +97,12 @@ class ParquetFile(BinaryFile):
             raise self.damaged("its columns do not match its schema")
         for leaf in leaves:
             # Arrow shows an INTERVAL as its twelve bytes.
-            if isinstance(leaf.scalar, pa.FixedSizeBinaryType) and self.logical_type(leaf) == "INTERVAL":
+            if isinstance(leaf.scalar, pa.FixedSizeBinaryType) and self.stored_type(leaf) == "INTERVAL":
                 type = with_scalars(pa.nulls(0, leaf.type), unpack_intervals).type
                 leaves[leaf.number] = leaf._replace(type=type, is_interval=True)
         return leaves
 
-    def checked_groups(self) -> list[pq.RowGroupMetaData]:
+    def checked_groups(self) -> list[RowGroupMetaData]:
         groups = [self.footer.row_group(index) for index in range(self.footer.num_row_groups)]
         counts = [group.num_rows for group in groups]
         # The footer's own count of rows is wrong in some files, so those of the row groups are used.
@@ -122,9 +112,10 @@ class ParquetFile(BinaryFile):
         self.refuse_joined(b"PAR1PAR1", max([4, *ends]), self.size - self.footer.serialized_size)
         return groups
 
-    def logical_type(self, leaf: Leaf) -> str:
-        """Its name, which is also there for the types that pyarrow calls unknown."""
-        return str(self.footer.schema.column(leaf.number).logical_type).upper()
+    def stored_type(self, leaf: Leaf) -> str:
+        """INT96, or the name of its logical type, even where pyarrow calls that unknown."""
+        column = self.footer.schema.column(leaf.number)
+        return str(column.physical_type if column.physical_type == "INT96" else column.logical_type).upper()
 
     def unknown_types(self) -> dict[str, str]:
         """By top-level column, with those that Arrow shows as if they had no logical type."""
@@ -144,7 +135,7 @@ class ParquetFile(BinaryFile):
         fields = {leaf.field for leaf in wanted}
         return [leaf for leaf in self.leaves if leaf.field in fields]
 
-    def prefetch(self, pieces: Sequence[pq.ColumnChunkMetaData]) -> None:
+    def prefetch(self, pieces: Sequence[ColumnChunkMetaData]) -> None:
         """Fetch these column chunks in one request, where requests are dear and little else lies between."""
         if is_local(self.url) or self._whole:
             return
@@ -165,65 +156,44 @@ class ParquetFile(BinaryFile):
                 reader.set_batch_size(rows := min(2 * rows, _MOST_GROWN_ROWS))
             yield batch
 
-    def _reader(self, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
-        reader = pq.ParquetReader()
+    def _reader(self, int96_unit: str = "us", **options: Any) -> ParquetReader:
+        reader = ParquetReader()
         options |= {"coerce_int96_timestamp_unit": int96_unit, "page_checksum_verification": True}
         reader.open(pa.BufferReader(self._whole) if self._whole else self, pre_buffer=False, **options)
         return reader
 
 
-def _place_of(piece: pq.ColumnChunkMetaData) -> range:
+def _place_of(piece: ColumnChunkMetaData) -> range:
     start = piece.dictionary_page_offset or piece.data_page_offset
     return range(start, start + piece.total_compressed_size)
 
 
-def contents_by_footer(parquet: ParquetFile, groups: _Groups, leaf: Leaf) -> Contents | None:
+def contents_by_footer(parquet: ParquetFile, groups: list[RowGroupMetaData], leaf: Leaf) -> Contents | None:
     """What `contents_of` would find in the leaf, or None where it must be read. `groups` have rows."""
-    contents = contents_of_type(leaf.type)
-    if not groups or not contents.kinds:
-        return contents if groups else without_values(leaf.type)
-    is_whole, by_group = "int64" in contents.kinds, _statistics(parquet, groups, leaf)
-    if "float32" in contents.kinds and leaf.scalar not in (pa.float16(), pa.float32()):
-        return _doubles_between(list(by_group), contents) if leaf.scalar == pa.float64() else None
-    has_values = False
-    for statistics in by_group:
-        has_bounds = statistics is not None and statistics.has_min_max
-        # Long values have a count but no bounds. A list's count is not to be trusted.
-        is_counted = statistics is not None and statistics.has_null_count and not leaf.is_repeated
-        count = statistics.num_values if is_counted else None
-        if not is_whole and (has_bounds or count):
-            return contents
-        if is_whole and (has_bounds or count != 0):
-            if not has_bounds or (signs := _signs_of_integers_between(statistics, leaf.scalar)) is None:
-                return None
-            contents, has_values = contents.with_sign(signs) if signs else contents, True
-    return contents if has_values else None
-
-
-def _doubles_between(by_group: list[pq.Statistics | None], contents: Contents) -> Contents | None:
-    """Bounds decide if one of them is a fraction, and either one is harmed by float32 or all are small."""
-    found = [each for each in by_group if each and each.has_min_max]
-    ends = [end for each in found for end in (each.min_raw, each.max_raw)]
-    if not any(end % 1 > 0 for end in ends):
-        return None
-    signs = signs_of_doubles(ends)
-    is_small = len(found) == len(by_group) and max(map(abs, ends)) < 2**24
-    return contents.with_sign(signs) if signs or is_small else None
-
-
-def _statistics(parquet: ParquetFile, groups: _Groups, leaf: Leaf) -> Iterator[Any]:
+    contents, scalar = contents_of_type(leaf.type), leaf.scalar
+    if groups and not contents.kinds:
+        return contents
+    needs_bounds = contents.kinds & {"int64", "float32"} and scalar not in (pa.float16(), pa.float32())
     physical_type = parquet.footer.schema.column(leaf.number).physical_type
-    for group in groups:
-        piece = group.column(leaf.number)
+    ends, counts = list[Any](), list[int | None]()  # A group with no bounds gives its count of values.
+    for piece in (group.column(leaf.number) for group in groups):
         if piece.physical_type != physical_type:  # Asked for these statistics, Arrow ends the process.
             raise parquet.damaged("its columns do not match its schema")
-        yield piece.statistics
-
-
-def _signs_of_integers_between(statistics: pq.Statistics, type: pa.DataType) -> Sign | None:
-    ends = statistics.min_raw, statistics.max_raw
-    if isinstance(ends[0], bytes):
-        ends = tuple(int.from_bytes(end, signed=True) for end in ends)  # type: ignore[assignment]
-    if getattr(type, "scale", 0) or (min(ends) < 0 and pa.types.is_unsigned_integer(type)):
+        if (said := piece.statistics) and said.has_min_max:
+            ends += said.min_raw, said.max_raw
+        else:  # Long values have a count but no bounds. A list's count is not to be trusted.
+            counts.append(said.num_values if said and said.has_null_count and not leaf.is_repeated else None)
+        if not needs_bounds and (ends or counts[-1]):  # All that matters is that it has a value.
+            return contents
+    if "int64" in contents.kinds:
+        ends = [int.from_bytes(end, signed=True) if isinstance(end, bytes) else end for end in ends]
+        if not ends or any(count != 0 for count in counts) or getattr(scalar, "scale", 0) != 0:
+            return None
+        is_wrapped = min(ends) < 0 and pa.types.is_unsigned_integer(scalar)
+        signs = signs_of_integers(min(ends), max(ends))
+        return None if is_wrapped or signs is None else contents.with_sign(signs)
+    # Bounds decide doubles if one of them is a fraction, and either float32 harms one or all are small.
+    if scalar != pa.float64() or not any(end % 1 > 0 for end in ends):
         return None
-    return signs_of_integers(*ends)
+    signs, is_small = signs_of_doubles(ends), not counts and max(map(abs, ends)) < 2**24
+    return contents.with_sign(signs) if signs or is_small else None

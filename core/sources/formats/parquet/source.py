@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
+from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns
 from shardwright.schema.conform.casts import lose_nanoseconds
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Profile, contents_of, is_decided, without_values
-from shardwright.schema.model import Feature, Schema
+from shardwright.schema.model import Feature
 from shardwright.sources.formats.batches import BATCH_BYTES, Annotations, in_slices, naming, runs_within
 from shardwright.sources.formats.calendars import calendar_keys
-from shardwright.sources.formats.parquet.batches import read_batches
 from shardwright.sources.formats.parquet.file import Leaf, ParquetFile, contents_by_footer, open_parquet
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.steps.fitted.lineage import FOOTER_KEY
@@ -30,9 +31,15 @@ from shardwright.table.nested.names import json_column, paths_to
 from shardwright.table.rows import Rows
 
 _BYTES_A_COLUMN = 16 << 10  # In wide tables, so that the work on each column outweighs its overhead.
-_DAY = 86_400
+_AT_WORST = 16  # What one read may decode to, in budgets.
+_CAUTION = 16  # How many reads make a batch where rows of any size could hide among the others.
+_SHORT_BYTES = 64
+_SHARED_PREFIX_BYTES = 256 << 10  # A guess at the most, where each value may repeat the start of the last.
+# Writers give up on a dictionary at about this size, and write the rest of the values plainly.
+_DICTIONARY_BYTES = 1 << 20
+_DICTIONARY_ROWS = 256  # With fewer, keeping one costs more than it saves.
+_MS_IN_A_DAY = 86_400_000
 _YEAR_2262 = 2**63 // 1000
-_YEAR_10000 = 253_402_300_800 * 10**6
 
 
 class ParquetSource(Source):
@@ -68,7 +75,7 @@ class ParquetSource(Source):
         with open_parquet(chunk.file) as parquet:
             left = [parquet.leaves[index] for index in chunk.layout]
             found = {leaf.name: without_values(leaf.type) for leaf in left}
-            for groups in _read_together(parquet, chunk, parquet.with_their_fields(left)):
+            for groups in _read_together(parquet, chunk):
                 wanted = parquet.with_their_fields(left)
                 for batch in read_batches(parquet, groups, wanted, _budget(wanted) // 4):
                     columns = _flattened(batch, left)
@@ -89,10 +96,12 @@ class ParquetSource(Source):
             leaves = _wanted(parquet, reading)
             annotations = _annotations(parquet, chunk.file, leaves, notices)
             as_json = (leaf for leaf in leaves if nesting.wants_json(leaf.name))
-            json_already = [leaf.name for leaf in as_json if parquet.logical_type(leaf) == "JSON"]
+            json_already = [leaf.name for leaf in as_json if parquet.stored_type(leaf) == "JSON"]
             texts = [leaf.name for leaf in leaves if kind_of(leaf.scalar) == "string"]
-            for groups in _read_together(parquet, chunk, leaves):
-                int96 = _check_int96(parquet, groups, leaves, reading.declared, notices)
+            times = [leaf for leaf in leaves if kind_of(leaf.scalar) == "timestamp"]
+            times = [leaf for leaf in times if parquet.stored_type(leaf) == "INT96"]
+            for groups in _read_together(parquet, chunk):
+                int96 = {leaf.name: _misread(parquet, groups, leaf, reading, notices) for leaf in times}
                 for batch in read_batches(parquet, groups, leaves, _budget(leaves)):
                     columns = _flattened(batch, leaves)
                     columns |= {name: _as_bytes_unless_utf8(columns[name]) for name in texts}
@@ -125,18 +134,110 @@ def _budget(leaves: list[Leaf]) -> int:
     return max(BATCH_BYTES, len(leaves) * _BYTES_A_COLUMN)
 
 
-def _read_together(parquet: ParquetFile, chunk: Chunk, leaves: list[Leaf]) -> list[list[int]]:
+def _read_together(parquet: ParquetFile, chunk: Chunk) -> list[list[int]]:
     """Tiny row groups are joined, since every batch has an overhead."""
     sizes = [_size_of(parquet.footer.row_group(index)) for index in range(chunk.start, chunk.end)]
-    # Arrow cannot do that for categories in a nested column.
-    may_join = not any(leaf.has_categories for leaf in leaves)
-    runs = runs_within(BATCH_BYTES // 4 if may_join else 0, sizes)
+    runs = runs_within(BATCH_BYTES // 4, sizes)
     return [list(range(chunk.start + start, chunk.start + end)) for start, end in runs if start < end]
 
 
 def _size_of(group: pq.RowGroupMetaData) -> int:
     """About what it takes in memory."""
     return int(max(group.total_byte_size, group.num_rows * group.num_columns * 8))
+
+
+class _Column:
+    """One leaf in some row groups."""
+
+    def __init__(self, leaf: Leaf, groups: Sequence[pq.RowGroupMetaData]) -> None:
+        self.leaf, self.pieces = leaf, [group.column(leaf.number) for group in groups]
+        self.values = sum(piece.num_values for piece in self.pieces)
+        self.stored = [piece.total_uncompressed_size for piece in self.pieces]
+        width = max(8, leaf.scalar.byte_width) if isinstance(leaf.scalar, pa.FixedSizeBinaryType) else 8
+        self.size = max(self.values * width, sum(self.stored))  # If no value is stored once for many.
+        self.is_variable = self.pieces[0].physical_type == "BYTE_ARRAY"
+        encodings = {name for piece in self.pieces for name in piece.encodings} if self.is_variable else set()
+        self.shares_prefixes = "DELTA_BYTE_ARRAY" in encodings
+        self.is_coded = not self.shares_prefixes and any(name.endswith("_DICTIONARY") for name in encodings)
+
+    @property
+    def suits_dictionary(self) -> bool:
+        """Whether it is little more than a dictionary and its indices, which are then kept as such."""
+        is_one = self.is_coded and self.leaf.may_be_dictionary and len(self.pieces) == 1
+        is_small = self.stored[0] <= _DICTIONARY_BYTES + 2 * self.values
+        return bool(is_one and is_small and self.values >= _DICTIONARY_ROWS)
+
+
+def read_batches(
+    parquet: ParquetFile, groups: Sequence[int], leaves: Sequence[Leaf], budget: int
+) -> Iterator[pa.RecordBatch | pa.Table]:
+    """Each batch takes at most a few times `budget` bytes, with its dictionaries not decoded.
+
+    A dictionary's long value may fill any number of rows, so the rows that were read say nothing of the next.
+    """
+    described = [parquet.footer.row_group(index) for index in groups]
+    rows = sum(group.num_rows for group in described)
+    if not (rows and leaves):
+        for start in range(0, rows, 1 << 16):
+            yield pa.record_batch({"": pa.nulls(min(1 << 16, rows - start))}).select([])
+        return
+    columns, most = [_Column(leaf, described) for leaf in leaves], _AT_WORST * budget
+    parquet.prefetch([piece for column in columns for piece in column.pieces])
+    is_uneven = sum(c.size for c in columns if c.is_variable or c.leaf.is_repeated) > most
+    is_uneven = is_uneven and any(c.size > most // 2 for c in columns)
+    longest = _longest_values(parquet, groups, [c for c in columns if not c.suits_dictionary], rows, most)
+    # A list may have any number of items, so only its dictionary can stand for long ones.
+    swelling = [c for c, length in longest.items() if length > _SHORT_BYTES and length * c.values > most]
+    nested = [column for column in swelling if column.leaf.is_repeated and column.is_coded]
+    has_categories = any(leaf.has_categories for leaf in leaves)
+    if (nested or has_categories) and len(groups) > 1:  # Arrow cannot join nested dictionaries.
+        for group in groups:
+            yield from read_batches(parquet, [group], leaves, budget)
+        return
+    kept = [column.leaf.number for column in columns if column.suits_dictionary or column in nested]
+    size = max(1, sum(column.size for column in columns))
+    # Arrow builds a dictionary anew for each batch, so they are read in larger ones and sliced.
+    usual = max(1, min(rows, rows * budget * (4 if kept else 1) // size))
+    swollen = sum(length * column.values for column, length in longest.items() if column not in nested)
+    step = max(1, min(usual // (_CAUTION if is_uneven else 1), rows * most // max(1, swollen)))
+    batches = parquet.batches(groups, leaves, step, read_dictionary=kept)
+    if step < usual and not (kept or has_categories):
+        # Small batches are put together, since every batch has an overhead.
+        loads = in_loads_of(budget // 2, batches, pa.RecordBatch.get_total_buffer_size)
+        batches = map(pa.Table.from_batches, loads)
+    yield from batches
+
+
+def _longest_values(
+    parquet: ParquetFile, groups: Sequence[int], columns: list[_Column], rows: int, most: int
+) -> dict[_Column, int]:
+    """For each column that may store a value once for many rows, a bound on such a value's bytes."""
+    plain = [column for column in columns if not column.leaf.has_categories]
+    prefixed = {c: min(max(c.stored), _SHARED_PREFIX_BYTES) for c in plain if c.shares_prefixes}
+    coded = {column: max(column.stored) for column in plain if column.is_coded}
+    worst = sum(length * column.values for column, length in coded.items())
+    in_lists = any(column.leaf.is_repeated for column in coded)
+    if worst <= most or (not in_lists and rows * most // worst >= _DICTIONARY_ROWS):
+        return prefixed | coded
+    found = [_longest_words(parquet, group, [column.leaf for column in coded]) for group in groups]
+    return prefixed | {column: max(each.get(column.leaf.name, 0) for each in found) for column in coded}
+
+
+def _longest_words(parquet: ParquetFile, group: int, coded: list[Leaf]) -> dict[str, int]:
+    """Arrow gives a whole dictionary with the first value that it reads from it."""
+    lengths: dict[str, int] = {}
+    needed, numbers = parquet.with_their_fields(coded), [leaf.number for leaf in coded]
+    for batch in parquet.batches([group], needed, 1, growing=True, read_dictionary=numbers):
+        flat = flatten_batch(batch)
+        for name in {leaf.name for leaf in coded} - lengths.keys():
+            values = flat[name]
+            while isinstance(values.type, LIST_TYPES):
+                values = values.values
+            if len(words := getattr(values, "dictionary", values.drop_null())):
+                lengths[name] = pc.max(pc.binary_length(words)).as_py()
+        if len(lengths) == len(coded):
+            break
+    return lengths
 
 
 def _flattened(batch: Batch, leaves: Iterable[Leaf]) -> dict[str, pa.Array]:
@@ -149,34 +250,13 @@ def _as_bytes_unless_utf8(column: pa.Array) -> pa.Array:
     values = column
     while not isinstance(values, pa.StringArray | pa.LargeStringArray):
         values = values.dictionary if isinstance(values, pa.DictionaryArray) else values.values
-    data = values.buffers()[2]
-    if not data or (
-        data.to_pybytes().isascii() if len(data) < 1 << 16 else np.frombuffer(data, np.uint8).max() < 0x80
-    ):
+    if not (data := values.buffers()[2]) or np.frombuffer(data, np.uint8).max() < 0x80:
         return column
     try:
         values.validate(full=True)
     except pa.ArrowInvalid:
         return with_scalars(column, lambda text: decoded(text).cast(pa.large_binary()))
     return column
-
-
-def _check_int96(
-    parquet: ParquetFile, groups: Sequence[int], leaves: list[Leaf], schema: Schema | None, notices: Notices
-) -> dict[str, dict[int, int]]:
-    """For each column of INT96 timestamps, the right value of each that Arrow misreads.
-
-    Spark, Hive and Impala write these: a Julian day and the nanoseconds within it. They are read as
-    microseconds, since nanoseconds wrap round outside the years 1678 to 2262.
-    """
-    found = {}
-    for leaf in (leaf for leaf in leaves if isinstance(leaf.scalar, pa.TimestampType)):
-        if parquet.footer.schema.column(leaf.number).physical_type == "INT96":
-            found[leaf.name], has_nanoseconds = _misread(parquet, groups, leaf)
-            if has_nanoseconds:
-                needed = any(_needs_every_digit(f, leaf) for f in schema.features) if schema else False
-                lose_nanoseconds(leaf.name, needed, notices)
-    return found
 
 
 def _needs_every_digit(feature: Feature, leaf: Leaf) -> bool:
@@ -187,9 +267,13 @@ def _needs_every_digit(feature: Feature, leaf: Leaf) -> bool:
     return source == name and (feature.is_exact or feature.type in ("string", "bytes"))
 
 
-def _misread(parquet: ParquetFile, groups: Sequence[int], leaf: Leaf) -> tuple[dict[int, int], bool]:
-    """The right values by the wrong ones, and whether any value has nanoseconds.
+def _misread(
+    parquet: ParquetFile, groups: Sequence[int], leaf: Leaf, reading: Reading, notices: Notices
+) -> dict[int, int]:
+    """For a column of INT96 timestamps, the right value of each that Arrow misreads, by the wrong one.
 
+    Spark, Hive and Impala write these: a Julian day and the nanoseconds within it. They are read as
+    microseconds, since nanoseconds wrap round outside the years 1678 to 2262.
     Arrow takes the day and the time as unsigned. But Spark writes its remotest times with both negative,
     and older releases of Arrow write those before 1970 with a negative time.
     """
@@ -201,26 +285,25 @@ def _misread(parquet: ParquetFile, groups: Sequence[int], leaf: Leaf) -> tuple[d
                 times = times.flatten()
             yield values_of(times.cast(pa.int64()))
 
-    # Microseconds times 1,000 wrap round just as nanoseconds do.
-    pairs = zip(counts("us"), counts("ns"), strict=True)
-    if not any(((us * 1000 != ns) | (np.abs(us) > _YEAR_10000)).any() for us, ns in pairs):
-        return {}, False
     mended, has_nanoseconds = {}, False
-    for seconds, us, ns in zip(counts("s"), counts("us"), counts("ns"), strict=True):
-        rest, has_negative_day = ns - us * 1000, seconds // _DAY >= 2**31
+    for ms, ns in zip(counts("ms"), counts("ns"), strict=True):
+        # Milliseconds never wrap round, and times a million they wrap just as the nanoseconds did.
+        us = ms * 1000 + (ns - ms * 10**6) // 1000
+        rest, has_negative_day = ns - us * 1000, ms >= 2**31 * _MS_IN_A_DAY
         # A negative time reads as 2**64 ns later: after 2262, or else 616 ns off a whole microsecond.
         is_wrapped = (us > _YEAR_2262) & (us <= 2**64 // 1000) & (rest != 0)
         has_negative_time = is_wrapped | ((np.abs(us) > _YEAR_2262) | has_negative_day) & (rest == 616)
         has_nanoseconds |= bool((rest != 616 * has_negative_time).any())
-        if (~has_negative_day & (seconds > 2**63 // 10**6)).any():
-            raise parquet.damaged(
-                f"column {leaf.name!r} has a timestamp that does not fit int64 microseconds"
-            )
+        if (~has_negative_day & (ms > 2**63 // 1000)).any():
+            raise parquet.damaged(f"column {leaf.name!r} has a timestamp beyond int64 microseconds")
         for index in np.flatnonzero(has_negative_day | has_negative_time).tolist():
             nanos = int(us[index]) * 1000 + int(rest[index]) - 2**64 * bool(has_negative_time[index])
-            right = nanos // 1000 - 2**32 * _DAY * 10**6 * bool(has_negative_day[index])
+            right = nanos // 1000 - 2**32 * _MS_IN_A_DAY * 1000 * bool(has_negative_day[index])
             mended[int(us[index])] = (right + 2**63) % 2**64 - 2**63
-    return mended, has_nanoseconds
+    if has_nanoseconds:
+        features = reading.declared.features if reading.declared else ()
+        lose_nanoseconds(leaf.name, any(_needs_every_digit(each, leaf) for each in features), notices)
+    return mended
 
 
 def _mend_int96(mended: dict[int, int], times: pa.Array) -> pa.Array:
