@@ -6,12 +6,11 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any, cast
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyiceberg import io as iceberg_io
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import DataFile, FileFormat
 from pyiceberg.schema import Schema, index_by_id
@@ -24,13 +23,7 @@ from pyiceberg.transforms import IdentityTransform
 from shardwright import storage
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.formats.tables.source import (
-    in_the_same_store,
-    lacking,
-    pack_positions,
-    pack_schema,
-    unpack_positions,
-)
+from shardwright.sources.formats.tables.source import in_the_same_store, lacking, pack_positions, pack_schema
 from shardwright.table.files import InputFile, Snapshot, TableFile
 
 _HINT = "version-hint.text"
@@ -39,11 +32,10 @@ _WHAT = "an Iceberg table"
 _COMPACT = "Compact it, as with Spark's rewrite_data_files, or export it to Parquet."
 
 
-class _Files(iceberg_io.FileIO):
-    """Reads through our stores. The library's own would obey the table's properties, such as an endpoint."""
+class _Files:
+    """Stands in for the library's `FileIO`, which would obey the table's properties, such as an endpoint."""
 
     def __init__(self, url: str, metadata: TableMetadata) -> None:
-        super().__init__()
         self.root, self._written_at = storage.parent(url), ""
         if storage.basename(self.root) == "metadata" and "write.metadata.path" not in metadata.properties:
             self.root, self._written_at = storage.parent(self.root), metadata.location.rstrip("/")
@@ -62,28 +54,9 @@ class _Files(iceberg_io.FileIO):
             )
         return data
 
-    def new_input(self, location: str) -> iceberg_io.InputFile:
-        return _File(location, self.read(location))
-
-    def new_output(self, location: Any) -> NoReturn:
-        raise NotImplementedError("A table is only read.")
-
-    delete = new_output
-
-
-class _File(iceberg_io.InputFile):
-    def __init__(self, location: str, data: bytes) -> None:
-        super().__init__(location)
-        self._data = data
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def exists(self) -> bool:
-        return True
-
-    def open(self, seekable: bool = True) -> Any:
-        return io.BytesIO(self._data)
+    def new_input(self, location: str) -> SimpleNamespace:
+        """Planning a scan asks no more of a file than to open it."""
+        return SimpleNamespace(open=lambda seekable=True: io.BytesIO(self.read(location)))
 
 
 def live_files(location: str, asked: str | None) -> list[InputFile]:
@@ -95,7 +68,7 @@ def live_files(location: str, asked: str | None) -> list[InputFile]:
     metadata = TableMetadataUtil.parse_raw(data.decode())
     files = _Files(url, metadata)
     snapshot_id = None if asked is None else _snapshot_id(metadata, asked, files.root)
-    planned = DataScan(metadata, files, snapshot_id=snapshot_id)
+    planned = DataScan(metadata, cast(Any, files), snapshot_id=snapshot_id)
     if (chosen := planned.snapshot()) is None:
         return []
     schema = planned.projection()
@@ -105,9 +78,6 @@ def live_files(location: str, asked: str | None) -> list[InputFile]:
         if "equality deletes" in str(error):
             raise lacking(files.root, _WHAT, "equality deletes", _COMPACT) from None
         raise
-    for task in tasks:
-        if task.file.file_format != FileFormat.PARQUET:
-            raise lacking(files.root, _WHAT, f"data in {task.file.file_format.name} files")
     snapshot = Snapshot(
         files.root,
         "iceberg",
@@ -117,8 +87,10 @@ def live_files(location: str, asked: str | None) -> list[InputFile]:
     )
     defaults, deleted, specs = _defaults(schema, files.root), _deleted(tasks, files), metadata.specs()
     names = {field.field_id: field.name for field in schema.fields}
-
-    def describe(file: DataFile) -> InputFile:
+    live = []
+    for file in (task.file for task in tasks):
+        if file.file_format != FileFormat.PARQUET:
+            raise lacking(files.root, _WHAT, f"data in {file.file_format.name} files")
         fields = specs[file.spec_id].fields
         partition = [file.partition[index] for index in range(len(fields))]
         values = defaults | {
@@ -128,9 +100,8 @@ def live_files(location: str, asked: str | None) -> list[InputFile]:
         }
         plain = tuple((name, v.bytes if isinstance(v, uuid.UUID) else v) for name, v in values.items())
         part = TableFile(snapshot, repr((file.spec_id, partition)), plain, deleted.get(file.file_path, b""))
-        return InputFile(files.url(file.file_path), file.file_size_in_bytes, "", table=part)
-
-    return [describe(task.file) for task in tasks]
+        live.append(InputFile(files.url(file.file_path), file.file_size_in_bytes, "", table=part))
+    return live
 
 
 def _snapshot_id(metadata: TableMetadata, asked: str, root: str) -> int:
@@ -163,8 +134,7 @@ def _deleted(tasks: Sequence[FileScanTask], files: _Files) -> dict[str, bytes]:
     for deletes, paths in applies_to.items():
         for path, positions in _positions_in(deletes, files):
             if path in paths:
-                before = unpack_positions(deleted.get(path, b""))
-                deleted[path] = pack_positions(np.union1d(before, positions))
+                deleted[path] = pack_positions(positions, deleted.get(path, b""))
     return deleted
 
 

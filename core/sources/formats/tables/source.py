@@ -63,7 +63,7 @@ class TableSource(ParquetSource):
         chunks = []
         for chunk in surveyed.chunks:
             first, last = map(int, np.searchsorted(deleted, [chunk.first_row, chunk.first_row + chunk.rows]))
-            layout = chunk, names, pack_positions(deleted[first:last])
+            layout = names, pack_positions(deleted[first:last] - first)  # They move up with its first row.
             start, rows, left = chunk.first_row - first, chunk.rows - (last - first), total - len(deleted)
             chunks.append(replace(chunk, layout=layout, first_row=start, rows=rows, file_rows=left))
         values, stored = _values_of_a_row(file), surveyed.profile.contents
@@ -75,20 +75,20 @@ class TableSource(ParquetSource):
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         if not chunk.rows:
             return
-        with_deleted, names, packed = chunk.layout
+        names, packed = chunk.layout
         values, deleted, row = _values_of_a_row(chunk.file), unpack_positions(packed), chunk.first_row
         if reading.declared is not None and not reading.declared.infer_others:
             used = {name.casefold() for name in (*reading.declared.sources, *reading.also)}
             values = {name: value for name, value in values.items() if name.casefold() in used}
         declared, as_json = _declared_as_stored(reading.declared, names, chunk.file)
         wanted = tuple(names[name] for name in values if name in names)
-        for stored in super().read(with_deleted, replace(reading, declared=declared, also=wanted), notices):
-            if not len(rows := _without(stored, deleted)):
+        for stored in super().read(chunk, replace(reading, declared=declared, also=wanted), notices):
+            if not len(rows := stored.where(~np.isin(stored.numbers, deleted))):
                 continue
             columns = {
                 name: _widened(rows.columns[names[name]], value.type)
                 if name in names
-                else _repeated(value, len(rows))
+                else pa.repeat(value[0], len(rows))
                 for name, value in values.items()
             }
             for name in as_json:
@@ -100,11 +100,10 @@ class TableSource(ParquetSource):
         what = cast(TableSign, FORMATS[self.format].sign).what
         try:
             importlib.import_module(self._library)
-        except ImportError as error:
-            raise missing_extra(f"{location} is {what}, which", self.format, error) from None
-        try:
             log_reader = importlib.import_module(f"{__package__}.{self.format}")
             return cast(Sequence[InputFile], log_reader.live_files(location, snapshot))
+        except ImportError as error:
+            raise missing_extra(f"{location} is {what}, which", self.format, error) from None
         except (ShardwrightError, MemoryError):
             raise
         except Exception as error:
@@ -181,12 +180,9 @@ def _id_of(field: pa.Field, key: bytes = b"PARQUET:field_id") -> int:
 
 @functools.lru_cache(maxsize=16)
 def _names_by_id(mapping: str) -> dict[int, list[str]]:
-    names: dict[int, list[str]] = {}
-    pending: list[Any] = json.loads(mapping)
-    for entry in pending:
-        names[entry.get("field-id")] = entry["names"]
-        pending += entry.get("fields") or ()
-    return names
+    entries: list[Any] = []
+    json.loads(mapping, object_hook=entries.append)  # It meets those of nested fields too.
+    return {entry.get("field-id"): entry["names"] for entry in entries}
 
 
 def _declared_as_stored(declared: Schema | None, names: _Names, file: InputFile) -> tuple[Schema, list[str]]:
@@ -203,13 +199,6 @@ def _declared_as_stored(declared: Schema | None, names: _Names, file: InputFile)
                 "for the fields in it than the file. Declare those fields one by one."
             )
     return Schema(tuple(features)), as_json
-
-
-def _without(rows: Rows, deleted: Integers) -> Rows:
-    if not len(deleted) or not len(rows):
-        return rows
-    first, last = np.searchsorted(deleted, [rows.numbers[0], rows.numbers[-1] + 1])
-    return rows.take(np.flatnonzero(~np.isin(rows.numbers, deleted[first:last]))) if first < last else rows
 
 
 def _values_of_a_row(file: InputFile) -> dict[str, pa.Array]:
@@ -240,10 +229,6 @@ def _widened_contents(stored: Contents, type: pa.DataType) -> Contents:
     return stored._replace(types=widened(stored.types), idle_types=widened(stored.idle_types))
 
 
-def _repeated(value: pa.Array, count: int) -> pa.Array:
-    return pa.nulls(count, value.type) if value.null_count else pa.repeat(value[0], count)
-
-
 def lacking(root: str, what: str, feature: str, advice: str = "Export it to Parquet.") -> DataError:
     return DataError(f"{root} is {what} with {feature}, which Shardwright cannot read. {advice}")
 
@@ -272,9 +257,10 @@ def _schema_of(snapshot: Snapshot) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(zlib.decompress(snapshot.schema)))
 
 
-def pack_positions(positions: Integers) -> bytes:
-    """Ascending row numbers, by the gaps between them."""
-    return zlib.compress(np.diff(positions, prepend=0).astype("<i8").tobytes(), 1) if len(positions) else b""
+def pack_positions(positions: Integers, earlier: bytes = b"") -> bytes:
+    """Row numbers, with those that were packed `earlier`, by the gaps between them in ascending order."""
+    gaps = np.diff(np.union1d(unpack_positions(earlier), positions), prepend=0)
+    return zlib.compress(gaps.astype("<i8").tobytes(), 1) if len(gaps) else b""
 
 
 def unpack_positions(packed: bytes) -> Integers:
