@@ -90,7 +90,7 @@ class HeldRows(BatchSource, SharedInProcess):
     def outline(self, file: InputFile | None = None) -> FileOutline:
         empty = pa.record_batch([pa.nulls(0, each.type) for each in self._schema], schema=self._schema)
         schema, rows = self._finished(empty).schema, sum(s.rows for piece in self._pieces for s in piece)
-        return FileOutline(schema, 0, len(self._pieces), rows, known=self._profile.contents)
+        return FileOutline(schema, 0, len(self._pieces), rows, known=self._profile)
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
         for end, piece in enumerate(self._pieces[chunk.start : chunk.end], chunk.start + 1):

@@ -31,16 +31,16 @@ class Stream(BatchSource):
 
     location: str
     name: str | None  # None for an empty table, which has no streams.
-    schema: bytes  # Of the columns that the job knows of.
-    sent: bytes  # The schema of the columns that were asked for.
+    schema: pa.Schema  # Of the columns that the job knows of.
+    sent: pa.Schema  # Of those that were asked for.
     format = "database"
 
     def outline(self, file: InputFile) -> FileOutline:
-        return FileOutline(_schema(self.schema), 0, _NO_END if self.name else 0, is_divisible=False)
+        return FileOutline(self.schema, 0, _NO_END if self.name else 0, is_divisible=False)
 
     def parts(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting) -> Iterator[Part]:
-        sent, start, end = _schema(self.sent), chunk.start, chunk.end
-        if lost := sorted(set(_schema(self.schema).names).difference(sent.names, unwanted)):
+        start, end = chunk.start, chunk.end
+        if lost := sorted(set(self.schema.names).difference(self.sent.names, unwanted)):
             raise UsageError(f"{self.location} was not asked for {lost[0]!r}. Name it in the schema.")
         if start == end:
             return
@@ -49,7 +49,7 @@ class Stream(BatchSource):
             for response in _client(os.getpid()).read_rows(self.name, offset=start):
                 if response.row_count:
                     data = pa.py_buffer(response.arrow_record_batch.serialized_record_batch)
-                    batch = pa.ipc.read_record_batch(data, sent)[: end - start]
+                    batch = pa.ipc.read_record_batch(data, self.sent)[: end - start]
                     yield Part(batch, len(batch), batch.nbytes, start := start + len(batch))
                 if start == end:
                     return
@@ -75,21 +75,20 @@ def streams_of(location: str, query: str | None, reading: Reading) -> list[Input
             wanted.table_modifiers.snapshot_time = now
         wanted.table = f"projects/{project}/datasets/{dataset}/tables/{table or options.table}"
 
-        def open_session() -> Any:
-            # Only a single stream keeps the order of a query.
-            most = 0 if options.is_unordered(location) else 1
-            return _client(os.getpid()).create_read_session(
+        def open_session() -> tuple[Any, pa.Schema]:
+            most = 0 if options.is_unordered(location) else 1  # Only a single stream keeps a query's order.
+            session = _client(os.getpid()).create_read_session(
                 parent=f"projects/{billing}", read_session=wanted, max_stream_count=most
             )
+            return session, pa.ipc.read_schema(pa.py_buffer(session.arrow_schema.serialized_schema))
 
-        session = open_session()
-        whole = _schema(session.arrow_schema.serialized_schema)
-        shown = [field for field in whole if overlap([field.name], reading.picked)] or list(whole)
-        schema, unwanted = pa.schema(shown).serialize().to_pybytes(), reading.unwanted(whole.names)
-        if len(used := [field.name for field in shown if field.name not in unwanted]) < len(whole):
-            wanted.read_options.selected_fields = used or whole.names[:1]
-            session = open_session()
-    streams, sent = [each.name for each in session.streams] or [None], session.arrow_schema.serialized_schema
+        session, sent = open_session()
+        schema = pa.schema([field for field in sent if overlap([field.name], reading.picked)] or list(sent))
+        unwanted = reading.unwanted(sent.names)
+        if len(used := [name for name in schema.names if name not in unwanted]) < len(sent):
+            wanted.read_options.selected_fields = used or sent.names[:1]
+            session, sent = open_session()
+    streams = [each.name for each in session.streams] or [None]
     size = session.estimated_total_bytes_scanned // len(streams)
     return [
         InputFile(f"{location}#{n}", size, now.isoformat(), database=Stream(location, name, schema, sent))
@@ -103,10 +102,6 @@ def _client(process: int) -> Any:
     return bigquery_storage_v1.BigQueryReadClient()
 
 
-def _schema(serialized: bytes) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(serialized))
-
-
 @contextmanager
 def _reporting(location: str) -> Iterator[None]:
     try:
@@ -115,8 +110,5 @@ def _reporting(location: str) -> Iterator[None]:
         reason = " ".join(str(getattr(error, "message", error)).partition("\n\n")[0].split())
         if "session expired" in reason.lower():
             reason += ". A read session lasts six hours. Run again, with more workers or fewer rows."
-        is_wrong = (
-            isinstance(error, exceptions.NotFound | exceptions.InvalidArgument)
-            or type(error) is exceptions.BadRequest
-        )
+        is_wrong = type(error) in (exceptions.NotFound, exceptions.InvalidArgument, exceptions.BadRequest)
         raise (UsageError if is_wrong else StorageError)(f"Cannot read {location}: {reason}") from None

@@ -1,9 +1,9 @@
 """What the formats share whose readers give Arrow batches: their types follow the rules of Parquet's."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -16,15 +16,7 @@ from shardwright.errors import DataError
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns, with_class_names
 from shardwright.schema.conform.rows import nesting_of
-from shardwright.schema.infer.profile import (
-    Contents,
-    Found,
-    Profile,
-    contents_of,
-    is_decided,
-    profile_rows,
-    without_values,
-)
+from shardwright.schema.infer.profile import Profile, contents_of, is_decided, profile_rows, without_values
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
@@ -75,7 +67,7 @@ def in_slices(rows: Rows, batch: Batch, nesting: Nesting, budget: int | None) ->
 
 def profile_of(batch: Batch, decided: set[str]) -> Profile:
     """A column of which more values could say nothing new is added to `decided`."""
-    found: dict[str, Contents] = {}
+    found: dict[str, Any] = {}
     for index, name in enumerate(batch.schema.names):
         if name not in decided:
             columns = flatten_batch(without_views(batch.select([index])))
@@ -139,7 +131,7 @@ class FileOutline(NamedTuple):
     end: int
     rows: int | None = None
     is_divisible: bool = True  # Whether reading can start at any position, not only where a part ended.
-    known: Mapping[str, Contents] = {}  # Of the columns that need no survey.
+    known: Profile = Profile()  # Of the columns that need no survey.
 
     def pandas_index(self, rows: int) -> PandasIndex:
         return PandasIndex.of(self.schema.metadata, self.schema.names, rows)
@@ -160,12 +152,10 @@ class Annotations(NamedTuple):
         return replace(rows, columns=columns)
 
 
-@dataclass
-class _BatchSurvey:
+class _BatchSurvey(NamedTuple):
     cuts: list[tuple[int, int]]  # Positions, each with the count of rows before it.
     profile: Profile
-    rows: int = 0
-    is_whole: bool = True
+    rows: int
 
 
 class BatchSource(Source):
@@ -194,32 +184,30 @@ class BatchSource(Source):
 
     def survey(self, chunk: Chunk, reading: Reading) -> _BatchSurvey:
         file, outline = chunk.file, chunk.layout
-        survey, size = _BatchSurvey([(chunk.start, 0)], Profile(dict(outline.known))), 0
+        cuts, profile, rows, size = [(chunk.start, 0)], outline.known, 0, 0
         names, most = outline.schema.names, reading.most_rows or 2**63
-        decided = {*reading.unwanted(names), *outline.known, *chunk.unknown} if reading.infers else set(names)
+        unwanted = reading.unwanted(names) if reading.infers else names
+        decided = {*unwanted, *profile.contents, *chunk.unknown}
         must_count = outline.rows is None and outline.pandas_index(0).name is not None
         nesting = nesting_of(reading.declared, reading.also)
         for part in self._evened(chunk, decided, nesting, reading.chunk_bytes) if file.size else ():
-            if survey.rows < most:
+            if rows < most:
                 with naming(file.url):
-                    seen = _profile(part, most - survey.rows, file, survey.rows, decided)
-                survey.profile = survey.profile.merge(seen).as_one_file()
-                if len(survey.profile.contents) > MAX_COLUMNS:
-                    raise DataError(f"{file.url}: {too_many_keys()}")
-            survey.rows, size = survey.rows + part.rows, size + part.size
+                    profile = profile.merge(_profile(part, most - rows, file, rows, decided)).as_one_file()
+                    if len(profile.contents) > MAX_COLUMNS:
+                        raise DataError(too_many_keys())
+            rows, size = rows + part.rows, size + part.size
             if size >= reading.chunk_bytes and part.end is not None and part.end < chunk.end:
-                survey.cuts.append((part.end, survey.rows))
+                cuts.append((part.end, rows))
                 size = 0
-            if survey.rows >= most and not must_count:
-                survey.is_whole = False
+            if rows >= most and not must_count:
                 break
-        survey.cuts.append((chunk.end, survey.rows))
-        return survey
+        return _BatchSurvey([*cuts, (chunk.end, rows)], profile, rows)
 
     def combine(self, surveys: Sequence[tuple[Chunk, _BatchSurvey]], reading: Reading) -> SurveyedFile:
         file, outline, notices = surveys[0][0].file, surveys[0][0].layout, Notices()
         total = sum(survey.rows for _, survey in surveys)
-        if outline.rows not in (None, total) and surveys[-1][1].is_whole:
+        if outline.rows not in (None, total) and total < (reading.most_rows or 2**63):
             raise DataError(
                 f"{file.url} is damaged: it holds {total:,} rows, but says that it has {outline.rows:,}. "
                 "Copy or export it again."
@@ -237,13 +225,13 @@ class BatchSource(Source):
             bad = survey.profile.first_bad
             seen = seen.merge(Profile(survey.profile.contents, {}, bad and replace(bad, row=bad.row + row)))
             for (start, before), (end, after) in pairwise(survey.cuts):
-                chunks.append(
-                    Chunk(file, self.format, start, end, layout, row + before, after - before, total)
-                )
-            row += survey.rows
-        names = list(dict.fromkeys([*types, *(n for _, survey in surveys for n in survey.profile.names())]))
-        names = by_object(names) if len(names) > len(types) else names
-        columns = {name: _contents(types.get(name), seen.contents.get(name), total) for name in names}
+                chunks.append(Chunk(file, self.format, start, end, layout, row, after - before, total))
+                row += after - before
+        columns = {name: type if total else without_values(type) for name, type in types.items()}
+        for name, found in seen.contents.items():
+            columns[name] = found.merge(without_values(types[name])) if name in types else found
+        if len(columns) > len(types):
+            columns = {name: columns[name] for name in by_object(columns)}
         profile = replace(Profile.of_columns(file, columns), first_bad=seen.first_bad).with_index(file, index)
         return SurveyedFile([chunk for chunk in chunks if chunk.rows], profile, notices, features=features)
 
@@ -253,24 +241,22 @@ class BatchSource(Source):
         row, unwanted = chunk.first_row, reading.unwanted(names)
         for part in self._evened(chunk, unwanted, nesting, BATCH_BYTES):
             with naming(chunk.file.url):
-                for rows in self._rows(part, chunk.file, row, unwanted, nesting):
-                    yield annotations.applied(rows, reading, notices)
+                for rows in self._rows(part, unwanted, nesting):
+                    yield annotations.applied(_placed(rows, chunk.file, row), reading, notices)
             row += part.rows
 
     def _evened(self, chunk: Chunk, unwanted: Collection[str], nesting: Nesting, most: int) -> Iterator[Part]:
         parts = self.parts(chunk, unwanted, nesting)
         return parts if self.has_even_parts else _joined(parts, min(most, BATCH_BYTES // 2))
 
-    def _rows(
-        self, part: Part, file: InputFile, first_row: int, unwanted: Collection[str], nesting: Nesting
-    ) -> Iterable[Rows]:
+    def _rows(self, part: Part, unwanted: Collection[str], nesting: Nesting) -> Iterable[Rows]:
         if isinstance(part.batch, Rows):
-            return [_placed(part.batch, file, first_row)]
+            return [part.batch]
         batch = without_views(part.batch.select(wanted_of(part.batch.schema, unwanted)))
         columns = flatten_batch(batch)
         if part.has_bad_text:
             columns = {name: text_as_bytes(column) for name, column in columns.items()}
-        rows = Rows(columns, np.arange(first_row, first_row + part.rows), file)
+        rows = Rows(columns, np.arange(part.rows))
         return in_slices(rows, batch, nesting, None if self.has_even_parts else BATCH_BYTES)
 
 
@@ -279,14 +265,6 @@ def _profile(part: Part, most_rows: int, file: InputFile, first_row: int, decide
         rows = part.batch.take(slice(0, int(np.searchsorted(part.batch.numbers, most_rows))))
         return profile_rows(_placed(rows, file, first_row), weigh_numbers=True)
     return profile_of(part.batch.slice(0, min(most_rows, part.rows)), decided)
-
-
-def _contents(type: pa.DataType | None, seen: Contents | None, rows: int) -> Found:
-    if type is None:
-        return seen
-    if seen is None:
-        return type if rows else without_values(type)
-    return seen.merge(without_values(type))
 
 
 @contextmanager

@@ -43,18 +43,13 @@ from shardwright.table.rows import Rows
 BATCH_RECORDS = 16_384
 BATCH_BYTES = 4 << 20  # With more, the records leave the cache before they are decoded.
 
-_NO_END = 2**63 - 1
+_NO_END = 2**63 - 1  # Ends the one chunk of a compressed file.
 _TEXT = ("string", "bytes", "label", "file")
 
 # The upper half of a length, and a CRC that is not zero, which keeps runs of zeros from matching.
 _LIKE_A_HEADER = rb"\0(?=\0\0\0(?!\0\0\0\0))"
 _OTHER_PAYLOAD = "Leave the file out, or write its records as tf.train.Example."
 _ZLIB = re.compile(rb"\x78[\x01\x5e\x9c\xda]")
-
-
-class _TfRecordLayout(NamedTuple):
-    is_compressed: bool
-    keys: Mapping[str, Holdings] = {}  # Of the whole file, once it is surveyed.
 
 
 class _TfRecordSurvey(NamedTuple):
@@ -68,10 +63,11 @@ class _TfRecordSurvey(NamedTuple):
 
 
 class TfRecordSource(Source):
+    """A chunk has the records that start in its range. Once surveyed, its `layout` has the file's keys."""
+
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
-        layout = _TfRecordLayout(compression_of(file) is not None)
-        ranges = [(0, _NO_END)] if layout.is_compressed else reading.byte_ranges(0, file.size)
-        return [Chunk(file, "tfrecord", start, end, layout) for start, end in ranges]
+        ranges = [(0, _NO_END)] if compression_of(file) else reading.byte_ranges(0, file.size)
+        return [Chunk(file, "tfrecord", start, end) for start, end in ranges]
 
     def survey(self, chunk: Chunk, reading: Reading) -> _TfRecordSurvey:
         if (start := chunk.start and _likely_start(chunk)) is None:
@@ -91,15 +87,15 @@ class TfRecordSource(Source):
             if found.start != at or most:
                 found = _surveyed(chunk, most and most - rows)
             add_keys(keys, found.keys)
-            chunks.append(replace(chunk, end=found.end, rows=found.rows))
+            chunks.append(replace(chunk, rows=found.rows))
             at, rows = found.end, rows + found.rows
-        layout = surveys[0][0].layout._replace(keys=dict(sorted(keys.items())))
-        columns = {key: key_contents(held.dtypes, held.shape) for key, held in layout.keys.items()}
-        chunks = [replace(chunk, layout=layout, file_rows=rows) for chunk in chunks]
+        keys = dict(sorted(keys.items()))
+        columns = {key: key_contents(held.dtypes, held.shape) for key, held in keys.items()}
+        chunks = [replace(chunk, layout=keys, file_rows=rows) for chunk in chunks]
         return SurveyedFile(chunks, Profile.of_columns(file, columns))
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
-        keys = _as_wanted(chunk.layout.keys, reading.declared)
+        keys = _as_wanted(chunk.layout, reading.declared)
         decoder = Decoder([held.field(key) for key, held in keys.items() if len(held.dtypes) < 2])
         mixed = {key: held for key, held in keys.items() if len(held.dtypes) > 1}
         row, runs = chunk.first_row, map(Payloads.of, _stretches(chunk, chunk.rows))
@@ -113,7 +109,7 @@ class TfRecordSource(Source):
 def _stretches(chunk: Chunk, most: int | None) -> Iterator[Stretch]:
     """The records that start in the chunk, or the first of them. What follows them is not checked."""
     row, at, left = chunk.first_row, chunk.start, _NO_END if most is None else most
-    runs = sound_frames(pieces_of(chunk.file, at, chunk.layout.is_compressed))
+    runs = sound_frames(pieces_of(chunk.file, at, decompress=chunk.end == _NO_END))
     try:
         while left and at < chunk.end and (frames := next(runs, None)):
             count = min(left, int(frames.offsets[:-1].searchsorted(chunk.end - at)))
