@@ -16,7 +16,7 @@ from shardwright.launch.flags import in_groups
 from shardwright.pipelines.job import Job
 from shardwright.schema.files import schema_json_schema
 from shardwright.sources.options import TableOptions
-from shardwright.steps.declared import REQUIRED
+from shardwright.steps.nodes import REQUIRED
 from shardwright.steps.registry import STEPS, step_class
 from shardwright.writing.options import WriteOptions
 

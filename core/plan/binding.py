@@ -15,12 +15,11 @@ from shardwright.sources.listing.versions import Listing
 from shardwright.sources.model import Reading
 from shardwright.splits.options import SplitOptions
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.fitted.encodings import schema_after
 from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.rowwise import Select
 from shardwright.steps.splitting.assign import Splitter, feature_for
-from shardwright.steps.stage import Stage
+from shardwright.steps.stage import Stage, schema_after
 
 
 def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:

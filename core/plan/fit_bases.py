@@ -6,8 +6,8 @@ from shardwright.dataset.manifest import Basis
 from shardwright.errors import excerpt
 from shardwright.plan.scan import Scan
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.fitted.encodings import VOCABULARY
 from shardwright.steps.fitted.fittable import FitStep, WithFit
+from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.stage import Stage

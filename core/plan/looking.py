@@ -19,7 +19,7 @@ from shardwright.schema.conform.by_value import TextProfile
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import Meaning, Schema
 from shardwright.steps.features import as_float64
-from shardwright.steps.fitted.columnwise import scalars_of
+from shardwright.steps.fitted.fittable import scalars_of
 from shardwright.steps.fitted.numbers import as_doubles, finite
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import PerBatch, sources_of

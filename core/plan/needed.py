@@ -18,8 +18,7 @@ from shardwright.plan.keeping import deciding_columns
 from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.fitted.columnwise import Columnwise
-from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.fittable import Columnwise, WithFit
 from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary

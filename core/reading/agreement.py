@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 from shardwright.dataset.folder import Folder
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.schema.model import Field
-from shardwright.steps.fitted.encodings import VOCABULARY, tokens_in
-from shardwright.steps.fitted.lineage import Lineage, check_split_rules, joined
+from shardwright.steps.fitted.lineage import VOCABULARY, Lineage, check_split_rules, joined, tokens_in
 from shardwright.table import VARIABLE
 
 _APART = "load them apart"

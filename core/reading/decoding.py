@@ -21,7 +21,7 @@ from shardwright.reading.dataset import Dataset
 from shardwright.records.payloads import Payloads, in_bounded_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
-from shardwright.steps.fitted.encodings import VOCABULARY, content_of, tokens_in
+from shardwright.steps.fitted.lineage import VOCABULARY, content_of, tokens_in
 from shardwright.steps.text.tokenizer import IGNORED, Tokenizer, TokenizerFile
 from shardwright.table.arrays import Mask, decoded, present, scalar_type, to_mask, with_scalars
 from shardwright.table.rows import Rows

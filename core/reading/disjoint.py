@@ -14,7 +14,7 @@ from shardwright.reading.arguments import choose_keys
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, plain_values
 from shardwright.schema.model import Feature
-from shardwright.steps.fitted.encodings import VOCABULARY
+from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.tokens import UNKNOWN_ID
 from shardwright.steps.sql.engine import message_of
 

@@ -13,10 +13,9 @@ from shardwright.base.options import NAMES, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.errors import counted
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, ids_of, is_single, parallel_within
 from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, ordering, runs, sorted_by
-from shardwright.steps.nodes import UNENCODED, Context, Effects, Shuffle
+from shardwright.steps.nodes import REQUIRED, UNENCODED, Context, Declared, Effects, Shuffle
 from shardwright.steps.protocols import Regrouper
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import Lists, Mask, decoded, present, values_of, without

@@ -7,14 +7,15 @@ gives an operator, which is what works on the rows.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self
 
-from shardwright.errors import UsageError
+from shardwright.base.options import Options
+from shardwright.errors import NoColumnError, UsageError, excerpt, suggest
 from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.features import columns_of, with_features
-from shardwright.steps.patterns import is_picked
+from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.protocols import AnyStep, Regrouper, Step, Summary, name_of
 from shardwright.table.rows import Hidden, Rows
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 Keeper = Callable[[bytes], str]  # Writes a large file where workers can read it, and gives its URL.
 UNENCODED = "unencoded"  # The purpose of hidden values that a column had before a fitted step changed it.
+REQUIRED: Any = MISSING  # As the default of a setting.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +260,63 @@ class JobStep:
 
     def refusal(self, problem: str) -> UsageError:
         return UsageError(f"The step {self.name}: {problem}")
+
+
+@dataclass(frozen=True)
+class Declared(Options, JobStep):
+    """A step that a job can name: a frozen dataclass whose first setting may stand alone, as `drop: [a]`."""
+
+    def __post_init__(self) -> None:
+        for setting in self.declared():
+            value = getattr(self, setting.name)
+            if value is None and setting.default is not REQUIRED:
+                object.__setattr__(self, setting.name, setting.default)
+            elif value is not setting.default:
+                try:
+                    object.__setattr__(self, setting.name, setting.kind.parse(value))
+                except ValueError as error:
+                    raise self.error(f"`{setting.name}`: found {excerpt(value)}, but {error}.") from None
+
+    @classmethod
+    def from_settings(cls, given: Any) -> Self:
+        known = {setting.name: setting for setting in cls.declared()}
+        if not isinstance(given, Mapping):
+            given = {} if given is None else {next(iter(known)): given}
+        settings = {str(key).replace("-", "_"): value for key, value in given.items()}
+        for name in settings.keys() - known.keys():
+            raise cls.error(f"unknown setting {name!r}. {suggest(name, known, 'settings')}")
+        for name, setting in known.items():
+            if setting.default is REQUIRED and settings.get(name) is None:
+                raise cls.error(f"it needs `{name}`. {setting.help}")
+        return cls(**settings)
+
+    @classmethod
+    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
+        return cls.from_settings(settings)
+
+    @classmethod
+    def error(cls, problem: str) -> UsageError:
+        return UsageError(f"{cls.title()}: {problem}")
+
+    @classmethod
+    def title(cls) -> str:
+        return f"The step {name_of(cls)}"
+
+    def settings(self) -> Any:
+        return self.recipe()
+
+    def no_column(self, name: str, known: Iterable[str], where: str) -> NoColumnError:
+        return NoColumnError(f"{self.title()}: {where} no column {name!r}. {suggest(name, known, 'columns')}")
+
+    def features(self, patterns: Sequence[str], schema: Schema, where: str = "there is") -> list[Feature]:
+        """Those that the names and globs pick, in their order. A struct's name picks all of its parts."""
+        by_name = {feature.name: feature for feature in schema.features}
+        picked: list[str] = []
+        for pattern in patterns:
+            if not (found := picked_names(pattern, schema)):
+                raise self.no_column(pattern, by_name, where)
+            picked += found
+        return [by_name[name] for name in dict.fromkeys(picked)]
 
 
 def recipe_of(steps: Sequence[JobStep]) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from shardwright.base.options import FLAG, NAMES, SHARE, TEXT, Kind, Options, op
 from shardwright.errors import UsageError, excerpt, suggest
 
 if TYPE_CHECKING:
-    from shardwright.steps.declared import Declared
-    from shardwright.steps.nodes import JobStep
+    from shardwright.steps.nodes import Declared, JobStep
 
 # The module under `shardwright.steps` that has each one's class, which is its name with a capital.
 STEPS = {

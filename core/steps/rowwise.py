@@ -13,7 +13,6 @@ import xxhash
 from shardwright.base.options import NAMES, SHARE, TEXT, Kind, integer, option
 from shardwright.base.vectors import splitmix
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
-from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import (
     columns_of,
     has_parts,
@@ -23,7 +22,7 @@ from shardwright.steps.features import (
     with_features,
 )
 from shardwright.steps.keys import portable_hashes
-from shardwright.steps.nodes import Context, Effects, PerBatch
+from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects, PerBatch
 from shardwright.steps.patterns import is_glob, is_picked, overlap, picks
 from shardwright.steps.protocols import Step
 from shardwright.steps.sql.expression import SqlExpression, effects_of

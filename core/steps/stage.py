@@ -1,4 +1,4 @@
-"""An operator in its place among others, with the accounting that no operator has to do."""
+"""A step in its place among others, with the accounting of rows and encodings that no step has to do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,8 +8,9 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.checks import check_schema
 from shardwright.schema.conform.rows import conform
-from shardwright.schema.model import Schema
+from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.steps.nodes import Context, JobStep, Operator
+from shardwright.steps.patterns import picked_names
 from shardwright.steps.protocols import Step, name_of
 from shardwright.table.rows import Account, RowPlace, Rows
 
@@ -96,3 +97,41 @@ class Stage:
 def _last_of(rows: Rows) -> RowPlace | None:
     numbers = [*rows.numbers[-1:].tolist(), *(bad.row for bad in rows.rejected)]
     return (rows.file.index, max(numbers)) if rows.file and numbers else None
+
+
+def schema_after(step: JobStep, number: int, nth: int, before: Schema) -> Schema:
+    """The step's schema, in which each feature has the encodings that it had, and any that the step adds."""
+    after, effects = step.schema(before), step.effects
+    had = {feature.name: feature for feature in before.features}
+    tokenizer = step.tokenizer_of_columns(nth)
+    if not (effects.is_encoding or tokenizer or any(feature.encodings for feature in before.features)):
+        return after
+    changed = {name for pattern in effects.changes for name in picked_names(pattern, after)}
+
+    def followed(feature: Feature) -> Encodings:
+        name = feature.name
+        earlier = had[name].encodings if name in had else ()
+        if effects.is_encoding and (name in changed or (effects.is_own and feature != had.get(name))):
+            if not effects.is_own:
+                _refuse_twice(step, name, earlier)
+            return (*earlier, EncodedBy(step.name, column=name, number=number))
+        if tokenizer and name in changed:
+            return (tokenizer,)
+        if feature.encodings or not earlier or step.name == "derive":
+            return feature.encodings
+        return (*earlier, EncodedBy(step.name)) if effects.is_own else earlier
+
+    features = [(feature, followed(feature)) for feature in after.features]
+    made = (f if chain is f.encodings else replace(f, encodings=chain) for f, chain in features)
+    return replace(after, features=tuple(made))
+
+
+def _refuse_twice(step: JobStep, name: str, earlier: Encodings) -> None:
+    for each in reversed(earlier):
+        if not each.digest and each.number is None:
+            return
+        if each.step == step.name and each.digest:
+            raise step.refusal(
+                f"{name!r} is already encoded by {step.name} in the input, and keeps that encoding. Leave "
+                "out the step and --fitted, or convert the raw rows."
+            )

@@ -7,7 +7,7 @@ from shardwright.dataset.layout import fit_path
 from shardwright.dataset.manifest import Manifest, RowCounts
 from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.model import Schema
-from shardwright.steps.fitted.encodings import VOCABULARY
+from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares
 from shardwright.steps.stage import Stage
 from shardwright.writing.options import OTHERS, WriteOptions

@@ -24,7 +24,7 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import table_in
 from shardwright.schema.files import load_schema
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.declared import REQUIRED
+from shardwright.steps.nodes import REQUIRED
 from shardwright.steps.registry import STEPS, parse_steps, step_class
 from shardwright.steps.stage import Conform, Stage
 from tests.support import chats, tokenizers

@@ -19,7 +19,7 @@ from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.casts import typed_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
 from shardwright.steps.fetch.step import Fetch
-from shardwright.steps.fitted.columnwise import Encoding
+from shardwright.steps.fitted.fittable import Encoding
 from shardwright.steps.fitted.tokens import FIRST_ID, UNKNOWN_ID, from_lines
 from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.rowwise import Deriving

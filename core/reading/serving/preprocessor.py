@@ -19,7 +19,7 @@ from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.conform.stored import to_stored, without_overflows
 from shardwright.schema.model import FETCHED, Schema
 from shardwright.steps.fetch.step import Fetch
-from shardwright.steps.fitted.columnwise import Encoding
+from shardwright.steps.fitted.fittable import Encoding
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import decoded, present
 from shardwright.table.files import InputFile

@@ -25,8 +25,7 @@ from shardwright.schema.conform.rows import find_column
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import TEMPORAL, Feature, Schema
 from shardwright.steps.features import as_float64
-from shardwright.steps.fitted.columnwise import Columnwise, Encoding
-from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.fittable import Columnwise, Encoding, WithFit
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.patterns import is_picked
 from shardwright.steps.rowwise import Drop, Select

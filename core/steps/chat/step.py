@@ -18,8 +18,7 @@ from shardwright.errors import DataError, NoColumnError, counted, suggest
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.chat.conversations import Span, UnprovedError, conversation_of
 from shardwright.steps.chat.model import CONFIG, config_of, model_of
-from shardwright.steps.declared import REQUIRED
-from shardwright.steps.nodes import Context, Effects
+from shardwright.steps.nodes import REQUIRED, Context, Effects
 from shardwright.steps.patterns import overlap, picks
 from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenize import TokenizerStep

@@ -5,6 +5,7 @@ import dataclasses
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -15,10 +16,13 @@ from shardwright.dataset.manifest import JobRecord, Manifest, is_inside
 from shardwright.errors import DataError, DatasetError
 from shardwright.schema.model import EncodedBy, Encodings
 from shardwright.splits.rule import SplitRule
-from shardwright.steps.fitted.encodings import agreed, content_of
-from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum
+from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum, line_ends
 from shardwright.steps.patterns import picks
 
+if TYPE_CHECKING:  # `load` imports this module, and does without Arrow.
+    import pyarrow as pa
+
+VOCABULARY = "vocabulary"
 FOOTER_KEY = b"shardwright.lineage"  # In the metadata of an exported Parquet file.
 
 _MOST_EMBEDDED_BYTES = 48 << 20  # Arrow refuses a footer in which a value has over 100 MB.
@@ -129,6 +133,61 @@ def joined(lineages: Sequence[Lineage], remedy: str, names: Collection[str] | No
     chosen_by = list(dict.fromkeys(rule for each in lineages for rule in each.chosen_by))
     rule = next((each.split_rule for each in reversed(lineages) if each.split_rule), None)
     return Lineage(last.place, columns, last.jobs, files, rule, chosen_by)
+
+
+def content_of(encoding: EncodedBy) -> Content:
+    """The vocabulary or the tokenizer of a column that was read from a dataset."""
+    return cast(Content, encoding.content)
+
+
+def agreed(name: str, found: Sequence[tuple[str, Encodings]], remedy: str) -> Encodings:
+    """The encodings under which a column of several places is one. Of vocabularies, that is the longest."""
+    last, chains = found[-1][1], [[each for each in chain if each.digest] for _, chain in found]
+
+    def refusal(one: int, other: int) -> DatasetError:
+        first, second = sorted((one, other))
+        is_text = any(not each.column for each in (*chains[first], *chains[second]))
+        what, same = ("tokenizers", "the tokenizer") if is_text else ("fits", "--fitted and the folder")
+        return DatasetError(
+            f"The {what} disagree on {name!r}: a value stands for one thing in {found[first][0]} and for "
+            f"another in {found[second][0]}. Convert one with {same} of the other, or {remedy}."
+        )
+
+    for at, chain in enumerate(chains):
+        if [each.step for each in chain] != [each.step for each in chains[0]]:
+            raise refusal(0, at)
+    longest = []
+    for alike in zip(*chains, strict=True):
+        best = max(reversed(range(len(alike))), key=lambda at: alike[at].figures.get("size", 0))
+        others = {each.digest: at for at, each in enumerate(alike) if each.digest != alike[best].digest}
+        for at in _not_prefixes(alike[best], {at: alike[at] for at in others.values()}):
+            raise refusal(best, at)
+        longest.append(alike[best])
+    return tuple(longest.pop(0) if each.digest else each for each in last)
+
+
+def _not_prefixes(whole: EncodedBy, others: dict[int, EncodedBy]) -> list[int]:
+    """The keys of the `others` that are no vocabulary with which `whole` starts."""
+    if not others or whole.step != VOCABULARY or whole.content is None:
+        return list(others)
+    ends = line_ends(lines := content_of(whole).read())
+    return [
+        at
+        for at, each in others.items()
+        if each.figures.get("type") != whole.figures["type"]
+        or each.figures["checksum"] != checksum(memoryview(lines)[: ends[each.figures["size"]]])
+    ]
+
+
+def tokens_in(vocabulary: EncodedBy) -> "pa.Array":
+    """The tokens in their own type. A token's id is its index + 2."""
+    import pyarrow as pa
+
+    from shardwright.steps.fitted.tokens import from_lines
+
+    tokens, type = from_lines(content_of(vocabulary).read()), vocabulary.figures["type"]
+    tokens = tokens if type == "bytes" else tokens.cast(pa.large_string())
+    return tokens.cast(pa.int64()) if type == "int64" else tokens
 
 
 def _check_computed(name: str, lineages: Sequence[Lineage], remedy: str) -> None:

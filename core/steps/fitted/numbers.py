@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from shardwright.base.options import FLAG, Kind, integer, number_or_nan, option
 from shardwright.base.vectors import Integers
-from shardwright.steps.fitted.columnwise import NUMBERS, Fitted
+from shardwright.steps.fitted.fittable import NUMBERS, Fitted
 from shardwright.steps.fitted.stored_fit import Figures, StoredFit
 from shardwright.table.arrays import decoded, present, with_gaps_of
 

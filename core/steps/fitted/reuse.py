@@ -12,8 +12,7 @@ from shardwright import storage
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Basis, JobRecord, Manifest, StepRecord, parse_manifest, parse_stored
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
-from shardwright.steps.fitted.columnwise import Columnwise
-from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
+from shardwright.steps.fitted.fittable import Columnwise, FitStep, Fittable, WithFit
 from shardwright.steps.fitted.stored_fit import Content, StoredFit
 from shardwright.steps.fitted.tokens import from_lines
 from shardwright.steps.fitted.vocabulary import Vocabulary, grown

@@ -16,16 +16,15 @@ from shardwright.dataset.layout import tokens_path
 from shardwright.records.frames import masked_crc
 from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.steps.declared import REQUIRED
-from shardwright.steps.fitted.columnwise import (
+from shardwright.steps.fitted.fittable import (
     TOKENS,
     ColumnSummarizer,
     Columnwise,
     Encoding,
     Fitted,
+    WithFit,
     scalars_of,
 )
-from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit, line_ends
 from shardwright.steps.fitted.tokens import (
     UNKNOWN_ID,
@@ -37,7 +36,7 @@ from shardwright.steps.fitted.tokens import (
     crcs_of_tokens,
     to_lines,
 )
-from shardwright.steps.nodes import Context, Keeper, Operator
+from shardwright.steps.nodes import REQUIRED, Context, Keeper, Operator
 from shardwright.table.arrays import LIST_TYPES, present, to_mask, unnest
 from shardwright.table.rows import Rows
 

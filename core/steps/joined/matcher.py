@@ -23,7 +23,7 @@ from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.features import in_groups, parts_of
-from shardwright.steps.fitted.encodings import VOCABULARY, agreed
+from shardwright.steps.fitted.lineage import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import crcs_of_tokens
 from shardwright.steps.joined.events import EARLIEST, LATEST, Aggregate, Ends, Events, Partial, Windows
 from shardwright.steps.joined.settings import microseconds_in

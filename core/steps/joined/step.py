@@ -15,12 +15,11 @@ from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import columns_of, has_parts, is_single, with_features
 from shardwright.steps.joined.events import Aggregate, Ends, Extreme, Sum
 from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, count_matches
 from shardwright.steps.joined.settings import COLUMN, COLUMNS, TABLE, VALUES, WITHIN, OtherTable, Value
-from shardwright.steps.nodes import Context, Effects, JobStep, Lookup, Map, Node, PerBatch
+from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects, JobStep, Lookup, Map, Node, PerBatch
 from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.protocols import name_of
 from shardwright.table import VARIABLE

@@ -21,9 +21,20 @@ from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, splitmix
 from shardwright.errors import counted, first_few
 from shardwright.schema.model import TYPES, Feature, Schema
-from shardwright.steps.declared import Declared
 from shardwright.steps.features import in_groups
-from shardwright.steps.nodes import Context, Effects, Fit, Hold, Keeper, Map, Node, Shuffle, Summarizer, Task
+from shardwright.steps.nodes import (
+    Context,
+    Declared,
+    Effects,
+    Fit,
+    Hold,
+    Keeper,
+    Map,
+    Node,
+    Shuffle,
+    Summarizer,
+    Task,
+)
 from shardwright.steps.protocols import Regrouper, Step
 from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
 from shardwright.table import VARIABLE

@@ -13,9 +13,8 @@ from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import tokenizer_path
 from shardwright.errors import DataError, counted, excerpt, suggest
 from shardwright.schema.model import EncodedBy, Feature, Schema
-from shardwright.steps.declared import REQUIRED, Declared
 from shardwright.steps.features import with_features
-from shardwright.steps.nodes import Context, Effects
+from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects
 from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, located, tokenizer_of
 from shardwright.table import VARIABLE
