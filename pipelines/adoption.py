@@ -56,8 +56,8 @@ class AdoptionRun(Run[Adoption]):
     def build(self, pipeline: Any) -> None:
         import apache_beam as beam
 
-        from shardwright.transforms.stages.plumbing import in_step, merging
-        from shardwright.transforms.stages.sharing import spreading
+        from shardwright.transforms.stages.plumbing import in_step
+        from shardwright.transforms.stages.sharing import merging, spreading
 
         # Workers are sent the functions below with all that they refer to, which must not be this run.
         target, inputs, files, runtime = self.target, self._inputs, self.files, self.runtime

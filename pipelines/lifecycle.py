@@ -254,10 +254,8 @@ def remote_runner(job: Job) -> "RemoteRunner":
     from apache_beam.runners.runner import create_runner
 
     from shardwright.pipelines.runners.dataflow import Dataflow
-    from shardwright.pipelines.runners.flink import Flink
-    from shardwright.pipelines.runners.portable import Portable
+    from shardwright.pipelines.runners.portable import Flink, Portable, Spark
     from shardwright.pipelines.runners.remote import RemoteRunner
-    from shardwright.pipelines.runners.spark import Spark
 
     name = str(job.runner)
     if name.lower().removesuffix("runner") == "dataflow":

@@ -33,11 +33,7 @@ class FlagParser(_BeamArgumentParser):
         super().__init__(allow_abbrev=False, add_help=False)
         for group in {str(group): group for group in PipelineOptions.__subclasses__()}.values():
             group._add_argparse_args(self)
-
-    @property
-    def flags(self) -> Mapping[str, argparse.Action]:
-        actions: Mapping[str, argparse.Action] = self._option_string_actions
-        return actions
+        self.flags: Mapping[str, argparse.Action] = self._option_string_actions
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"Beam's {message}.")
@@ -50,12 +46,14 @@ def new_pipeline(runner: Any, options: PipelineOptions) -> Pipeline:
     return pipeline
 
 
-def has_dataflow_client() -> bool:
+def require_dataflow_client() -> None:
     try:
         importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
     except ImportError:
-        return False
-    return True
+        raise UsageError(
+            "DataflowRunner needs the 'dataflow' extra. In Shardwright's source folder, run: "
+            "pip install '.[dataflow]'"
+        ) from None
 
 
 def dataflow_errors(runner: Any, job_id: str) -> list[str]:
@@ -116,10 +114,11 @@ def leave_random_to_users() -> None:
 
 
 @contextmanager
-def remembering_stateless_fns() -> Iterator[None]:
-    """Beam searches each DoFn's methods for state and timers eight times, which is half of a small job."""
+def without_delays() -> Iterator[None]:
+    """Shortens the two things in Beam that take most of a small job's time."""
 
     def specs_of(fn: Any) -> Any:
+        """Beam searches each DoFn's methods for state and timers eight times."""
         defaults = getattr(fn.process, "__defaults__", None) or ()
         key = type(fn), getattr(fn.process, "__code__", None), *map(type, defaults)
         specs: Any = (set(), set()) if key in _stateless else _SPECS_OF(fn)
@@ -127,22 +126,13 @@ def remembering_stateless_fns() -> Iterator[None]:
             _stateless.add(key)
         return specs
 
-    userstate.get_dofn_specs = specs_of
-    try:
-        yield
-    finally:
-        userstate.get_dofn_specs = _SPECS_OF
-
-
-@contextmanager
-def sampling_often() -> Iterator[None]:
-    """A stage ends only when the thread that samples its state next wakes, which may be in 0.2 s."""
+    # A stage ends only when the thread that samples its state next wakes, which may be in 0.2 s.
     start = statesampler.StateSampler.__init__
-    start.__defaults__ = (_SAMPLING_MILLISECONDS,)
+    userstate.get_dofn_specs, start.__defaults__ = specs_of, (_SAMPLING_MILLISECONDS,)
     try:
         yield
     finally:
-        start.__defaults__ = _USUAL_SAMPLING
+        userstate.get_dofn_specs, start.__defaults__ = _SPECS_OF, _USUAL_SAMPLING
 
 
 def with_views_remembered(options: PipelineOptions) -> PipelineOptions:
@@ -151,9 +141,5 @@ def with_views_remembered(options: PipelineOptions) -> PipelineOptions:
     return options
 
 
-def forget_threads() -> None:
-    """A forked child has none of its parent's idle threads, and Beam would wait for them for ever."""
-    thread_pool_executor.shared_unbounded_instance().__init__()
-
-
-os.register_at_fork(after_in_child=forget_threads)
+# A forked child has none of its parent's idle threads, and Beam would wait for them for ever.
+os.register_at_fork(after_in_child=thread_pool_executor.shared_unbounded_instance().__init__)

@@ -1,8 +1,11 @@
-"""Writing a table as a dataset."""
+"""Writing a table as a dataset: the last pass makes sorted blocks of records, and those become shards."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 
 import apache_beam as beam
+from apache_beam.pvalue import AsList, AsSingleton
+from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
 from shardwright.base.arguments import WriteArguments
@@ -10,19 +13,45 @@ from shardwright.base.notices import log_notice
 from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.commit.destination import refuse_to_overwrite
 from shardwright.commit.folder import FolderState
-from shardwright.errors import UsageError
+from shardwright.commit.publish import StagedDataset, commit
+from shardwright.errors import DataError, UsageError
+from shardwright.example.encode import RecordFramer
 from shardwright.plan.plan import is_worth_holding, plan_of
+from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables
+from shardwright.records.records import Records
+from shardwright.runtime.pool import Delegate
+from shardwright.runtime.progress import WRITING
+from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.spill import in_loads_of, read_together
+from shardwright.schema.conform.stored import without_overflows
+from shardwright.schema.model import Schema
+from shardwright.shuffle.blocks import Block, blocks_of, carrying
+from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
 from shardwright.sources.options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
-from shardwright.transforms.stages.passes import run_passes
-from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, runtime_for
-from shardwright.transforms.stages.store import store
-from shardwright.transforms.table import Outline, outline_of
-from shardwright.transforms.to_table import table_of_examples
-from shardwright.writing.options import WriteOptions
-from shardwright.writing.shards import Output
+from shardwright.table.rows import Rows
+from shardwright.transforms.elements import table_of_examples
+from shardwright.transforms.stages.passes import Tallies, run_passes
+from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, SpillingFn, count, in_step, runtime_for
+from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
+from shardwright.transforms.stages.sharing import merging, share_locally, spreading
+from shardwright.transforms.table import Outline, Table, outline_of
+from shardwright.writing.bounds import check_chosen_splits
+from shardwright.writing.encoder import BlockEncoder, SplitBlock
+from shardwright.writing.metadata import stage_metadata
+from shardwright.writing.options import OTHERS, WriteOptions
+from shardwright.writing.rejects import Tally
+from shardwright.writing.sharding import ShardPlan, plan_shards
+from shardwright.writing.shards import Output, ShardWriter, StagedShard, stage_shard
+
+# With more shards than this, a run's share of one shard is so small that two rounds cost less than one.
+MOST_SHARDS_IN_ONE_ROUND = 1024
+# Sharing keeps the address of every block in memory, and many shards come out even without it.
+_MOST_SHARDS_SHARED = 256
+
+Key = tuple[str, int]  # A split, and a range of its keys.
 
 
 @with_option_docs(WriteOptions.declared())
@@ -53,18 +82,15 @@ class WriteDataset(beam.PTransform):
     def display_data(self) -> dict[str, Any]:
         return _shown(self._folder, self._options)
 
-    def expand(self, given: Any) -> beam.PCollection:
-        if isinstance(given, beam.PCollection):
-            outline = Outline(runtime_for(given.pipeline))
-            output = self._claim(outline, tables := Tables())
-            given = table_of_examples(given, outline, output)
-        else:
-            outline = outline_of(given, "WriteDataset")
-            output = self._claim(outline, tables := outline.other_tables(self._folder))
-        with naming_arguments(ARGUMENTS):
-            return StoreTable(output, tables).expand(given) | "Log notices" >> beam.Map(_with_notices_logged)
-
     @naming_arguments(ARGUMENTS)
+    def expand(self, given: Any) -> beam.PCollection:
+        is_examples = isinstance(given, beam.PCollection)
+        outline = Outline(runtime_for(given.pipeline)) if is_examples else outline_of(given, "WriteDataset")
+        tables = outline.other_tables(self._folder)
+        output = self._claim(outline, tables)
+        table = table_of_examples(given, outline, output) if is_examples else given
+        return StoreTable(output, tables).expand(table) | "Log notices" >> beam.Map(_with_notices_logged)
+
     def _claim(self, outline: Outline, tables: Tables) -> Output:
         options = self._options
         if options.max_drift:
@@ -109,8 +135,181 @@ class StoreTable(beam.PTransform):
         setting = Setting(outline.runtime, output)
         table, tallies = run_passes(table, plan, setting, self._tables, output.options)
         shards = output.options.expected_shards(outline.input_bytes or 0)
-        return store(table, tallies, output, outline.runtime, shards)
+        return _store(table, tallies, output, outline.runtime, shards)
 
 
 def _shown(folder: str, options: WriteOptions) -> dict[str, str]:
     return {"output": folder, **{name: str(value) for name, value in options.recipe().items()}}
+
+
+class _EncodeFn(ScanFn):
+    _encoder: BlockEncoder | None = None
+    _sorter: Sorter | None = None  # Its buffer serves all the checkpoints of a bundle.
+
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[SplitBlock]:
+        assert self.output is not None
+        if self._encoder is None:
+            # A user's code may fill the buffers that it has handed over again.
+            joins = not any(map(runs_users_code, scan.stages))
+            self._sorter = self._sorter or Sorter()
+            self._encoder = BlockEncoder(
+                self.output.options, scan.schema, self.spill(), self.log.account, self._sorter, joins
+            )
+        has_steps = any(stage.step for stage in scan.stages)
+        for rows in batches:
+            fitting = self.log.account.absorb(without_overflows(rows, scan.schema)) if has_steps else rows
+            yield from self._encoder.add(fitting)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        yield from super().finish_bundle()
+        self._sorter = None
+
+    def finish(self) -> Iterator[SplitBlock]:
+        encoder, self._encoder = self._encoder, None
+        return encoder.flush() if encoder else iter(())
+
+
+def _store(table: Table, tallies: Tallies, target: Output, runtime: Runtime, expected_shards: int) -> Any:
+    """Gives the folder, once it is committed. The `tallies` are those of the earlier passes."""
+    setting, scan = Setting(runtime, target), AsSingleton(table.scan)
+    encoded = _EncodeFn(setting).over(table, "Encode and sort")
+    counted = [*tallies, encoded.tally] | beam.Flatten() if tallies else encoded.tally
+    blocks, tally = encoded.main, counted | "Add up" >> merging(Tally)
+    plan = AsSingleton(tally | "Plan shards" >> beam.Map(in_step(runtime, _planned), scan, target, runtime))
+    if expected_shards > MOST_SHARDS_IN_ONE_ROUND:
+        blocks = (
+            blocks
+            | "Cut into ranges" >> beam.FlatMap(in_step(runtime, _cut), plan, True)
+            | "Shuffle ranges" >> beam.GroupByKey()
+            | "Sort ranges" >> beam.ParDo(_SortRangeFn(setting))
+        )
+    groups = (
+        blocks
+        | "Cut into shards" >> beam.FlatMap(in_step(runtime, _cut), plan, False)
+        | "Shuffle" >> beam.GroupByKey()
+    )
+    if runtime.is_local and 1 < expected_shards <= _MOST_SHARDS_SHARED:
+        lists = groups | "List blocks" >> beam.MapTuple(lambda key, blocks: (key, list(blocks)))
+        groups = share_locally(runtime, lists, "Share shards", lambda pair: -sum(b.nbytes for b in pair[1]))
+    shards = groups | "Write shards" >> beam.ParDo(_WriteShardFn(setting), plan, scan)
+    describing = beam.Map(in_step(runtime, _described), scan, plan, AsList(shards), target)
+    staged = tally | "Stage metadata" >> describing
+    if not runtime.is_local:  # So that a commit that is retried publishes the same attempt.
+        staged |= "Checkpoint" >> spreading(lambda _: 0)
+    committing = beam.Map(in_step(runtime, _committed), scan, target, runtime)
+    return staged | "Commit" >> committing.with_output_types(str)
+
+
+def _planned(tally: Tally, scan: Scan, target: Output, runtime: Runtime) -> ShardPlan:
+    runtime.progress.expect(WRITING, tally.counts().written)
+    plan = plan_shards(target, scan.schema, tally)
+    check_chosen_splits(scan.stages, plan.splits)
+    return plan
+
+
+def _cut(element: SplitBlock, plan: ShardPlan, is_coarse: bool) -> list[tuple[Key, Block]]:
+    split, block = element
+    cuts = plan.splits[split].coarse_cuts() if is_coarse else plan.splits[split].cuts
+    return [((split, number), part) for number, part in block.cut(cuts)]
+
+
+def _described(
+    tally: Tally, scan: Scan, plan: ShardPlan, shards: list[StagedShard], target: Output
+) -> StagedDataset:
+    options, urls = target.options, dict[str, list[str]]()
+    if options.max_drift and target.last_good:
+        from shardwright.report.drift import Shards, check_drift
+
+        for shard in sorted(shards, key=lambda shard: (shard.split, shard.number)):
+            urls.setdefault(shard.split, []).append(shard.file.url)
+        today = Shards(scan.schema, urls, options.gzip, options.shuffle)
+        check_drift(today, target.last_good, options.max_drift, options.max_drift.get(OTHERS))
+    return stage_metadata(target, scan, tally, plan, shards)
+
+
+def _committed(staged: StagedDataset, scan: Scan, target: Output, runtime: Runtime) -> str:
+    if runtime.scratch:
+        if not all(each.is_whole for each in runtime.scratch.passes):
+            raise DataError("This run has other chunks than the one that it resumed. Run it again.")
+        runtime.scratch.release(target.run)
+    scan.before_commit()
+    runtime.progress.commit(lambda: commit(target, staged))
+    return target.folder
+
+
+class _MergingFn(SpillingFn):
+    output: Output
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._merger = Merger()
+
+    def finish_bundle(self) -> Any:
+        self._merger = Merger()  # Frees the buffer.
+
+    def _at_hand(self, blocks: Iterable[Block]) -> Iterable[Block]:
+        return read_together(carrying, blocks) if self.runtime.stages_rows else blocks
+
+
+class _SortRangeFn(_MergingFn):
+    def process(self, group: tuple[Key, Iterable[Block]]) -> Iterator[tuple[str, Block]]:
+        (split, _), blocks = group
+        with self.runtime.progress.step():
+            for load in in_loads_of(RUN_BYTES, self._at_hand(blocks)):
+                self.runtime.progress.check()
+                yield from ((split, block) for block in blocks_of(*self._merger.merge(load), self.spill()))
+
+
+class _WriteShardFn(_MergingFn):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._checkpoints = self.runtime.next_pass("shard")
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._writer = ShardWriter(self.output, self._checkpoints)
+        self._delegate = Delegate(self.runtime.executor.pool if self._checkpoints else None, self._twin)
+        self._delegate.stop_unless_local(self.output.folder)
+
+    def process(self, group: tuple[Key, Iterable[Block]], plan: ShardPlan, scan: Scan) -> Iterator[Any]:
+        (split, number), blocks = group
+        place, progress = (split, number, plan.splits[split].shards), self.runtime.progress
+        with progress.step():
+            shard = self._writer.find(*place)
+            if not shard and self._delegate.is_ready():
+                shard = self._delegate.call(progress.check, place, blocks := list(blocks), scan.schema)
+                shard = shard and self._writer.keep(shard, place[2])
+            if shard:
+                progress.advance(WRITING, shard.records)
+            durable = [shard] if shard else self._writer.write(*place, self._pieces(blocks, scan.schema))
+        return map(_counted, durable)
+
+    def finish_bundle(self) -> Iterator[Any]:
+        super().finish_bundle()
+        self._delegate.close()
+        with self.runtime.progress.step():
+            durable = self._writer.finish()
+        del self._writer  # Ends its thread.
+        return map(GlobalWindows.windowed_value, map(_counted, durable))
+
+    def _pieces(self, blocks: Iterable[Block], schema: Schema) -> Iterator[Records]:
+        framer = RecordFramer(schema)
+        for run in self._merger.merge_all(self._at_hand(blocks)):
+            for piece in framer.pieces(run):
+                self.runtime.progress.check()
+                yield piece
+                self.runtime.progress.advance(WRITING, len(piece))
+
+    def _twin(self) -> Callable[..., StagedShard]:
+        """What a worker process calls."""
+        return _WriteShardFn(Setting(Runtime(), self.output))._write_alone
+
+    def _write_alone(self, place: tuple[str, int, int], blocks: list[Block], schema: Schema) -> StagedShard:
+        with stage_shard(self.output, *place, self._pieces(blocks, schema)) as shard:
+            return shard
+
+
+def _counted(shard: StagedShard) -> StagedShard:
+    count("rows_written", shard.records)
+    count("bytes_written", shard.file.file.bytes)
+    return shard

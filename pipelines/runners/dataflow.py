@@ -8,25 +8,20 @@ from apache_beam.runners.dataflow.dataflow_runner import DataflowRunner
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners import polling
-from shardwright.pipelines.runners.remote import RemoteRunner
+from shardwright.pipelines.runners import remote
 from shardwright.storage import join
-from shardwright.transforms.beam_private import dataflow_errors, has_dataflow_client
+from shardwright.transforms.beam_private import dataflow_errors, require_dataflow_client
 
 _NEEDED = {"project": "PROJECT", "region": "REGION", "temp_location": "gs://BUCKET/FOLDER"}
 _ARM_MACHINES = ("t2a-", "c4a-", "n4a-")
 _POLLS_FOR_A_REASON = 10  # It may be logged half a minute after the job has failed.
 
 
-class Dataflow(RemoteRunner):
+class Dataflow(remote.RemoteRunner):
     may_queue = True
 
     def __init__(self, job: Job) -> None:
-        if not has_dataflow_client():
-            raise UsageError(
-                "DataflowRunner needs the 'dataflow' extra. In Shardwright's source folder, run: "
-                "pip install '.[dataflow]'"
-            )
+        require_dataflow_client()
         super().__init__(job, DataflowRunner())
 
     def check_options(self, local_path: str | None) -> None:
@@ -69,12 +64,12 @@ class Dataflow(RemoteRunner):
 
     def wait(self) -> tuple[str, Exception | None]:
         """Beam's own wait ends at the first 429, though the job goes on."""
-        state = polling.poll_until_ended(self.state)
+        state = self.poll_until_ended()
         for _ in range(_POLLS_FOR_A_REASON if state == "FAILED" else 0):
             with suppress(Exception):
                 if errors := dataflow_errors(self.beam_runner, self.result.job_id()):
                     return state, RuntimeError(max(reversed(errors), key=_how_telling))
-            time.sleep(polling.SECONDS_BETWEEN_POLLS)
+            time.sleep(remote.SECONDS_BETWEEN_POLLS)
         return state, None
 
 

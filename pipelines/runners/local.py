@@ -1,12 +1,11 @@
 """Running on this machine: Beam's FnApiRunner with a thread for each core, and no socket."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
-from shardwright.pipelines.runners import Build, Submission
+from shardwright.pipelines.runners import Build, InThread, Submission
 from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam, start_worker_process
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import SupervisedProgress
@@ -35,14 +34,9 @@ class LocalRunner:
     def run(self, build: Build) -> Submission:
         job = self.job
         import_beam(for_local_run=True)
-        from shardwright.transforms.beam_private import (
-            new_pipeline,
-            remembering_stateless_fns,
-            sampling_often,
-            with_views_remembered,
-        )
+        from shardwright.transforms.beam_private import new_pipeline, with_views_remembered, without_delays
 
-        with quiet_beam(), remembering_stateless_fns(), sampling_often():
+        with quiet_beam(), without_delays():
             # Not DirectRunner, which would download Prism and ignore the number of workers.
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
@@ -57,29 +51,19 @@ class LocalRunner:
         return Submission(finished=not job.dry_run)
 
     def _run(self, pipeline: Any) -> None:
-        """In a thread, so that this one can answer a signal at once."""
-        progress, ended = self._progress, threading.Event()
-
-        def work() -> None:
-            try:
-                pipeline.runner.run_pipeline(pipeline, pipeline.options)
-            except BaseException as error:
-                if progress.failure is None:
-                    progress.fail(error)
-            finally:
-                ended.set()
-
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
+        progress = self._progress
+        thread = InThread(lambda: pipeline.runner.run_pipeline(pipeline, pipeline.options))
         try:
-            while not ended.wait(0.1):
+            while not thread.ends_within(0.1):
                 pass
+            if (error := thread.outcome.exception()) is not None and progress.failure is None:
+                progress.fail(error)
             # The thread closes its DuckDB connection as it ends, and Python aborts if it exits amid that.
             thread.join()
         except BaseException as interruption:
             progress.fail(interruption)
             progress.wait_for_commit(_SECONDS_TO_COMMIT)
-            ended.wait(_SECONDS_TO_STOP)
+            thread.ends_within(_SECONDS_TO_STOP)
             raise
         finally:
             self._runtime.close()

@@ -1,43 +1,56 @@
-"""What every remote run does: set Beam's options, stage the package, submit, and wait."""
+"""What every remote run does: set Beam's options, stage the package, submit, wait, and explain a failure."""
 
-import argparse
 import re
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import grpc
 from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, SetupOptions
+from apache_beam.runners.runner import PipelineState
 
+from shardwright import errors
 from shardwright.base.notices import log_notice
 from shardwright.errors import ShardwrightError, UsageError, suggest
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners import Build, Submission
+from shardwright.pipelines.runners import Build, InThread, Submission
 from shardwright.pipelines.runners.beam_start import quiet_beam
-from shardwright.pipelines.runners.failures import explain_failure
 from shardwright.pipelines.runners.package import build_package
-from shardwright.pipelines.runners.polling import cancel_and_wait, poll_until_ended, unless_stalled
 from shardwright.runtime.progress import Heartbeat
 from shardwright.runtime.runtime import Runtime
 from shardwright.storage import basename, is_local
 from shardwright.transforms.beam_private import FlagParser, new_pipeline
 
+SECONDS_BETWEEN_POLLS = 5.0
+PATIENCE_SECONDS = 1800.0
+SECONDS_TO_CANCEL = 20.0  # Under the 30 s that Kubernetes leaves between SIGTERM and SIGKILL.
+SECONDS_BETWEEN_LOOKS = 60.0
+_LONGEST_PAUSE_SECONDS = 60.0
 _STALL_MINUTES = 60
 
-
-def parse_beam_flags(flags: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The value of each option that Beam's SDK knows, and the names of the other flags."""
-    known, others = FlagParser().parse_known_args(list(flags))
-    return known, [flag.lstrip("-").partition("=")[0] for flag in others if re.match(r"--?[A-Za-z]", flag)]
-
-
-def refuse_unknown(names: Sequence[str], known: Sequence[str]) -> None:
-    """Beam would drop an option that it does not know, and run without it."""
-    for name in names:
-        if name not in known:
-            raise UsageError(f"The runner has no option --{name}. {suggest(name, known, 'options')}")
+# A worker's exception arrives as text, inside its traceback, inside the runner's own trace.
+_END = r"(?= \[while running |\n\s*\n|\n\s+at |\nCaused by|\s*\Z)"
+_OURS = re.compile(rf"shardwright\.errors\.(\w+): (.*?){_END}", re.DOTALL)
+_IN_A_STEP = re.compile(r"^([\w.]+: .*) \[while running '(.*)'\]", re.MULTILINE)
+_NO_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
+_PREAMBLE = re.compile(
+    r"Pipeline \S+ failed in state FAILED: |Dataflow pipeline failed. State: FAILED, Error:"
+)
+_CAUSE = re.compile(r"^Caused by: (.*)", re.MULTILINE)
+# Beam's Java side reports whichever of its links to a dead worker it happens to touch first.
+LOST_WORKER = re.compile(
+    r"CANCELLED: (client cancelled|call already cancelled|cancelled before receiving|RPC cancelled)"
+    r"|Multiplexer hanging up|SDK harness closed connection|Stream was terminated by error"
+    r"|Process died with exit code (?P<status>\d+)"
+)
+# The JVMs that we start exit with status 3 when their heap is full, and Spark's own status for that is 52.
+_FULL_HEAP = re.compile(r"java\.lang\.OutOfMemoryError|ExecutorLostFailure.*exited with code (3|52)\b")
+_KILLED = "137"  # The status after SIGKILL, which is how a system takes memory back.
 
 
 class RemoteRunner:
@@ -48,7 +61,9 @@ class RemoteRunner:
 
     def __init__(self, job: Job, beam_runner: Any) -> None:
         self.job, self.beam_runner = job, beam_runner
-        self.given, self.other_flags = parse_beam_flags(job.beam)
+        self.given, others = FlagParser().parse_known_args(list(job.beam))
+        # The names of the flags that Beam's SDK does not know. A job server may.
+        self.other_flags = [f.lstrip("-").partition("=")[0] for f in others if re.match(r"--?[A-Za-z]", f)]
         self.pipeline: Any = None  # The newest. Its options are the given ones, over our defaults.
         self.result: Any = None
         self.may_be_running = False  # From the submission until the job is seen in a terminal state.
@@ -74,7 +89,7 @@ class RemoteRunner:
         with quiet_beam(), tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
             self.pipeline = self._new_pipeline(self.job.dry_run)
             build(self.pipeline)
-            self.check_graph()
+            self.before_submitting()
             details = self._stage_package(Path(folder))
             if self.job.dry_run:
                 self.translate()
@@ -91,7 +106,13 @@ class RemoteRunner:
 
     def check_options(self, local_path: str | None) -> None:
         """`local_path` is the first of the workers' locations that lies on this machine."""
-        refuse_unknown(self.other_flags, list(vars(self.given)))
+        self.refuse_unknown_flags(list(vars(self.given)))
+
+    def refuse_unknown_flags(self, known: Sequence[str]) -> None:
+        """Beam would drop an option that it does not know, and run without it."""
+        for name in self.other_flags:
+            if name not in known:
+                raise UsageError(f"The runner has no option --{name}. {suggest(name, known, 'options')}")
 
     def defaults(self) -> list[str]:
         """Flags that the user's own override."""
@@ -101,11 +122,11 @@ class RemoteRunner:
         """The processor to stage a package for, or None where the workers need none."""
         return None
 
-    def check_graph(self) -> None:
-        """Refuses a pipeline that the runner could not run."""
+    def before_submitting(self) -> None:
+        """May refuse the pipeline, once it is built. A dry run calls it too."""
 
     def translate(self) -> None:
-        """Build the graph that would be submitted."""
+        """Builds the graph that a dry run would submit."""
         self.pipeline.to_runner_api()
 
     def describe(self) -> dict[str, str]:
@@ -123,7 +144,26 @@ class RemoteRunner:
         try:
             return self.result.wait_until_finish(), None
         except Exception as error:  # Beam raises alike for a job that failed and for one that it lost.
-            return poll_until_ended(self.state), None if isinstance(error, grpc.RpcError) else error
+            return self.poll_until_ended(), None if isinstance(error, grpc.RpcError) else error
+
+    def poll_until_ended(self) -> str:
+        """Asks on through throttling and outages, since only an answer says that a job has ended."""
+        answered_at, failures = time.monotonic(), 0
+        while True:
+            try:
+                if PipelineState.is_terminal(state := self.state()):
+                    return state
+                answered_at, failures = time.monotonic(), 0
+            except Exception as error:
+                kind, failures = type(error).__name__, failures + 1
+                if time.monotonic() - answered_at > PATIENCE_SECONDS:
+                    raise ShardwrightError(
+                        f"The runner has not told the job's state for {PATIENCE_SECONDS / 60:.0f} minutes "
+                        f"({kind}). The job may still be running, and commit: see its console."
+                    ) from error
+                if failures == 3:
+                    log_notice(f"The runner does not tell the job's state ({kind}). Asking on.")
+            time.sleep(min(SECONDS_BETWEEN_POLLS * 2 ** min(failures, 8), _LONGEST_PAUSE_SECONDS))
 
     def _new_pipeline(self, dry_run: bool) -> Any:
         defaults = [f"--job_name={_job_name(self.job)}", "--no_save_main_session", *self.defaults()]
@@ -149,36 +189,55 @@ class RemoteRunner:
         beat, minutes = self._heartbeat, self._stall_minutes()
         try:
             log_notice(f"Waiting for {name}. {console_url}".strip())
-            end = unless_stalled(self.wait, lambda: bool(beat and beat.seconds_of_silence() > 60 * minutes))
-        except Exception:  # We have lost sight of the job, which is no reason to end it.
+            waiting = InThread(self.wait)  # A runner that has run out of memory may never answer again.
+            while not waiting.ends_within(SECONDS_BETWEEN_LOOKS):
+                if beat and beat.seconds_of_silence() > 60 * minutes:
+                    self._stop(name)
+                    raise ShardwrightError(
+                        f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. "
+                        "The cluster may have no room for it, or a JVM may be out of memory: see the "
+                        "runner's log. If a queue or one batch of rows can take so long, raise "
+                        "--experiments=stall_minutes=N."
+                    )
+            state, failure = waiting.outcome.result()
+        except Exception:  # The job is stopped already, or out of sight, which is no reason to end it.
             raise
         except BaseException:  # Ctrl-C or SIGTERM. The job must not go on after we have said it stopped.
             self._stop(name)
             raise
-        if end is None:
-            self._stop(name)
-            raise ShardwrightError(
-                f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. The "
-                "cluster may have no room for it, or a JVM may be out of memory: see the runner's log. If a "
-                "queue or one batch of rows can take so long, raise --experiments=stall_minutes=N."
-            )
         self.may_be_running = False
-        state, failure = end
-        if state == "DONE":
-            return
-        if failure:
+        if failure and state != "DONE":
             raise explain_failure(failure, f"The {name} failed") from failure
-        raise ShardwrightError(f"The {name} ended as {state}. See the runner's log.")
+        if state != "DONE":
+            raise ShardwrightError(f"The {name} ended as {state}. See the runner's log.")
 
     def _stop(self, name: str) -> None:
-        if doubt := cancel_and_wait(self.cancel, self.state):
+        """Cancels the job, and waits a while to see it end."""
+        accepted, given_up = threading.Event(), threading.Event()
+
+        def keep_asking() -> None:
+            while not given_up.is_set():
+                with suppress(Exception):
+                    if not accepted.is_set():
+                        self.cancel()
+                        accepted.set()
+                with suppress(Exception):
+                    if PipelineState.is_terminal(self.state()):
+                        return
+                given_up.wait(SECONDS_BETWEEN_POLLS / 5)
+
+        try:  # Beam's clients may retry one request for many minutes.
+            self.may_be_running = not InThread(keep_asking).ends_within(SECONDS_TO_CANCEL)
+        finally:
+            given_up.set()
+        if self.may_be_running:
+            refused = "could not be cancelled, and may still be running"
+            doubt = "is being cancelled" if accepted.is_set() else refused
             log_notice(f"The {name} {doubt}. What it staged is left for a later run to clear.")
-        self.may_be_running = doubt is not None
 
     def _stall_minutes(self) -> float:
-        given = str(
-            self.pipeline.options.view_as(DebugOptions).lookup_experiment("stall_minutes", _STALL_MINUTES)
-        )
+        experiments = self.pipeline.options.view_as(DebugOptions)
+        given = str(experiments.lookup_experiment("stall_minutes", _STALL_MINUTES))
         if not re.fullmatch(r"\d+(\.\d+)?", given) or not float(given):
             raise UsageError(f"--experiments=stall_minutes: found {given!r}, but expected a number above 0.")
         return float(given)
@@ -188,3 +247,42 @@ def _job_name(job: Job) -> str:
     """In the form that Dataflow, the strictest, allows."""
     output = re.sub(r"[^a-z0-9]+", "-", basename(job.output.rstrip("/")).lower())[:40].strip("-")
     return "-".join(filter(None, ["shardwright", output, uuid.uuid4().hex[:8]]))
+
+
+def explain_failure(error: Exception, what: str) -> ShardwrightError:
+    """Finds the one line that matters in what a runner says of a failed job."""
+    if isinstance(error, ShardwrightError):
+        return type(error)(str(error).partition(" [while running ")[0])
+    if isinstance(error, grpc.RpcError):
+        return ShardwrightError(
+            f"{what}: the job server answered {error.code().name} ({_first_line(error.details() or '')}). "
+            "If the job had started, it may still be running."
+        )
+    text = str(error)
+    if found := _OURS.findall(text):
+        kind, message = found[-1]
+        ours: ShardwrightError = getattr(errors, kind, ShardwrightError)(message)
+        return ours
+    if missing := _NO_MODULE.search(text):
+        return ShardwrightError(
+            f"{what}: the workers cannot import {missing[1]!r}. Install it in their image, or stage it "
+            "with --extra_package or --requirements_file."
+        )
+    text = _PREAMBLE.sub("", text)
+    if found := _IN_A_STEP.findall(text):
+        cause = f"{found[-1][0]}, in the step {found[-1][1]!r}"
+    elif _FULL_HEAP.search(text):
+        cause = "a JVM of the runner ran out of memory, so give it a larger heap"
+    elif lost := LOST_WORKER.search(text):
+        cause = "a worker died, perhaps for lack of memory"
+        if lost["status"] not in (None, _KILLED):
+            cause = f"a worker died with exit status {lost['status']}; see its log"
+    else:
+        cause = _first_line([text, *_CAUSE.findall(text)][-1]) or type(error).__name__
+    return ShardwrightError(
+        f"{what}: {cause.rstrip('.')}. Run with --verbose for the runner's whole message."
+    )
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:500]

@@ -15,7 +15,7 @@ from shardwright.commit.publish import commit, list_stagings
 from shardwright.commit.target import Target
 from shardwright.errors import DataError, ShardwrightError
 from shardwright.pipelines import convert
-from shardwright.pipelines.runners import polling
+from shardwright.pipelines.runners import remote
 from shardwright.storage import basename, store_for
 from tests.support.dataflow import JOB_ID, mock_dataflow
 from tests.support.flink import wait_until
@@ -31,7 +31,7 @@ JOBS = "/v1b3/projects/my-project/locations/us-east1/jobs"
 
 @pytest.fixture
 def cloud(gcs_bucket, monkeypatch):
-    monkeypatch.setattr(polling, "SECONDS_BETWEEN_POLLS", 0.02)
+    monkeypatch.setattr(remote, "SECONDS_BETWEEN_POLLS", 0.02)
     store_for(gcs_bucket).write_bytes(f"{gcs_bucket}/trips.csv", TRIPS.read_bytes())
     with mock_dataflow() as mock:
         mock.ends = [f"{gcs_bucket}/trips.csv", f"{gcs_bucket}/out"]
@@ -137,8 +137,8 @@ def test_a_job_is_waited_for_through_429s(cloud, made):
 @pytest.mark.parametrize("how", ["interrupted", "out of patience"])
 def test_a_job_that_is_not_seen_to_end_keeps_its_staging(cloud, made, monkeypatch, caplog, how):
     cloud.state, cloud.once_cancelled, jobs = "JOB_STATE_RUNNING", "JOB_STATE_CANCELLING", []
-    monkeypatch.setattr(polling, "SECONDS_TO_CANCEL", 1.0)
-    monkeypatch.setattr(polling, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(remote, "SECONDS_TO_CANCEL", 1.0)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.0)
 
     def between_polls(_):
         target = target_of_job(cloud)
@@ -147,7 +147,7 @@ def test_a_job_that_is_not_seen_to_end_keeps_its_staging(cloud, made, monkeypatc
             raise KeyboardInterrupt
         cloud.throttled["GET"] = 1
 
-    monkeypatch.setattr(polling, "time", SimpleNamespace(sleep=between_polls, monotonic=time.monotonic))
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=between_polls, monotonic=time.monotonic))
     with pytest.raises((KeyboardInterrupt, ShardwrightError)) as ended:
         convert(*cloud.ends, runner="DataflowRunner", beam=cloud.flags)
     assert (

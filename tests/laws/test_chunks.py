@@ -4,8 +4,8 @@ from shardwright.plan import plan, scan
 from shardwright.shuffle import groups, lookup
 from shardwright.sources import model
 from shardwright.steps.registry import parse_steps
-from shardwright.transforms import Apply, ReadTable, WriteDataset
-from shardwright.transforms.stages import plumbing, survey
+from shardwright.transforms import Apply, ReadTable, WriteDataset, read_table
+from shardwright.transforms.stages import plumbing
 from tests.support.jobs import files_in
 from tests.support.pipelines import pipeline
 from tests.support.resuming import in_processes
@@ -18,7 +18,7 @@ def test_small_chunks_on_other_workers_give_the_same_bytes(job, written, monkeyp
     monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
     monkeypatch.setattr(plan, "_HELD_INPUT_BYTES", range(1 << 30))
     if len(job.rows) % 3 == 0:
-        monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
+        monkeypatch.setattr(read_table, "LEAST_BYTES_KEPT", 0)
         calls = in_processes(monkeypatch)
         job.run("cut", workers=2)
         assert calls and all(calls)

@@ -18,7 +18,7 @@ from shardwright.pipelines.runners import local
 from shardwright.shuffle import merge
 from shardwright.sources import model
 from shardwright.steps import Step
-from shardwright.transforms.stages import store, survey
+from shardwright.transforms import read_table, write_dataset
 from shardwright.writing import sharding as plan
 from tests.oracles import records as record_oracles
 from tests.oracles import text as text_oracles
@@ -67,7 +67,7 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch, o
     monkeypatch.setattr(merge, "RUN_BYTES", 9000)
     monkeypatch.setattr(merge, "WINDOW_BYTES", 20_000)
     convert(tmp_path / "in", tmp_path / "small", workers=2, **options)
-    monkeypatch.setattr(store, "MOST_SHARDS_IN_ONE_ROUND", 0)
+    monkeypatch.setattr(write_dataset, "MOST_SHARDS_IN_ONE_ROUND", 0)
     monkeypatch.setattr(plan, "RANGES", 2)
     convert(tmp_path / "in", tmp_path / "two-rounds", workers=3, **options)
     assert files_in(tmp_path / "plain") == files_in(tmp_path / "small") == files_in(tmp_path / "two-rounds")
@@ -78,7 +78,7 @@ def test_many_tiny_files_keep_their_order_on_a_worker_for_each_core_or_on_those_
 ):
     for number in range(120):
         write_csv(tmp_path / f"in/{number:03}.csv", [{"id": 3 * number + i, "word": "w"} for i in range(3)])
-    monkeypatch.setattr(survey, "_FILES_TOGETHER", 7)
+    monkeypatch.setattr(read_table, "_FILES_TOGETHER", 7)
     monkeypatch.setattr(local, "default_workers", lambda: 2)
     workers, run = [], local.LocalRunner._run
     monkeypatch.setattr(
@@ -113,10 +113,10 @@ def test_the_kernels_oracles_give_the_same_bytes(tmp_path, table, monkeypatch):
 
 
 def test_workers_really_run_at_once_and_open_no_socket(tmp_path, table, monkeypatch):
-    meeting, original = threading.Barrier(2, timeout=60), survey.survey_chunk
+    meeting, original = threading.Barrier(2, timeout=60), read_table.survey_chunk
     monkeypatch.setattr(model, "CHUNK_BYTES", table.stat().st_size * 2 // 3)
-    monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
-    monkeypatch.setattr(survey, "survey_chunk", lambda *args: (meeting.wait(), original(*args))[1])
+    monkeypatch.setattr(read_table, "LEAST_BYTES_KEPT", 0)
+    monkeypatch.setattr(read_table, "survey_chunk", lambda *args: (meeting.wait(), original(*args))[1])
     for method in ("bind", "connect"):
         monkeypatch.setattr(socket.socket, method, lambda *args: pytest.fail("a socket was used"))
     assert convert(table, tmp_path / "out", workers=2, runner="DirectRunner").rows["written"] == 2000

@@ -87,7 +87,7 @@ def test_the_bytes_are_the_same_where_counts_are_cut_small_and_pass_through_the_
 ):
     monkeypatch.setattr(model, "CHUNK_BYTES", 20_000)
     monkeypatch.setattr(groups, "LOAD_BYTES", 30_000)
-    monkeypatch.setattr("shardwright.transforms.stages.fit._INPUT_BYTES_FOR_A_PART", 100_000)
+    monkeypatch.setattr("shardwright.transforms.stages.passes._INPUT_BYTES_FOR_A_PART", 100_000)
     steps = Job.of({"steps": STEPS}).all_steps()
     with pipeline(3, as_on_a_cluster=True) as running:
         write = WriteDataset(tmp_path / "out", **SPLIT)

@@ -9,8 +9,7 @@ import shardwright
 from shardwright import DataError, DatasetError, UsageError
 from shardwright.pipelines import convert, lifecycle, running
 from shardwright.storage.lock import is_surely_dead, new_owner
-from shardwright.transforms import ReadTable, WriteDataset
-from shardwright.transforms.stages import store
+from shardwright.transforms import ReadTable, WriteDataset, write_dataset
 from shardwright.writing import shards
 from tests.support.jobs import files_in, numbered, rows_in, write_csv
 from tests.support.promise import cut_short
@@ -192,8 +191,8 @@ def test_an_input_that_changes_during_a_run_fails_it(table, out, monkeypatch, na
 
 @pytest.mark.parametrize("seeds", [(1, 2), (1, 1)])
 def test_of_two_runs_at_once_one_wins_and_the_other_says_so(table, out, tmp_path, monkeypatch, seeds):
-    both_staged, original = threading.Barrier(2, timeout=60), store.commit
-    monkeypatch.setattr(store, "commit", lambda *args: (both_staged.wait(), original(*args))[1])
+    both_staged, original = threading.Barrier(2, timeout=60), write_dataset.commit
+    monkeypatch.setattr(write_dataset, "commit", lambda *args: (both_staged.wait(), original(*args))[1])
 
     def run(seed):
         try:

@@ -14,7 +14,7 @@ from shardwright.shuffle.blocks import CarriedBlock
 from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
 from shardwright.storage.local import LocalStore
-from shardwright.transforms.stages import store, survey
+from shardwright.transforms import read_table, write_dataset
 from shardwright.writing import sharding as plan
 from tests.support.jobs import write_csv
 
@@ -42,15 +42,15 @@ def observe(tmp_path, monkeypatch, rows_per_file, **options):
         for owner, name, value in [
             (model, "CHUNK_BYTES", CHUNK),
             (merge, "RUN_BYTES", RUN),
-            (store, "RUN_BYTES", RUN),
+            (write_dataset, "RUN_BYTES", RUN),
             (plan, "RANGES", RANGES),
-            (store, "MOST_SHARDS_IN_ONE_ROUND", RANGES),
+            (write_dataset, "MOST_SHARDS_IN_ONE_ROUND", RANGES),
         ]:
             patch.setattr(owner, name, value)
-        spy(survey, "survey_chunk", lambda *_: 1)
+        spy(read_table, "survey_chunk", lambda *_: 1)
         spy(CarriedBlock, "cut", lambda _, parts: [part.nbytes for _, part in parts])
         spy(merge.Merger, "merge", lambda _, merged: merged[1].nbytes)
-        spy(store, "stage_metadata", lambda args, _: len(pickle.dumps(args[1:])))
+        spy(write_dataset, "stage_metadata", lambda args, _: len(pickle.dumps(args[1:])))
         for operation in ("open_write", "copy"):
             spy(LocalStore, operation, lambda args, _: args[-1])
         job = Job.of({"inputs": tmp_path / "in", "output": tmp_path / "out", "workers": 1, **options})

@@ -14,7 +14,7 @@ from shardwright.runtime import pool
 from shardwright.runtime.progress import SupervisedProgress
 from shardwright.sources import model
 from shardwright.steps import Step
-from shardwright.transforms.stages import survey
+from shardwright.transforms import read_table
 from tests.support.jobs import files_in, numbered, write_csv
 from tests.support.resuming import at_every_chunk, in_processes, killed_at
 
@@ -25,7 +25,7 @@ JOB = {"split": "train=3,test=1", "shards": 3, "steps": ["vocabulary: user"], "w
 def inputs(tmp_path, monkeypatch):
     """A file of many chunks, with two bad rows, and many small files."""
     monkeypatch.setattr(model, "CHUNK_BYTES", 2000)
-    monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 2000)
+    monkeypatch.setattr(read_table, "LEAST_BYTES_KEPT", 2000)
     lines = write_csv(tmp_path / "in/large.csv", numbered(900)).read_text().splitlines(keepends=True)
     lines[400] = lines[700] = "1,2,3,4\n"
     (tmp_path / "in/large.csv").write_text("".join(lines))

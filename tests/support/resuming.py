@@ -8,7 +8,8 @@ import pytest
 from shardwright.runtime import pool
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
-from shardwright.transforms.stages import fit, scanning, survey
+from shardwright.transforms import read_table
+from shardwright.transforms.stages import passes, scanning
 
 
 class KilledError(Exception):
@@ -19,8 +20,8 @@ def at_every_chunk(monkeypatch, rng=None):
     """With `rng`, some checkpoints hold several chunks."""
     seconds = property(lambda _: rng.choice([0, 0, 1e9]) if rng else 0)
     monkeypatch.setattr(scanning.ScanFn, "checkpoint_seconds", seconds)
-    monkeypatch.setattr(fit._SummarizeFn, "checkpoint_seconds", seconds)
-    monkeypatch.setattr(survey, "LEAST_BYTES_KEPT", 0)
+    monkeypatch.setattr(passes._SummarizeFn, "checkpoint_seconds", seconds)
+    monkeypatch.setattr(read_table, "LEAST_BYTES_KEPT", 0)
 
 
 def in_processes(monkeypatch, before_call=lambda delegate: None):

@@ -10,7 +10,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import remote_runner
-from shardwright.pipelines.runners import polling
+from shardwright.pipelines.runners import remote
 from tests.support.installed import TRIPS
 from tests.support.servers import free_port
 
@@ -30,8 +30,8 @@ def test_a_job_may_outlast_the_job_servers_timeout():
 
 
 def test_a_job_that_makes_no_progress_is_stopped(monkeypatch, tmp_path):
-    monkeypatch.setattr(polling, "SECONDS_BETWEEN_LOOKS", 0.1)
-    monkeypatch.setattr(polling, "SECONDS_TO_CANCEL", 2)
+    monkeypatch.setattr(remote, "SECONDS_BETWEEN_LOOKS", 0.1)
+    monkeypatch.setattr(remote, "SECONDS_TO_CANCEL", 2)
     server = LocalJobServicer()
     flags = [f"--job_endpoint=localhost:{server.start_grpc_server()}", "--experiments=stall_minutes=0.05"]
     flags += ["--environment_type=beam:env:embedded_python:v1"]

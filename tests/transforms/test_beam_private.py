@@ -42,9 +42,10 @@ def test_a_job_leaves_nothing_in_the_temporary_folder(tmp_path, monkeypatch, opt
 
 
 def test_the_dataflow_client_is_found_or_missed(monkeypatch):
-    assert beam_private.has_dataflow_client()
+    beam_private.require_dataflow_client()
     monkeypatch.setitem(sys.modules, "apache_beam.runners.dataflow.internal.apiclient", None)
-    assert not beam_private.has_dataflow_client()
+    with pytest.raises(UsageError, match="needs the 'dataflow' extra"):
+        beam_private.require_dataflow_client()
 
 
 def test_dataflows_client_lists_a_jobs_errors():
@@ -111,7 +112,7 @@ def test_beam_searches_a_stateless_fn_once_and_still_finds_state(monkeypatch):
         return core.CallableWrapperDoFn(MethodType(lambda self, element, state=default: [], object()))
 
     state = core.DoFn.StateParam(userstate.BagStateSpec("bag", PickleCoder()))
-    with beam_private.remembering_stateless_fns():
+    with beam_private.without_delays():
         found = [userstate.is_stateful_dofn(wrapped(each)) for each in (None, state, None, state)]
         assert found == [False, True] * 2
         monkeypatch.setattr(beam_private, "_SPECS_OF", None)
@@ -127,6 +128,6 @@ def test_remembered_views_still_share_their_values():
 
 
 def test_states_are_sampled_often_only_within_the_block():
-    with beam_private.sampling_often():
+    with beam_private.without_delays():
         assert StateSampler("a", CounterFactory()).sampling_period_ms == 10
     assert StateSampler("a", CounterFactory()).sampling_period_ms > 10

@@ -5,16 +5,15 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.util import assert_that, equal_to
 
 from shardwright.transforms.stages.plumbing import runtime_for
-from shardwright.transforms.stages.sharing import Share
+from shardwright.transforms.stages.sharing import share_locally
 
 the_last_is_taken = threading.Event()
 
 
 def shared(*flags):
     pipeline = beam.Pipeline("FnApiRunner", PipelineOptions(["--direct_num_workers=2", *flags]))
-    return pipeline, pipeline | beam.Create([5, 3, 3, 0, 4, 9, 1], reshuffle=False) | Share(
-        runtime_for(pipeline), lambda n: n
-    )
+    numbers = pipeline | beam.Create([5, 3, 3, 0, 4, 9, 1], reshuffle=False)
+    return pipeline, share_locally(runtime_for(pipeline), numbers, "Share", lambda n: n)
 
 
 def slow_at_first(number):

@@ -26,8 +26,9 @@ from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import Setting, apart, in_step, merging
+from shardwright.transforms.stages.plumbing import Setting, in_step
 from shardwright.transforms.stages.scanning import ScanFn
+from shardwright.transforms.stages.sharing import apart, merging
 from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
 from shardwright.transforms.table import Table
 

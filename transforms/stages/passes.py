@@ -1,34 +1,40 @@
-"""From a plan to its Beam graph, up to the last pass."""
+"""From a plan to its Beam graph: the passes that look at rows, hold them and fit steps, up to the last."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import apache_beam as beam
-from apache_beam.pvalue import AsSingleton
+from apache_beam.pvalue import AsIter, AsSingleton
 
+from shardwright.commit.target import StagedFile
 from shardwright.errors import DataError
 from shardwright.plan.binding import bind
+from shardwright.plan.fitting import Summaries, summarizers_among
 from shardwright.plan.looking import FloatLook, Seen, TextLook
 from shardwright.plan.plan import Plan, title_of
-from shardwright.plan.scan import AnyChunk, Scan
+from shardwright.plan.scan import Scan, held, held_in_slices
 from shardwright.plan.tables import Tables, TableSpec, with_keys_checked, with_tables
+from shardwright.runtime.checkpoints import Checkpoints
+from shardwright.shuffle import groups
 from shardwright.steps.joined.step import Joining
-from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle
+from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle, Summarizer
+from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput
-from shardwright.transforms.stages.fit import fit
-from shardwright.transforms.stages.hold import hold
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
-from shardwright.transforms.stages.plumbing import Setting, in_step, merging
-from shardwright.transforms.stages.scanning import ScanFn
-from shardwright.transforms.stages.shuffle import shuffle
+from shardwright.transforms.stages.plumbing import Setting, in_step
+from shardwright.transforms.stages.scanning import ScanFn, TableChunk, place_of
+from shardwright.transforms.stages.sharing import apart, merging, spread_on_a_cluster
+from shardwright.transforms.stages.shuffle import WholeGroupsFn, shuffle
 from shardwright.transforms.table import Table
 from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import Tally
 
 _MOST_TITLE = 80
+_INPUT_BYTES_FOR_A_PART = 16 << 20  # A part that turns out too large is cut again.
+_PARTS_OF_UNKNOWN_SIZE = 16
 
 Tallies = list[beam.PCollection]
 
@@ -61,7 +67,7 @@ def run_passes(
         early = first if setting.runtime.stages_rows else table
         if isinstance(node, Fit):
             for count in range(node.passes):
-                table = fit(table, at, title + f", pass {count + 1}" * (node.passes > 1), setting)
+                table = _fit(table, at, title + f", pass {count + 1}" * (node.passes > 1), setting)
         elif isinstance(node, Shuffle):
             table, tally = shuffle(table, early, at, title, setting)
             tallies.append(tally)
@@ -78,7 +84,7 @@ def run_passes(
                 label = f"Bad rows {nth} of the table for {title}"
                 tallies.append(lost | label >> beam.FlatMap(_bad_rows, is_own))
         elif isinstance(node, Hold) and not node.is_done:
-            table, tally = hold(table, at, node, setting)
+            table, tally = _hold(table, at, node, setting)
             tallies.append(tally)
     return look_at(table, FloatLook.of(plan), setting), tallies
 
@@ -140,9 +146,112 @@ class _LookFn(ScanFn):
         super().__init__(setting, phase=look.title)
         self._look = look
 
-    def process(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
+    def process(self, chunk: TableChunk, scan: Scan) -> Iterator[Any]:
         if asking := self._look.scan(scan):
             yield from super().process(chunk, asking)
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[Seen]:
         yield self._look.see(batches, scan)
+
+
+def _hold(table: Table, at: int, node: Hold, setting: Setting) -> tuple[Table, beam.PCollection]:
+    """Also gives the tallies of the nodes before it."""
+    kept = _HoldFn(setting, at, node.rows_per_chunk).over(table, f"Hold {at}")
+    chunks = spread_on_a_cluster(setting.runtime, kept.main, f"Spread hold {at}", place_of)
+    scan = table.scan | f"Go on from hold {at}" >> beam.Map(lambda scan: dataclasses.replace(scan, done=at))
+    return Table(chunks, scan), kept.tally
+
+
+class _HoldFn(ScanFn):
+    def __init__(self, setting: Setting, at: int, rows_per_chunk: int | None) -> None:
+        super().__init__(setting, at, f"Preparing rows for node {at + 1}")
+        self._rows_per_chunk = rows_per_chunk
+
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[HeldChunk]:
+        if self._rows_per_chunk:
+            return held_in_slices(batches, self._rows_per_chunk, self.spill)
+        return held(batches, self.chunk, scan.reading, self.spill)
+
+
+def _fit(table: Table, at: int, title: str, setting: Setting) -> Table:
+    scan = AsSingleton(table.scan)
+    seen = _SummarizeFn(setting, at, f"Fitting {title}").over(table, f"Summarize for {title}").main
+    counts, summaries = seen | f"Sort out for {title}" >> apart(Summaries)
+    merged = summaries | f"Merge for {title}" >> merging(Summaries)
+    candidates = (
+        counts
+        | f"Shuffle counts for {title}" >> beam.GroupByKey()
+        | f"Add up counts for {title}" >> beam.ParDo(_AddUpFn(setting), scan, at)
+    )
+    kept = setting.runtime.next_pass("fit")
+    finish = beam.Map(in_step(setting.runtime, _fitted), scan, AsIter(candidates), at, setting, kept)
+    return Table(table.chunks, merged | f"Fit {title}" >> finish)
+
+
+def _fitted(
+    summaries: Summaries,
+    scan: Scan,
+    candidates: Iterable[Piece],
+    at: int,
+    setting: Setting,
+    checkpoints: Checkpoints | None,
+) -> Scan:
+    """A fit is kept whole, since a user's fitter might make another one of the same summaries."""
+    output, staged = setting.output, list[StagedFile]()
+
+    def keep(data: bytes) -> str:
+        assert output is not None
+        staged.append(output.stage_bytes("", data))
+        return staged[-1].url
+
+    if checkpoints:
+        checkpoints.begin(scan.outline)
+    if checkpoints and (found := checkpoints.find("fit")):
+        operators = found.value()
+    else:
+        for piece in candidates:
+            summaries.add_candidates(piece.rows())
+        fitting = enumerate(stage for stage in scan.nodes[at] if isinstance(stage.operator, Summarizer))
+        operators = [summaries.finish(stage, place, keep if output else None) for place, stage in fitting]
+        if checkpoints:
+            checkpoints.keep(["fit"], operators, [each.stretch for each in staged])
+    fitted = iter(operators)
+    return scan.with_operators(
+        at, lambda s: next(fitted) if isinstance(s.operator, Summarizer) else s.operator
+    )
+
+
+class _SummarizeFn(ScanFn):
+    is_final = False
+    checkpoint_seconds = 5.0  # Each checkpoint sheds all its counts, which then have to be added up.
+    until: int
+
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._summaries, self._parts = Summaries(), _PARTS_OF_UNKNOWN_SIZE
+
+    def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[tuple[int, Piece]]:
+        self._summaries.fitters = summarizers_among(scan.nodes[self.until])
+        if scan.origin:
+            self._parts = min(1 + scan.origin.files.bytes // _INPUT_BYTES_FOR_A_PART, groups.MOST_PARTS)
+        for rows in batches:
+            self._summaries.add(rows)
+            if self._summaries.counted_bytes > groups.LOAD_BYTES:
+                yield from self._shed()
+
+    def finish(self) -> Iterator[Any]:
+        yield from self._shed()
+        yield self._summaries
+
+    def _shed(self) -> Iterator[tuple[int, Piece]]:
+        for load in groups.in_loads(self._summaries.shed_counts()):
+            yield from groups.cut(load, self._parts, self.spill())
+
+
+class _AddUpFn(WholeGroupsFn):
+    def process(self, part: tuple[int, Iterable[Piece]], scan: Scan, at: int) -> Iterator[Piece]:
+        summaries = Summaries(summarizers_among(scan.nodes[at]))
+        with self.runtime.progress.step():
+            for pieces in self.whole_groups(part[1], lambda rows: rows):
+                for rows in groups.in_loads(summaries.candidates(HeldChunk(pieces).rows())):
+                    yield Piece.of(rows, self.spill())

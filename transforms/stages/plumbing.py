@@ -1,6 +1,5 @@
-"""Small pieces that the transforms share."""
+"""Where a pass runs: its runtime, its scratch space and its counters."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,8 @@ from apache_beam.options.pipeline_options import DirectOptions, PortableOptions
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner, DirectRunner
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
-from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
-from shardwright.errors import UsageError
 from shardwright.runtime.machine import default_workers
 from shardwright.runtime.progress import Progress
 from shardwright.runtime.runtime import Runtime
@@ -71,18 +68,6 @@ class SpillingFn(beam.DoFn):
         return scratch.keep(SpillFile(scratch.folder or beside), output.run if output else "")
 
 
-def is_batch(elements: beam.PCollection) -> bool:
-    return bool(elements.is_bounded and isinstance(elements.windowing.windowfn, GlobalWindows))
-
-
-def refuse_windows(elements: beam.PCollection, transform: str) -> None:
-    if not is_batch(elements):
-        raise UsageError(
-            f"{transform} needs all of its input at once, but this PCollection is windowed or unbounded. "
-            "Give it a bounded one, after beam.WindowInto(beam.window.GlobalWindows())."
-        )
-
-
 def count(name: str, amount: int) -> None:
     """Add to a counter in the runner's UI. No result depends on these."""
     Metrics.counter("shardwright", name).inc(amount)
@@ -95,13 +80,3 @@ def in_step(runtime: Runtime, function: Callable[..., Any]) -> Callable[..., Any
             return function(element, *sides)
 
     return watched
-
-
-def apart(kind: type) -> beam.PTransform:
-    """Gives two PCollections: all the other elements, and those of this kind."""
-    return beam.Partition(lambda element, _: int(isinstance(element, kind)), 2)
-
-
-def merging(empty: Callable[[], Any]) -> beam.PTransform:
-    """Combines values that have a `merge` method into one."""
-    return beam.CombineGlobally(lambda many: functools.reduce(lambda a, b: a.merge(b), many, empty()))

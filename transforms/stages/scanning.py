@@ -15,7 +15,7 @@ from apache_beam.pvalue import AsSingleton, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.base.pickling import dumps_by_value
-from shardwright.plan.scan import AnyChunk, Scan
+from shardwright.plan.scan import Scan
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import CONVERTING, Place
@@ -25,22 +25,27 @@ from shardwright.sources.model import Chunk
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.stage import Stage
 from shardwright.storage.reads import Reads, first_changed, lines_in
+from shardwright.table.files import InputFile
+from shardwright.table.held import HeldChunk
 from shardwright.table.rows import ROW_BITS, RowPlace, Rows
 from shardwright.transforms.beam_private import leave_random_to_users
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count
-from shardwright.transforms.stages.sharing import Share
+from shardwright.transforms.stages.sharing import share_locally
 from shardwright.transforms.table import Table
 from shardwright.writing.rejects import RejectLog, Tally
 
 _SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
 
+TableChunk = Chunk | HeldChunk
 
-def place_of(chunk: Any) -> Place:
+
+def place_of(chunk: InputFile | Chunk | HeldChunk) -> Place:
+    if isinstance(chunk, InputFile):
+        return chunk.index, 0
     if isinstance(chunk, Chunk):
         return chunk.file.index, chunk.start
     pieces = chunk.pieces if chunk.is_one_batch else chunk.pieces[:1]
-    first: int = min(piece.first_id for piece in pieces)
-    return divmod(first, 1 << ROW_BITS)
+    return divmod(min(piece.first_id for piece in pieces), 1 << ROW_BITS)
 
 
 class _Finished(NamedTuple):
@@ -90,7 +95,7 @@ class ScanFn(SpillingFn):
         """Gives the `main` output, and a `tally` for each bundle."""
         self._checkpoints = self.runtime.next_pass("chunk")
         scanning = beam.ParDo(self, AsSingleton(table.scan)).with_outputs("tally", main="main")
-        return table.chunks | f"{label}: share" >> Share(self.runtime, place_of) | label >> scanning
+        return share_locally(self.runtime, table.chunks, f"{label}: share", place_of) | label >> scanning
 
     def setup(self) -> None:
         self._unused = copy.copy(self)
@@ -105,8 +110,8 @@ class ScanFn(SpillingFn):
         self._made: list[bytes] = []
         self._rows, self._started = 0, time.monotonic()
 
-    def process(self, chunk: AnyChunk, scan: Scan) -> Iterator[Any]:
-        name, checkpoints = _name_of(chunk), self._checkpoints
+    def process(self, chunk: TableChunk, scan: Scan) -> Iterator[Any]:
+        name, checkpoints = chunk.name, self._checkpoints
         with self.runtime.progress.step(place_of(chunk)):
             if self._total is None:
                 self._begin(scan)
@@ -144,22 +149,22 @@ class ScanFn(SpillingFn):
 
     def _begin(self, scan: Scan) -> None:
         self._scan, self._total = scan, Tally()
-        self._waiting: list[AnyChunk] = []  # For the worker process.
+        self._waiting: list[TableChunk] = []  # For the worker process.
         self._chunks_together = 1
         may_send = self._checkpoints and not any(map(runs_users_code, scan.stages))
         self._delegate = Delegate(self.runtime.executor.pool if may_send else None, self._twin)
         self._delegate.stop_unless_local(*(file.url for file in scan.input_files))
         self._delegate.stop_unless_local(*[self.output.folder] if self.output else [])
 
-    def _scan_here(self, chunk: AnyChunk) -> Iterator[Any]:
+    def _scan_here(self, chunk: TableChunk) -> Iterator[Any]:
         self._names.append(None)  # Until the chunk is whole, since a failure may not end the bundle.
         with self._delegate.measuring():
             yield from self._noted(self._scan_chunk(chunk))
-        self._names[-1] = _name_of(chunk)
+        self._names[-1] = chunk.name
         if self._checkpoints and time.monotonic() - self._started >= self.checkpoint_seconds:
             yield from self._checkpoint()
 
-    def _scan_chunk(self, chunk: AnyChunk) -> Iterator[Any]:
+    def _scan_chunk(self, chunk: TableChunk) -> Iterator[Any]:
         progress, scan, place, self.chunk = self.runtime.progress, self._scan, place_of(chunk), chunk
         if any(isinstance(stage.operator, RowMap) for stage in scan.stages):
             leave_random_to_users()
@@ -189,7 +194,7 @@ class ScanFn(SpillingFn):
             self.put_reads_aside()
         del self.chunk
 
-    def _trusts(self, kept: Iterator[_Finished], chunk: AnyChunk, scan: Scan) -> bool:
+    def _trusts(self, kept: Iterator[_Finished], chunk: TableChunk, scan: Scan) -> bool:
         """One changed file voids the whole pass, since a map may have read it once for all its chunks."""
         reads = functools.reduce(Reads.merge, (each.tally.reads for each in kept), Reads())
         try:
@@ -235,7 +240,7 @@ class ScanFn(SpillingFn):
         first = min(map(place_of, chunks))
         with progress.step(first):
             if answer := self._delegate.call(lambda: progress.check(first), chunks):
-                self._checkpoints.keep(list(map(_name_of, chunks)), *answer)
+                self._checkpoints.keep([chunk.name for chunk in chunks], *answer)
                 yield from self._take_up(answer[0])
                 is_quick = time.monotonic() - started < _SECONDS_TOGETHER
                 self._chunks_together = 2 * len(chunks) if is_quick else len(chunks) // 2 + 1
@@ -245,7 +250,7 @@ class ScanFn(SpillingFn):
                 progress.check(place_of(chunk))
                 yield from self._scan_here(chunk)
 
-    def _twin(self) -> Callable[[list[AnyChunk]], Any]:
+    def _twin(self) -> Callable[[list[TableChunk]], Any]:
         """What a worker process calls: a copy of this that shares nothing, with a scratch file of its own."""
         assert self._checkpoints is not None
         pa.default_memory_pool().release_unused()  # This thread has no more use for its batches' memory.
@@ -254,7 +259,7 @@ class ScanFn(SpillingFn):
         twin._spill = self._checkpoints.new_spill()
         return twin._scan_alone
 
-    def _scan_alone(self, chunks: list[AnyChunk]) -> tuple[_Finished, list[Stretch]]:
+    def _scan_alone(self, chunks: list[TableChunk]) -> tuple[_Finished, list[Stretch]]:
         self.start_bundle()
         for chunk in chunks:
             self._made += map(dumps_by_value, self._scan_chunk(chunk))
@@ -264,7 +269,3 @@ class ScanFn(SpillingFn):
 
 def runs_users_code(stage: Stage) -> bool:
     return isinstance(stage.operator, RowMap) or bool(stage.step and stage.step.effects.is_own)
-
-
-def _name_of(chunk: AnyChunk) -> str | None:
-    return None if isinstance(chunk, Rows) else chunk.name

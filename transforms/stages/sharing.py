@@ -1,7 +1,9 @@
-"""Sharing work out among the workers."""
+"""How elements move between workers: sorted apart, merged, and shared out."""
 
-import threading
+import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import apache_beam as beam
@@ -9,9 +11,19 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.base.pickling import SharedInProcess
 from shardwright.runtime.machine import default_workers
-from shardwright.runtime.runtime import Executor, Runtime, Scratch
+from shardwright.runtime.runtime import Runtime
 
 Key = Callable[[Any], Any]
+
+
+def apart(kind: type) -> beam.PTransform:
+    """Gives two PCollections: all the other elements, and those of this kind."""
+    return beam.Partition(lambda element, _: int(isinstance(element, kind)), 2)
+
+
+def merging(empty: Callable[[], Any]) -> beam.PTransform:
+    """Combines values that have a `merge` method into one."""
+    return beam.CombineGlobally(lambda many: functools.reduce(lambda a, b: a.merge(b), many, empty()))
 
 
 def spreading(key: Key) -> beam.PTransform:
@@ -23,32 +35,21 @@ def spreading(key: Key) -> beam.PTransform:
     )
 
 
-class Share(beam.PTransform):
+def spread_on_a_cluster(runtime: Runtime, elements: beam.PCollection, label: str, key: Key) -> Any:
+    return elements if runtime.is_local else elements | label >> spreading(key)
+
+
+def share_locally(runtime: Runtime, elements: beam.PCollection, label: str, order: Key) -> Any:
     """Has each local worker take the next element, by `order`, once it is free. One step must follow.
 
     A cluster's runner moves work between workers by itself, so there this does nothing.
     """
-
-    def __init__(self, runtime: Runtime, order: Key) -> None:
-        super().__init__()
-        self._runtime, self._order = runtime, order
-
-    def expand(self, elements: beam.PCollection) -> beam.PCollection:
-        runtime = self._runtime
-        if not runtime.scratch:
-            return elements
-        return (
-            elements
-            | "Queue" >> beam.ParDo(_QueueFn(runtime.scratch, runtime.executor, self._order))
-            | "Group" >> beam.GroupByKey()
-            | "Take" >> beam.FlatMapTuple(_take)
-        )
-
-
-def spread_on_a_cluster(
-    runtime: Runtime, elements: beam.PCollection, label: str, key: Key
-) -> beam.PCollection:
-    return elements if runtime.is_local else elements | label >> spreading(key)
+    taking = (
+        "Queue" >> beam.ParDo(_QueueFn(runtime, order))
+        | "Group" >> beam.GroupByKey()
+        | "Take" >> beam.FlatMapTuple(_take)
+    )
+    return elements | label >> taking if runtime.is_local else elements
 
 
 class Queue(SharedInProcess):
@@ -56,28 +57,24 @@ class Queue(SharedInProcess):
 
     def __init__(self, elements: list[Any]) -> None:
         super().__init__()
-        self._elements, self._next = elements, 0
+        self._waiting = deque(elements)  # Threads may share one with no lock.
         self._taken: dict[int, list[Any]] = {}
-        self._lock = threading.Lock()
 
     def taken_by(self, worker: int) -> Iterator[Any]:
         taken = self._taken.setdefault(worker, [])
         yield from taken
-        while True:
-            with self._lock:
-                if self._next == len(self._elements):
-                    return
-                taken.append(self._elements[self._next])
-                self._next += 1
-            yield taken[-1]
+        with suppress(IndexError):  # None is left.
+            while True:
+                taken.append(self._waiting.popleft())
+                yield taken[-1]
 
     def close(self) -> None:
         """Frees nothing, since a worker may still come for an element after its run has failed."""
 
 
 class _QueueFn(beam.DoFn):
-    def __init__(self, scratch: Scratch, executor: Executor, order: Key) -> None:
-        self._scratch, self._executor, self._order = scratch, executor, order
+    def __init__(self, runtime: Runtime, order: Key) -> None:
+        self._scratch, self._executor, self._order = runtime.scratch, runtime.executor, order
 
     def start_bundle(self) -> None:
         self._elements: list[Any] = []
@@ -87,7 +84,7 @@ class _QueueFn(beam.DoFn):
 
     def finish_bundle(self) -> Iterator[Any]:
         elements, self._elements = sorted(self._elements, key=self._order), []
-        if elements:
+        if elements and self._scratch:
             queue = self._scratch.keep(Queue(elements))
             # Prism chooses its own count of threads. A worker that is given two numbers takes them in turn.
             for worker in range(max(self._executor.workers, default_workers())):

@@ -13,9 +13,7 @@ from shardwright.plan.scan import Scan
 from shardwright.runtime.spill import AnySpill, SpillFile
 from shardwright.shuffle import groups
 from shardwright.steps.features import in_groups
-from shardwright.steps.nodes import Operator
 from shardwright.steps.protocols import Regrouper
-from shardwright.steps.stage import Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn
@@ -49,11 +47,9 @@ def _regrouper(scan: Scan, at: int) -> Regrouper:
 
 def _regrouped(scan: Scan, at: int) -> Scan:
     """For the chunks of whole groups that the shuffle gives."""
-
-    def on_groups(stage: Stage) -> Operator:
-        return _regrouper(scan, at).step if stage is scan.nodes[at][-1] else stage.operator
-
-    return dataclasses.replace(scan.with_operators(at, on_groups), done=at)
+    last, on_groups = scan.nodes[at][-1], _regrouper(scan, at).step
+    scan = scan.with_operators(at, lambda stage: on_groups if stage is last else stage.operator)
+    return dataclasses.replace(scan, done=at)
 
 
 def _likely_bytes(chunk: Any, scan: Scan, at: int) -> int:

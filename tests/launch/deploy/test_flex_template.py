@@ -4,7 +4,7 @@ import re
 import tomllib
 
 from shardwright.launch.deploy.flex_main import flex_metadata, job_of, main
-from shardwright.pipelines.runners.remote import parse_beam_flags
+from shardwright.transforms.beam_private import FlagParser
 from tests.support.installed import ROOT, run
 
 DEPLOY = ROOT / "launch" / "deploy"
@@ -14,7 +14,7 @@ def test_every_parameter_is_described_and_is_not_one_of_beams():
     parameters = {each["name"]: each for each in json.loads(flex_metadata())["parameters"]}
     assert {"job", "inputs", "output", "split", "date"} < parameters.keys()
     assert all(each["label"] and each["helpText"] for each in parameters.values())
-    assert not parameters.keys() & vars(parse_beam_flags([])[0]).keys()
+    assert not parameters.keys() & vars(FlagParser().parse_args([])).keys()
     (pattern,) = parameters["shuffle"]["regexes"]
     assert re.match(pattern, "false") and not re.match(pattern, "no")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from shardwright.errors import DataError, InputNotReadyError, ShardwrightError
-from shardwright.pipelines.runners.failures import explain_failure
+from shardwright.pipelines.runners.remote import explain_failure
 
 TRACEBACK = """Pipeline job-1 failed in state FAILED: java.lang.RuntimeException: Error from SDK harness:
 Traceback (most recent call last):

@@ -9,14 +9,14 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.flink_runner import FlinkRunner
 
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners import polling
-from shardwright.pipelines.runners.flink import Flink
+from shardwright.pipelines.runners import remote
+from shardwright.pipelines.runners.portable import Flink
 from tests.support.servers import QuietHandler, serving
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(polling, "SECONDS_BETWEEN_POLLS", 0.001)
+    monkeypatch.setattr(remote, "SECONDS_BETWEEN_POLLS", 0.001)
 
 
 def flink(result, *flags):
