@@ -14,6 +14,14 @@ RecordRange = tuple[str, int, int]  # A split, and where to start and stop in it
 
 _UNITS = {"abs": "", "%": "%", "shard": "shard"}
 _ROUNDINGS = ("closest", "pct1_dropremainder")
+_DIGITS = r"[0-9]{1,30}(?:_[0-9]{1,30}){0,9}"
+_NUMBER = rf"-?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})"
+_UNIT = r"(?<=[0-9.])(?:%|shard)"
+# Each part may be empty, so that an error can point at the first one that is missing.
+_TERM = re.compile(
+    rf"(?P<name>[\w-]*)(?:\[(?P<low>{_NUMBER}|)(?P<low_unit>{_UNIT}|)(?P<colon>:?)"
+    rf"(?P<high>{_NUMBER}|)(?P<high_unit>{_UNIT}|)(?P<close>\]?))?(?P<plus>\s*\+\s*)?"
+)
 
 
 class Expression(ABC):
@@ -155,68 +163,43 @@ def parse(expression: str | Expression) -> Expression:
         return expression
     if not isinstance(expression, str):
         raise UsageError(f"A split is an expression such as 'train[:90%]+test', not {excerpt(expression)}.")
-    return _Parser(expression).union()
+    terms = []
+    for found in _TERM.finditer(expression):
+        terms.append(_term(found))
+        if not found["plus"]:
+            break
+    if found.end() < len(expression):
+        raise _error(expression, found.end(), "expected '+' or the end")
+    return terms[0] if len(terms) == 1 else _Union(tuple(terms))
 
 
-_DIGITS = r"[0-9]{1,30}(?:_[0-9]{1,30}){0,9}"
-_NUMBER = rf"-?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})"
+def _term(found: re.Match[str]) -> ReadInstruction:
+    name, low, low_unit, high, high_unit = found.group("name", "low", "low_unit", "high", "high_unit")
+    if not name:
+        raise _error(found.string, found.start(), "expected the name of a split")
+    if low is None:
+        return ReadInstruction(name)
+    unit = low_unit or high_unit or "abs"
+    is_one_shard = found[0].startswith(f"{name}[{low}shard]") and low != ""
+    for holds, part, problem in (
+        (found["colon"] or is_one_shard, "colon", "expected ':'" if low else "expected a number or ':'"),
+        (low or high, "high", "expected a number, since a slice needs at least one bound"),
+        (high_unit in ("", unit), "high_unit", "the two bounds have different units"),
+        (unit == "%" or "." not in low, "low", "only a percent may have a fraction"),
+        (unit == "%" or "." not in high, "high", "only a percent may have a fraction"),
+        (found["close"], "close", "expected ']'"),
+    ):
+        if not holds:
+            raise _error(found.string, found.start(part), problem)
+    if is_one_shard:
+        return ReadInstruction(name, from_=int(low), to=int(low) + 1 or None, unit=unit)
+    from_, to = ((float if "." in text else int)(text) if text else None for text in (low, high))
+    return ReadInstruction(name, from_=from_, to=to, unit=unit)
 
 
-class _Parser:
-    def __init__(self, text: str) -> None:
-        self._text, self._at = text, 0
-
-    def union(self) -> Expression:
-        terms = [self._term()]
-        while self._take(r"\s*\+\s*"):
-            terms.append(self._term())
-        if self._at < len(self._text):
-            raise self._error("expected '+' or the end")
-        return terms[0] if len(terms) == 1 else _Union(tuple(terms))
-
-    def _term(self) -> Expression:
-        if not (name := self._take(r"[\w-]+")):
-            raise self._error("expected the name of a split")
-        if not self._take(r"\["):
-            return ReadInstruction(name)
-        low, low_unit = self._bound()
-        if low_unit == "shard" and self._take(r"\]"):
-            shard = self._number(low, low_unit)
-            assert shard is not None
-            return ReadInstruction(name, from_=shard, to=shard + 1 or None, unit="shard")
-        if not self._take(":"):
-            raise self._error("expected ':'" if low else "expected a number or ':'")
-        high, high_unit = self._bound()
-        if not low and not high:
-            raise self._error("expected a number, since a slice needs at least one bound")
-        if low_unit and high_unit and low_unit != high_unit:
-            raise self._error("the two bounds have different units", self._at - len(high_unit))
-        unit = low_unit or high_unit or "abs"
-        from_, to = self._number(low, unit), self._number(high, unit)
-        if not self._take(r"\]"):
-            raise self._error("expected ']'")
-        return ReadInstruction(name, from_=from_, to=to, unit=unit)
-
-    def _bound(self) -> tuple[str, str]:
-        number = self._take(_NUMBER)
-        return number, number and self._take("%|shard")
-
-    def _number(self, text: str, unit: str) -> float | None:
-        if "." not in text:
-            return int(text) if text else None
-        if unit != "%":
-            raise self._error("only a percent may have a fraction", self._text.rindex(text, 0, self._at))
-        return float(text)
-
-    def _take(self, pattern: str) -> str:
-        match = re.compile(pattern).match(self._text, self._at)
-        self._at = match.end() if match else self._at
-        return match[0] if match else ""
-
-    def _error(self, problem: str, at: int | None = None) -> UsageError:
-        at = self._at if at is None else at
-        found = excerpt(self._text[at:], 20) if at < len(self._text) else "the end"
-        return UsageError(
-            f"Bad split expression {excerpt(self._text)}: at character {at + 1} ({found}), {problem}. "
-            "Expressions look like train, train[:90%], train[100:200], train[2shard] and train+test."
-        )
+def _error(text: str, at: int, problem: str) -> UsageError:
+    found = excerpt(text[at:], 20) if at < len(text) else "the end"
+    return UsageError(
+        f"Bad split expression {excerpt(text)}: at character {at + 1} ({found}), {problem}. "
+        "Expressions look like train, train[:90%], train[100:200], train[2shard] and train+test."
+    )
