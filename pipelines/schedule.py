@@ -22,8 +22,7 @@ from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
 from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.joined.settings import DAY, OtherTable, microseconds_in
-from shardwright.steps.joined.step import Joining
+from shardwright.steps.joined.step import DAY, Joining, OtherTable, microseconds_in
 from shardwright.steps.nodes import JobStep
 from shardwright.steps.patterns import is_glob, overlap
 from shardwright.steps.registry import parse_steps

@@ -11,7 +11,7 @@ import msgspec
 from shardwright.errors import DatasetError
 from shardwright.records.files import Shard, StoredFile
 from shardwright.schema.model import Encodings, Feature, Field, Meaning
-from shardwright.splits.rule import SplitRule
+from shardwright.splits.options import SplitRule
 from shardwright.table.files import CellStyle
 
 T = TypeVar("T")

@@ -13,12 +13,11 @@ from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Schema
 from shardwright.sources.listing.versions import Listing
 from shardwright.sources.model import Reading
-from shardwright.splits.options import SplitOptions
-from shardwright.splits.rule import SplitRule
+from shardwright.splits.options import SplitOptions, SplitRule
 from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.rowwise import Select
-from shardwright.steps.splitting.assign import Splitter, feature_for
+from shardwright.steps.splitting import Splitter, feature_for
 from shardwright.steps.stage import Stage, schema_after
 
 

@@ -18,7 +18,7 @@ from shardwright.steps.features import columns_of, has_parts, is_single, with_fe
 from shardwright.steps.keys import key_text
 from shardwright.steps.nodes import UNENCODED, Effects, JobStep, PerBatch
 from shardwright.steps.patterns import is_picked, is_read, picked_names
-from shardwright.steps.splitting.assign import FOR_RULES, Splitter, feature_for, values_for
+from shardwright.steps.splitting import FOR_RULES, Splitter, feature_for, values_for
 from shardwright.steps.sql.expression import SqlExpression, effects_of
 from shardwright.steps.stage import Stage
 from shardwright.table.batches import as_usual

@@ -22,8 +22,7 @@ from shardwright.steps.fitted.fittable import Columnwise, WithFit
 from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
-from shardwright.steps.joined.settings import OtherTable
-from shardwright.steps.joined.step import Added, Joining
+from shardwright.steps.joined.step import Added, Joining, OtherTable
 from shardwright.steps.nodes import Effects, JobStep, numbered, sources_of
 from shardwright.steps.patterns import is_picked, is_read, picked_names
 from shardwright.steps.registry import is_own

@@ -11,7 +11,7 @@ from shardwright.errors import InputNotReadyError, RacedError, UsageError
 from shardwright.schema.infer.pinned import PinnedSchema, is_empty
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
-from shardwright.splits.rule import SplitRule
+from shardwright.splits.options import SplitRule
 from shardwright.storage.lock import lock_beside
 from shardwright.table.files import InputFile
 

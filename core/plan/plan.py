@@ -8,7 +8,7 @@ from shardwright.plan.order import Order, order_of
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.nodes import AssignSplits, Fit, Hold, JobStep, Lookup, Map, Node, Shuffle, Task
 from shardwright.steps.patterns import overlap
-from shardwright.steps.splitting.strata import CountStrata, KeyStrata
+from shardwright.steps.splitting import CountStrata, KeyStrata
 
 TYPING = Map.of("the schema")
 # Less is read again sooner than another pass starts, and the rows of more may not stay in the page cache.

@@ -14,11 +14,11 @@ from shardwright.runtime.spill import AnySpill, in_loads_of
 from shardwright.schema.model import Meaning, Schema
 from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.survey import read_chunk
-from shardwright.splits.rule import SplitRule
+from shardwright.splits.options import SplitRule
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Operator
-from shardwright.steps.splitting.assign import Splitter, with_splits
+from shardwright.steps.splitting import Splitter, with_splits
 from shardwright.steps.stage import Stage
 from shardwright.table.files import InputFile
 from shardwright.table.held import HeldChunk, Piece

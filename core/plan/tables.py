@@ -27,8 +27,7 @@ from shardwright.sources.listing.files import Input, locate
 from shardwright.sources.options import TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.matcher import NUMBERS
-from shardwright.steps.joined.settings import OtherTable
-from shardwright.steps.joined.step import Joining
+from shardwright.steps.joined.step import Joining, OtherTable
 from shardwright.steps.keys import key_text
 from shardwright.steps.nodes import JobStep, PerBatch
 from shardwright.steps.patterns import is_picked

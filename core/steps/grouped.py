@@ -12,9 +12,10 @@ from shardwright.base import MAX_RECORD_BYTES
 from shardwright.base.options import NAMES, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.errors import counted
+from shardwright.schema.conform.by_value import order_keys
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import columns_of, has_parts, ids_of, is_single, parallel_within
-from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, ordering, runs, sorted_by
+from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, runs, sorted_by
 from shardwright.steps.nodes import REQUIRED, UNENCODED, Context, Declared, Effects, Shuffle
 from shardwright.steps.protocols import Regrouper
 from shardwright.table import VARIABLE
@@ -57,7 +58,10 @@ class _ByKey(Regrouper):
         raise NotImplementedError
 
     def _ordering(self, rows: Rows) -> tuple[list[pa.Array], Faults]:
-        return ordering(self.context.unencoded(rows), self.order)
+        """The arrays to sort by, with dates and numbers in text as their values; and the stray cells."""
+        found = [order_keys(self.context.unencoded(rows).columns[f.name], f) for f in self.order]
+        faults = {row: fault for _, faults in reversed(found) for row, fault in faults.items()}
+        return [key for keys, _ in found for key in keys], faults
 
 
 @dataclass(frozen=True)
@@ -114,8 +118,8 @@ class _Deduplicating(_ByKey):
             alike = rows.take(shared)
             values, splits = self._values(alike), self._splits(alike)
             kept[shared] = self._best(self._ordering(alike)[0], values)
-            firsts = splits[np.unique(values, return_index=True)[1]]
-            rows.counts["across_splits"] += len(np.unique(values[splits != firsts[values]]))
+            _, firsts, sets = np.unique(values, return_index=True, return_inverse=True)
+            rows.counts["across_splits"] += len(np.unique(values[splits != splits[firsts][sets]]))
         yield rows.where(kept)
 
     def _stay_alone(self, rows: Rows) -> Mask:
@@ -126,11 +130,9 @@ class _Deduplicating(_ByKey):
         return keyless
 
     def _values(self, rows: Rows) -> Integers:
-        """Equal for duplicates, and counted from 0 with none left out."""
-        values, keyless = key_numbers(self.context.unencoded(rows), self.keys), self._stay_alone(rows)
-        if keyless.any():
-            return np.unique(np.where(keyless, -1 - np.arange(len(rows)), values), return_inverse=True)[1]
-        return values
+        """Equal for duplicates, and for no other rows."""
+        values = key_numbers(self.context.unencoded(rows), self.keys)
+        return np.where(self._stay_alone(rows), len(rows) + np.arange(len(rows)), values)
 
     def _best(self, keys: list[pa.Array], values: Integers) -> Mask:
         """For each value, the row that stays. One that lacks what orders it loses, for first and last."""
@@ -268,7 +270,7 @@ class _Grouping(_ByKey):
         """Text may give a row no place either, as NA or a stray word among dates does."""
         faults = Faults()
         for feature in (feature for feature in self.order if feature.type == "string"):
-            keys, strays = ordering(self.context.unencoded(rows), [feature])
+            keys, strays = order_keys(self.context.unencoded(rows).columns[feature.name], feature)
             gaps = np.flatnonzero(~np.any(list(map(present, keys)), axis=0)).tolist()
             faults |= dict.fromkeys(gaps, replace(_NO_PLACE, column=feature.name)) | strays
         required = [(f.name, _NO_KEY) for f in self.keys] + [(f.name, _NO_PLACE) for f in self.order]

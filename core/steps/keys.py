@@ -1,7 +1,7 @@
 """Telling rows apart, and ordering them, by the values of some of their columns.
 
 Within one column, `key_hashes` and `key_numbers` compare exactly, so two texts are never one key. Where a
-key must agree between types, tables or days, it is `key_text`. An order is `ordering`.
+key must agree between types, tables or days, it is `key_text`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,13 +16,12 @@ from shardwright.base.vectors import Integers, Keys
 from shardwright.errors import UsageError, excerpt
 from shardwright.example.encode import crcs_of, encode_rows
 from shardwright.schema.arrow_fields import as_names
-from shardwright.schema.conform.by_value import order_keys
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import is_single
 from shardwright.table.arrays import Lists, decoded, with_scalars
-from shardwright.table.rows import Faults, Rows
+from shardwright.table.rows import Rows
 
 
 def key_hashes(rows: Rows, features: Sequence[Feature]) -> Keys:
@@ -59,13 +58,6 @@ def key_at(rows: Rows, features: Sequence[Feature], at: int) -> str:
     """One row's key, for a message."""
     values = ((f.name, named(rows.columns[f.name][at : at + 1], f)[0].as_py()) for f in features)
     return ", ".join(f"{name} = {excerpt(value)}" for name, value in values)
-
-
-def ordering(rows: Rows, features: Sequence[Feature]) -> tuple[list[pa.Array], Faults]:
-    """The arrays to sort by, in turn, with dates and numbers in text as their values; and the stray cells."""
-    found = [order_keys(rows.columns[feature.name], feature) for feature in features]
-    faults = {row: fault for _, faults in reversed(found) for row, fault in faults.items()}
-    return [key for keys, _ in found for key in keys], faults
 
 
 def sorted_by(keys: Sequence[pa.Array], direction: str = "ascending") -> Integers:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from shardwright.splits.options import SplitOptions
     from shardwright.steps.fitted.tokens import TokenCounts
-    from shardwright.steps.splitting.assign import Splitter
+    from shardwright.steps.splitting import Splitter
 
 Keeper = Callable[[bytes], str]  # Writes a large file where workers can read it, and gives its URL.
 UNENCODED = "unencoded"  # The purpose of hidden values that a column had before a fitted step changed it.

@@ -17,7 +17,7 @@ from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
 from shardwright.steps.fitted.stored_fit import StoredFit
 from shardwright.steps.nodes import Context, Effects, Fit, JobStep, Keeper, Shuffle, Summarizer
 from shardwright.steps.protocols import Fitter, Regrouper, Step, name_of
-from shardwright.steps.splitting.assign import PARENT, with_families
+from shardwright.steps.splitting import PARENT, with_families
 from shardwright.table.arrays import decoded
 from shardwright.table.batches import are_equal
 from shardwright.table.rows import Rows, with_hidden

@@ -16,7 +16,7 @@ from shardwright.shuffle import keys
 from shardwright.shuffle.blocks import Block, blocks_of
 from shardwright.shuffle.keys import KeyHistogram
 from shardwright.shuffle.merge import Run, Sorter
-from shardwright.steps.splitting.assign import by_hash, check_split_count
+from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.rejects import Tally

@@ -38,7 +38,7 @@ from shardwright.steps.fitted.reuse import pin_fits
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import forget_loaded
 from shardwright.steps.nodes import JobStep
-from shardwright.steps.splitting.assign import hash_name
+from shardwright.steps.splitting import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
 from shardwright.table.files import CellStyle

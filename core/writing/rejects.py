@@ -15,7 +15,7 @@ from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError, counted
 from shardwright.plan.needed import ANY_KEY
 from shardwright.shuffle.keys import KeyHistogram
-from shardwright.steps.splitting.assign import check_split_count
+from shardwright.steps.splitting import check_split_count
 from shardwright.table.rows import Account, BadRow, Fault, RowPlace
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output

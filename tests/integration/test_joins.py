@@ -516,6 +516,13 @@ def test_text_that_is_no_time_makes_a_bad_row_in_either_table():
     assert places == [("<table>", 21, "ts"), ("other.parquet", 1, "ts")]
 
 
+def test_text_that_is_no_time_in_known_at_stops_the_job_at_its_line():
+    days = [f"2026-03-{day:02}" for day in range(1, 21)]
+    write_csv(Path("in.csv"), [{"user": 1, "ts": days[0], "known": day} for day in (*days, "soon")])
+    with pytest.raises(DataError, match=r"in.csv, line 22, column 'known'"):
+        convert("in.csv", {"history": COUNT | {"known_at": "known"}})
+
+
 def test_joined_dates_in_text_compare_by_value_in_rules_steps_and_serving():
     join = {"table": parquet(user=[1, 2], born=["03/01/2026", "25/12/2025"]), "by": "user", "prefix": "u_"}
     steps = ({"join": join}, {"derive": {"month": "month(u_born)"}})

@@ -44,22 +44,18 @@ class _Seen:
     files: FileList | None = None  # The table's.
     latest: float | None = None
     matched: bool = False
-    our_key: str | None = None
-    their_key: str | None = None
+    our_key: str = ""  # This and the next are examples, for an error.
+    their_key: str = ""
 
     def merge(self, other: "_Seen") -> "_Seen":
-        def best(choose: Any, name: str) -> Any:
-            values = (getattr(self, name), getattr(other, name))
-            return choose((each for each in values if each is not None), default=None)
-
         return _Seen(
             self.table_bytes + other.table_bytes,
             self.may_broadcast and other.may_broadcast,
             self.files or other.files,
-            best(max, "latest"),
+            max((each for each in (self.latest, other.latest) if each is not None), default=None),
             self.matched or other.matched,
-            best(min, "our_key"),
-            best(min, "their_key"),
+            max(self.our_key, other.our_key),
+            max(self.their_key, other.their_key),
         )
 
 
@@ -213,7 +209,7 @@ class _ProbeFn(ScanFn):
         self._matched = False
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[_Seen]:
-        table, key = cast(lookup.Broadcast, scan.nodes[self.until][-1].operator), None
+        table, key = cast(lookup.Broadcast, scan.nodes[self.until][-1].operator), ""
         matcher = table.matcher
         while matcher.needs_a_match and not self._matched and (rows := next(batches, None)):
             keyed = matcher.with_keys(rows)
@@ -227,7 +223,8 @@ class _CutFn(CutFn):
         for load in groups.in_loads(_matcher(scan, self.until).for_shuffle(rows) for rows in batches):
             yield from _cut(load, True, scan.parts, self.spill())
             if (matcher := _matcher(scan, self.until)).is_own:
-                events = matcher.own_events_in(load)
+                load.origins = scan.origin.files.all if scan.origin else ()  # For an error to name the file.
+                events = matcher.events_in(load)
                 yield _Seen(latest=pc.max(events.hidden[TIME]).as_py())
                 yield from _cut(matchable(events), False, scan.parts, self.spill())
 

@@ -15,7 +15,7 @@ from shardwright.dataset import layout
 from shardwright.dataset.manifest import JobRecord, Manifest, is_inside
 from shardwright.errors import DataError, DatasetError
 from shardwright.schema.model import EncodedBy, Encodings
-from shardwright.splits.rule import SplitRule
+from shardwright.splits.options import SplitRule
 from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum, line_ends
 from shardwright.steps.patterns import picks
 

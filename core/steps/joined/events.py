@@ -232,7 +232,8 @@ class Aggregate:
 
     def row_bytes(self, events: Events, most_of_a_key: int) -> int:
         """About what it adds to a row."""
-        return 8
+        size = sum(events.columns[part.name].nbytes for part in parts_of(self.source) if part.name)
+        return 8 + size // max(len(events), 1) * min(self.items or 1, most_of_a_key)
 
 
 class Sum(Aggregate):
@@ -326,10 +327,6 @@ class Ends(Aggregate):
 
     def columns(self, partial: Partial) -> dict[str, pa.Array]:
         return partial if self.items else {name: _only(column) for name, column in partial.items()}
-
-    def row_bytes(self, events: Events, most_of_a_key: int) -> int:
-        size = sum(events.columns[part.name].nbytes for part in parts_of(self.source)) // max(len(events), 1)
-        return 8 + int(size * min(self.items or 1, most_of_a_key))
 
 
 def _only(column: pa.Array) -> pa.Array:

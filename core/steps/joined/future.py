@@ -27,8 +27,7 @@ from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.features import with_features
 from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, in_splits, shifted, without_hidden
-from shardwright.steps.joined.settings import MOMENT
-from shardwright.steps.joined.step import Window
+from shardwright.steps.joined.step import MOMENT, Window
 from shardwright.steps.nodes import Context, Effects, Fit, Keeper, Map, Node, PerBatch, Summarizer, sources_of
 from shardwright.steps.patterns import overlap, spelled_as
 from shardwright.steps.protocols import Step
@@ -229,7 +228,7 @@ class _FindPeriods(Summarizer[pa.Table]):
             if takes_turns and not (ours.has_long_turns(theirs) and theirs.has_long_turns(ours)):
                 unseen.discard(later)
             elif later != DEFAULT_SPLIT and not {name, later} <= self.weighted:
-                if takes_turns and rules.tell_all_of(later):
+                if takes_turns and later in rules.told:
                     continue
                 if takes_turns:
                     self._check_turns(name, ours, later, theirs)
@@ -260,7 +259,7 @@ class _TimeRules:
 
     def __init__(self, ours: Side, clock: str, context: Context) -> None:
         given = cast(Feature, ours.time)
-        self.time, self._type, self._splits_with_rules = given.name, ARROW_TYPES[clock], dict(context.rules)
+        self.time, self._type = given.name, ARROW_TYPES[clock]
         time, keys = Feature(given.name, clock), [key.name for key in ours.keys]
         self._rules: list[tuple[str, SqlExpression]] = []
         self._bounds: set[float] = set()  # The times that they spell out.
@@ -292,9 +291,7 @@ class _TimeRules:
             self._bounds |= set(_times_in(text, clock))
         self._unit = next((unit for unit in _PARTS if unit in units), None)  # The finest that they go by.
         self.by_rows += self.unclear
-
-    def tell_all_of(self, split: str) -> bool:
-        return split in self._splits_with_rules and not self.by_rows
+        self.told = () if self.by_rows else dict(context.rules)  # The splits whose every start they show.
 
     def hidden_start(self, split: str) -> UsageError:
         return Future.error(

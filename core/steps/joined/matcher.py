@@ -26,7 +26,6 @@ from shardwright.steps.features import in_groups, parts_of
 from shardwright.steps.fitted.lineage import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import crcs_of_tokens
 from shardwright.steps.joined.events import EARLIEST, LATEST, Aggregate, Ends, Events, Partial, Windows
-from shardwright.steps.joined.settings import microseconds_in
 from shardwright.steps.keys import check_ordered, key_at, key_text, named
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
@@ -39,9 +38,7 @@ if TYPE_CHECKING:
     from shardwright.steps.joined.step import Joining
 
 NUMBERS = ("int64", "float32", "float64")
-# The purposes of a row's key and times: to look others up, and to be looked up, if that is by others.
-_LOOKUP, _AS_EVENT = "lookup", "event"
-KEY, TIME, KNOWN, MATCHED = (Hidden(_LOOKUP, name) for name in ("key", "time", "known", "matched"))
+KEY, TIME, KNOWN, MATCHED = (Hidden("lookup", name) for name in ("key", "time", "known", "matched"))
 
 _TEXTS = ("string", "bytes", "label", "json")
 _WIDER = {"float32": "float64", "file": "bytes"}  # The types in which a table's columns are kept.
@@ -90,7 +87,7 @@ class Matcher(Step):
         self._sources = {f.name: typed_as(_WIDER.get(f.type, f.type), len(f.shape)) for f in read}
         self._forms = list(map(self._key_form, self.ours.keys, self.theirs.keys))
         self.clock = self._clock(times)
-        self.length = None if step.within is None else self._length(step.within)
+        self.length = step.length_on(self.clock)
 
     def _key_form(self, ours: Feature, theirs: Feature) -> str:
         """The type in which two key columns meet."""
@@ -120,14 +117,6 @@ class Matcher(Step):
             "them as {type: timestamp, format: '%s'}."
         )
 
-    def _length(self, within: str | float) -> float | None:
-        if (self.clock in NUMBERS) == isinstance(within, str):
-            wanted = "a number in the same unit" if self.clock in NUMBERS else "a duration, such as 7d"
-            raise self.step.error(f"the time is {self.clock}, so `within` must be {wanted}.")
-        if isinstance(within, str):
-            return microseconds_in(within)
-        return min(int(within), LATEST) if self.clock == "int64" else within
-
     def files(self) -> Mapping[str, bytes]:
         return self.step.for_serving([each.feature for each in self.aggregates], self.context.nth)
 
@@ -148,9 +137,6 @@ class Matcher(Step):
     def for_shuffle(self, rows: Rows) -> Rows:
         """Rows with no key are scattered, so that a million of them make no giant group."""
         keyed = self.with_keys(rows)
-        if self.is_own and self.theirs != self.ours:
-            theirs = self._compared(self.context.unencoded(rows), self.theirs)
-            keyed = with_hidden(keyed, {Hidden(_AS_EVENT, n.column): each for n, each in theirs.items()})
         rows, keys = in_groups(keyed, self.context.schema, _hashes(keyed)), keyed.hidden[KEY]
         assert rows.groups is not None
         if keys.null_count:
@@ -158,17 +144,12 @@ class Matcher(Step):
         return rows
 
     def events_in(self, rows: Rows) -> Rows:
-        """What is needed of the rows of another table."""
-        assert rows.ids is not None
-        return self._events(rows, rows.ids.view(np.int64), self._compared(rows, self.theirs))
-
-    def own_events_in(self, rows: Rows) -> Rows:
-        """The same, of rows that come from `for_shuffle`."""
-        purpose = _LOOKUP if self.theirs == self.ours else _AS_EVENT
-        compared = {Hidden(_LOOKUP, n.column): v for n, v in rows.hidden.items() if n.purpose == purpose}
-        return self._events(rows, rows.numbers, compared)
-
-    def _events(self, rows: Rows, ids: Integers, compared: dict[Hidden, pa.Array]) -> Rows:
+        """What is needed of the table's rows. The job's own come from `for_shuffle`."""
+        if self.is_own and self.theirs == self.ours:
+            compared = {name: rows.hidden[name] for name in (KEY, TIME)}
+        else:
+            compared = self._compared(self.context.unencoded(rows) if self.is_own else rows, self.theirs)
+        ids = rows.numbers if rows.ids is None else rows.ids.view(np.int64)
         shown = () if self.theirs.time else (feature.name for feature in self.theirs.keys)
         columns = {name: as_usual(rows.columns[name]) for name in shown}
         columns |= {name: as_usual(rows.columns[name]).cast(type) for name, type in self._sources.items()}
@@ -239,8 +220,7 @@ class Matcher(Step):
         columns = dict(keyed.columns)
         for aggregate, partial in zip(self.aggregates, partials[1:], strict=True):
             columns |= aggregate.columns(partial)
-        hidden = {n: values for n, values in keyed.hidden.items() if n != KEY and n.purpose != _AS_EVENT}
-        hidden[MATCHED] = pa.array(partials[0][MATCHED] > 0)
+        hidden = without_hidden(keyed, KEY).hidden | {MATCHED: pa.array(partials[0][MATCHED] > 0)}
         return replace(keyed, columns=columns, hidden=hidden, groups=None)
 
     def added_bytes(self, events: Events, most_of_a_key: int) -> int:

@@ -23,7 +23,7 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.steps.map.calls import ROW_COLUMN, SAMPLE_ROWS, BatchCalls, MapCalls, MapOutput, RowCalls
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, other_fingerprints
 from shardwright.steps.protocols import Step
-from shardwright.steps.splitting.assign import PARENT, with_families
+from shardwright.steps.splitting import PARENT, with_families
 from shardwright.steps.stage import Conform
 from shardwright.table.arrays import Mask, decoded, kind_of, present, to_mask, value_types
 from shardwright.table.batches import are_equal, as_usual

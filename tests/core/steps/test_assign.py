@@ -11,7 +11,7 @@ from shardwright.base.notices import Notices
 from shardwright.example.encode import encode_rows
 from shardwright.plan.keeping import check_split_inputs, keep_as_read
 from shardwright.schema.files import load_schema
-from shardwright.steps.splitting.assign import Splitter, by_hash
+from shardwright.steps.splitting import Splitter, by_hash
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
 

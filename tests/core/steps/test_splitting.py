@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from shardwright import DataError, UsageError
 from shardwright.splits.options import SplitOptions
-from shardwright.steps import Dedup, Drop, Select
-from shardwright.steps.splitting import strata
+from shardwright.steps import Dedup, Drop, Select, splitting
 from tests.support.steps import run_steps
 
 DAYS = {
@@ -99,7 +98,7 @@ def test_stratifying_keeps_a_keys_rows_together(mixed):
 
 
 def test_too_many_classes_are_refused(monkeypatch):
-    monkeypatch.setattr(strata, "MOST_CLASSES", 5)
+    monkeypatch.setattr(splitting, "MOST_CLASSES", 5)
     with pytest.raises(DataError, match="over 5 classes"):
         run_steps(DAYS, split="a=1,b=1", stratify="id", chunk_rows=2)
 

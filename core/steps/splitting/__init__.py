@@ -1,1 +1,0 @@
-"""Assigning rows to their splits."""
