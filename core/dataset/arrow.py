@@ -103,8 +103,6 @@ class TypedDecoder:
             return pa.DictionaryArray.from_arrays(indices, self._classes[column.name], safe=False)
         values = arrow_array(field, stored)
         values = values.values if field.shape else values
-        if column.type in ("int64", "float32", "float64"):
-            return values
         return (values.cast(pa.int32()) if column.type == "date" else values).cast(ARROW_TYPES[column.type])
 
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
+import msgspec
 import xxhash
 
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import (
-    PAD_VALUE_VERSION,
     Manifest,
     contradictions,
     is_absolute,
     parse_manifest,
+    stored_features,
 )
 from shardwright.dataset.tfds import parse_info, read_features, shard_paths
 from shardwright.errors import DatasetError, StorageError
@@ -61,27 +62,20 @@ class Folder:
     manifest: Manifest | None  # None where TFDS wrote the folder.
     fields: list[Field]
     missing: dict[str, int | None]  # For each key that may have gaps, the records that lack it, if known.
-    features: tuple[Feature, ...] = ()  # Where TFDS wrote the folder. Otherwise the manifest has them.
+    features: tuple[Feature, ...] = ()  # Each of the fields belongs to one.
     why_untyped: str = ""  # Why TFDS's description gives no fields, if it gives none.
     is_described: bool = True  # Whether there is a description at all, understood or not.
+    compression: str | None = None
+    is_adopted: bool = False  # Whether its shards are the user's files, which may lie anywhere.
 
     @property
     def records(self) -> int:
         return sum(split.num_examples for split in self.splits)
 
     @property
-    def compression(self) -> str | None:
-        return self.manifest.compression if self.manifest else None
-
-    @property
     def is_sequential(self) -> bool:
         """Whether its shards can be read only from their start, as gzip files that were adopted."""
         return self.compression is not None and self.is_adopted
-
-    @property
-    def is_adopted(self) -> bool:
-        """Whether its shards are the user's files, which may lie anywhere."""
-        return self.manifest is not None and self.manifest.is_adopted
 
     def shards(self) -> dict[str, Shard | None]:
         """What the manifest says of each shard, by its URL."""
@@ -120,7 +114,12 @@ def find_folder(url: str) -> Folder | None:
 
 def _from_manifest(url: str, witness: Witness, manifest: Manifest) -> Folder:
     _check_splits(witness.url, [(s.name, [shard.records for shard in s.shards]) for s in manifest.splits])
-    if problem := next(contradictions(manifest), None):
+    try:
+        features = tuple(stored_features(manifest))
+        problem = next(contradictions(manifest, features), None)
+    except msgspec.ValidationError as error:
+        problem = f"its schema is not understood ({error})"
+    if problem:
         raise DatasetError(f"{witness.url} is damaged: {problem}. {REMEDY}")
     has_info = any(file.path == layout.DATASET_INFO for file in manifest.side_files)
     if has_info and (problem := _disagreement(manifest, join(url, layout.DATASET_INFO))):
@@ -131,7 +130,8 @@ def _from_manifest(url: str, witness: Witness, manifest: Manifest) -> Folder:
         urls = [path if is_absolute(path) else prefix + path for path in (s.file.path for s in split.shards)]
         splits.append(SplitInfo(split.name, [shard.records for shard in split.shards], urls, split.bytes))
     missing: dict[str, int | None] = {key: count for key, count in manifest.missing.items() if count}
-    return Folder(url, manifest.name, splits, witness, manifest, manifest.fields, missing)
+    folder = Folder(url, manifest.name, splits, witness, manifest, manifest.fields, missing, features)
+    return replace(folder, compression=manifest.compression, is_adopted=manifest.is_adopted)
 
 
 def _from_tfds(url: str, witness: Witness, data: bytes) -> Folder:
@@ -227,29 +227,10 @@ class PinnedFile:
             raise StorageError(f"{self.stat.url} changed or failed while it was read: {error}") from error
 
 
-def stored_features(folder: Folder) -> tuple[Feature, ...]:
-    """Without the settings by which the input was once read. Each of the folder's fields belongs to one."""
-    if folder.manifest is None:
-        return folder.features
-    from shardwright.schema.files import load_schema  # Most readers need no YAML.
-
-    return tuple(map(_as_stored, load_schema(folder.manifest.schema).features))
-
-
 def pad_values(folders: Sequence[Folder]) -> dict[str, set[int]]:
     """The fillers that the folders store for each key."""
     found: dict[str, set[int]] = {}
-    for folder in folders:
-        if folder.manifest and folder.manifest.format_version >= PAD_VALUE_VERSION:
-            for feature in stored_features(folder):
-                if feature.pad_value is not None:
-                    found.setdefault(feature.fields()[0].key, set()).add(feature.pad_value)
+    for feature in (feature for folder in folders for feature in folder.features):
+        if feature.pad_value is not None:
+            found.setdefault(feature.fields()[0].key, set()).add(feature.pad_value)
     return found
-
-
-def _as_stored(feature: Feature) -> Feature:
-    type = "bytes" if feature.type == "file" else feature.type
-    stored = Feature(feature.name, type, feature.shape, names=feature.names, pad_value=feature.pad_value)
-    if feature.weight_separator is not None:
-        return replace(stored, separator=feature.separator, weight_separator=feature.weight_separator)
-    return replace(stored, pixels="keep") if feature.pixels == "keep" else stored

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -196,21 +196,36 @@ def is_inside(path: str) -> bool:
     return "" not in parts and ".." not in parts and path[1:3] not in (":/", ":\\")
 
 
-class _Entry(msgspec.Struct):
-    """Those of a feature's settings that decide its keys."""
+def stored_features(manifest: Manifest) -> Iterator[Feature]:
+    """Without the settings by which the input was once read. Raises ValidationError for a damaged schema."""
+    entries = msgspec.convert(manifest.schema.get("features", {}), dict[str, str | dict[str, Any]])
+    for name, entry in entries.items():
+        settings = {"type": entry} if isinstance(entry, str) else entry
+        read = msgspec.convert(settings | {"name": name}, Feature)
+        type = "bytes" if read.type == "file" else read.type
+        stored = Feature(name, type, read.shape, names=read.names, pad_value=read.pad_value)
+        if read.weight_separator is not None:
+            stored = replace(stored, separator=read.separator, weight_separator=read.weight_separator)
+        yield replace(stored, pixels="keep") if read.pixels == "keep" else stored
 
-    type: str
-    shape: tuple[int, ...] = ()
-    names: tuple[str, ...] = ()
-    weight_separator: str | None = None
-    pixels: str | None = None
 
-
-def contradictions(manifest: Manifest) -> Iterator[str]:
+def contradictions(manifest: Manifest, features: Sequence[Feature]) -> Iterator[str]:
     """A manifest says most things twice. Gives where those disagree, as clauses for an error message."""
     if manifest.compression not in (None, "gzip"):
         yield f"it names the compression {manifest.compression!r}"
-    yield from _of_fields(manifest)
+    yield from _repeated([field.key for field in manifest.fields])
+    declared = {field.key: field for feature in features for field in feature.fields()}
+    for field in manifest.fields:
+        known = field.dtype in ("int64", "float32", "float64", "string", "bytes")
+        if not known or len(field.shape) > 1 or not all(-1 <= length < 2**31 for length in field.shape):
+            yield f"{field.key!r} is {field.dtype} {list(field.shape)}"
+        elif field.key not in declared:
+            yield f"{field.key!r} is among its fields, but not in its schema"
+        elif field != replace(declared[field.key], is_image=field.is_image):  # That changes no value.
+            yield f"its fields and its schema give {field.key!r} different types"
+    keys = {field.key for field in manifest.fields}
+    for key in sorted(declared.keys() - keys):
+        yield f"{key!r} is in its schema, but not among its fields"
     shards = [shard for split in manifest.splits for shard in split.shards]
     yield from _repeated([shard.file.path for shard in shards] + [shard.index.path for shard in shards])
     records = sum(shard.records for shard in shards)
@@ -220,36 +235,11 @@ def contradictions(manifest: Manifest) -> Iterator[str]:
         members = shard.index.bytes - 8 * (shard.records + 1)  # The bytes that list the gzip members.
         if not (members >= 32 and members % 16 == 0 if manifest.compression else members == 0):
             yield f"an index of {shard.index.bytes:,} bytes does not suit the records of {shard.file.path}"
-    keys = {field.key for field in manifest.fields}
     for key, count in manifest.missing.items():
         if key not in keys:
             yield f"it counts the gaps of {key!r}, which is not among its fields"
         if not 0 <= count <= records:
             yield f"it counts {count:,} gaps of {key!r} in {records:,} records"
-
-
-def _of_fields(manifest: Manifest) -> Iterator[str]:
-    for field in manifest.fields:
-        known = field.dtype in ("int64", "float32", "float64", "string", "bytes")
-        if not known or len(field.shape) > 1 or not all(-1 <= length < 2**31 for length in field.shape):
-            yield f"{field.key!r} is {field.dtype} {list(field.shape)}"
-    yield from _repeated([field.key for field in manifest.fields])
-    try:
-        entries = msgspec.convert(manifest.schema.get("features", {}), dict[str, str | _Entry])
-    except msgspec.ValidationError as error:
-        yield f"its schema is not understood ({error})"
-        return
-    declared: dict[str, Field] = {}
-    for name, entry in entries.items():
-        settings: Any = {"type": entry} if isinstance(entry, str) else msgspec.structs.asdict(entry)
-        declared |= {field.key: field for field in Feature(name, **settings).fields()}
-    for field in manifest.fields:
-        if field.key not in declared:
-            yield f"{field.key!r} is among its fields, but not in its schema"
-        elif field != replace(declared.pop(field.key), is_image=field.is_image):  # That changes no value.
-            yield f"its fields and its schema give {field.key!r} different types"
-    for key in declared:
-        yield f"{key!r} is in its schema, but not among its fields"
 
 
 def _repeated(names: list[str]) -> Iterator[str]:

@@ -5,16 +5,14 @@ import resource
 import weakref
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from itertools import chain
 from typing import Any, SupportsIndex, TypeVar
 
 import xxhash
 
-from shardwright.base import lazy
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError
@@ -40,6 +38,8 @@ class Shards:
     def __init__(self, folders: Sequence[Folder], check_crcs: bool) -> None:
         self.folders = folders
         self._check_crcs = check_crcs
+        self._by_url = {url: (folder, shard) for folder in folders for url, shard in folder.shards().items()}
+        self._identities = _Identities({url: shard for url, (_, shard) in self._by_url.items() if shard})
         self._open: OrderedDict[str, ShardReader] = OrderedDict()
         self._sound_pages: dict[Stat, set[int]] = {}
         self._keep_indexes = sum(folder.records for folder in folders) <= _MOST_OFFSETS_KEPT
@@ -111,14 +111,6 @@ class Shards:
                 if shards := owner():
                     shards._open.pop(oldest, None)
 
-    @lazy
-    def _identities(self) -> "_Identities":
-        return _Identities(self.folders)
-
-    @lazy
-    def _by_url(self) -> dict[str, tuple[Folder, Shard | None]]:
-        return {url: (folder, shard) for folder in self.folders for url, shard in folder.shards().items()}
-
 
 def _most_open_shards() -> int:
     """With their indexes they take a quarter, at most, of the files that a process may open."""
@@ -132,12 +124,11 @@ class _Identities:
     Where that cannot tell it from another shard of its size, the checksum of the whole file does.
     """
 
-    def __init__(self, folders: Sequence[Folder]) -> None:
+    def __init__(self, shards: Mapping[str, Shard]) -> None:
         self._checksums_by_size: dict[int, dict[str | None, set[str]]] = {}
         self._by_size: dict[int, dict[str, Shard]] = defaultdict(dict)
-        for url, shard in chain.from_iterable(folder.shards().items() for folder in folders):
-            if shard:
-                self._by_size[shard.file.bytes][url] = shard
+        for url, shard in shards.items():
+            self._by_size[shard.file.bytes][url] = shard
 
     def is_the_one(self, file: ReadableFile, stored: Shard) -> bool:
         tail, size = stored.tail, stored.file.bytes

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from shardwright.dataset import layout
 from shardwright.dataset.manifest import is_inside, parse_stored
 from shardwright.errors import DatasetError
 from shardwright.schema.model import Feature, Field, Schema
-from shardwright.storage import join, store_for
+from shardwright.storage import join, read_or_none, store_for
 from shardwright.table import VARIABLE
 
 Node = dict[str, Any]
@@ -191,8 +190,7 @@ def _fields(url: str, node: Node, key: str, outer: tuple[int, ...]) -> Iterator[
 
 def _label_names(url: str, key: str) -> tuple[str, ...]:
     for joiner in ".-":
-        with suppress(FileNotFoundError):
-            names = store_for(url).read_bytes(join(url, f"{key.replace('/', joiner)}.labels.txt"))
+        if (names := read_or_none(join(url, f"{key.replace('/', joiner)}.labels.txt"))) is not None:
             return tuple(filter(None, names.decode(errors="replace").split("\n")))
     return ()
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, pad_values, stored_features
+from shardwright.dataset.folder import Folder, pad_values
 from shardwright.errors import DatasetError, UsageError, first_few, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
@@ -121,7 +121,7 @@ class Dataset:
     def schema(self) -> Schema:
         """The features, each with its `name`, `type` and `shape`, and a label with its classes as `names`."""
         features: dict[str, Feature] = {}
-        for feature in chain.from_iterable(map(stored_features, self._folders if self.fields else ())):
+        for feature in chain.from_iterable(each.features for each in (self._folders if self.fields else ())):
             features.setdefault(feature.name, feature)
         return Schema(tuple(features.values()))
 

@@ -14,7 +14,7 @@ from shardwright.dataset.arrow import plain_features_of
 from shardwright.reading.arguments import import_optional
 from shardwright.schema.model import Schema
 from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
-from shardwright.table.arrays import Lists, unnest, with_scalars
+from shardwright.table.arrays import Lists, scalar_type, unnest, with_scalars
 
 
 def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequence[object]) -> Any:
@@ -30,8 +30,7 @@ def cached_dataset(schema: Schema, table: pa.RecordBatchReader, identity: Sequen
     images = {f"{each.name}/encoded": each.name for each in schema.features if each.type == "image"}
     columns = {part.name: part for feature in schema.features for part in plain_features_of(feature)}
     features = datasets.Features()
-    without_labels = pa.schema((each.name, _indices(pa.array([], each.type)).type) for each in table.schema)
-    for name, feature in datasets.Features.from_arrow_schema(without_labels).items():
+    for name, feature in datasets.Features.from_arrow_schema(table.schema).items():
         if name in columns and columns[name].names:
             feature = datasets.ClassLabel(names=list(columns[name].names))
             for _ in columns[name].shape:
@@ -81,8 +80,5 @@ def _as(column: pa.Array, type: pa.DataType) -> pa.Array:
     if pa.types.is_struct(type):  # An image, as its bytes and its path.
         parts = [column.cast(pa.binary()), pa.nulls(len(column), pa.string())]
         return pa.StructArray.from_arrays(parts, fields=list(type), mask=column.is_null())
-    return _indices(column).cast(type)
-
-
-def _indices(column: pa.Array) -> pa.Array:
-    return with_scalars(column, lambda items: items.indices if pa.types.is_dictionary(items.type) else items)
+    is_label = pa.types.is_dictionary(scalar_type(column.type))
+    return (with_scalars(column, lambda labels: labels.indices) if is_label else column).cast(type)

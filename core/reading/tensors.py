@@ -7,7 +7,7 @@ import numbers
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from shardwright.base.vectors import bucket
 from shardwright.errors import UsageError, suggest
 from shardwright.example import decode
 from shardwright.example.decode import NUMBER_TYPES, BadExampleError, DecodedColumn, Decoder, Mask
-from shardwright.reading.arguments import Fillers, Shaping, Side, Sizes, import_optional
+from shardwright.reading.arguments import Fillers, Shaping, Sizes, import_optional
 from shardwright.records.frames import masked_crc
 from shardwright.records.payloads import Payloads
 from shardwright.schema.model import Field
@@ -31,27 +31,92 @@ _UNDECLARED_GAP = "{!r} is absent, though the metadata says that it has no gaps"
 INFINITE, UNKNOWN = -1, -2  # tf.data's cardinalities.
 
 
-class Tensor(NamedTuple):
+class Tensor:
     """How one field comes out."""
 
-    field: Field
-    buckets: int | None
-    width: int | None  # Of a list's rows: VARIABLE for the longest in the batch, None for values end to end.
-    present_key: str | None
-    lengths_key: str | None
-    truncate: Side | None  # The end from which a long list loses values.
-    pad_side: Side
-    pad_value: Any = None
+    def __init__(
+        self, field: Field, has_gaps: bool, stored: set[int], buckets: int, pad: int | None, shaping: Shaping
+    ) -> None:
+        self.field, self.key, self.buckets = field, field.key, buckets
+        self.dtype: Any = np.int64 if buckets else NUMBER_TYPES.get(field.dtype, object)
+        # Of a list's rows: VARIABLE for the longest in the batch, None for values end to end.
+        self.width = pad if field.shape == (VARIABLE,) else next(iter(field.shape), None)
+        self.present_key = f"{field.key}/present" if has_gaps else None
+        self.lengths_key = f"{field.key}/lengths" if field.shape == (VARIABLE,) else None
+        self._truncate, self._pad_side = shaping.get("truncate"), shaping.get("pad_side")
+        self.filler = self._filler(shaping.get("pad_value"), stored)
 
-    @property
-    def dtype(self) -> Any:
-        return np.int64 if self.buckets else NUMBER_TYPES.get(self.field.dtype, object)
+    def _filler(self, given: Fillers, stored: Collection[int]) -> Any:
+        """One value for all columns yields to a column's own, so that a pad token never becomes a label."""
+        key, is_text = self.key, self.dtype is object
+        value: Any = _EMPTY[self.field.dtype] if is_text else 0
+        # The lengths of a list of lists must add up, and a column with nothing to fill need not suit a value.
+        fills = "/ragged_row_lengths_" not in key and (self.present_key or (self.lengths_key and self.width))
+        if isinstance(given, Mapping) and key in given:
+            value = given[key]
+        elif len(stored) > 1:
+            choice = f"pad_value={{{key!r}: N}}"
+            raise UsageError(f"The datasets pad {key!r} with {sorted(stored)}. Choose, as {choice}.")
+        elif stored:
+            (value,) = stored
+        elif fills and not isinstance(given, Mapping | None) and isinstance(given, str | bytes) == is_text:
+            value = given
+        if is_text and isinstance(value, type(_EMPTY[self.field.dtype])):
+            return value
+        if not is_text and isinstance(value, numbers.Real):
+            with suppress(ArithmeticError, ValueError), np.errstate(over="raise"):
+                if (held := self.dtype(value).item()) == value or self.dtype is not np.int64:
+                    return held
+        kind = "int64" if self.buckets else self.field.dtype
+        raise UsageError(f"pad_value {value!r} does not suit the {kind} {key!r}. Give each key its own.")
 
-    @property
-    def filler(self) -> Any:
-        if self.pad_value is not None:
-            return self.pad_value
-        return _EMPTY[self.field.dtype] if self.dtype is object else self.dtype(0).item()
+    def values(self, column: DecodedColumn) -> Array:
+        if self.buckets:
+            hashed: NDArray[np.uint64] = bucket(decode.string_crcs(column).astype(np.uint64), self.buckets)
+            return hashed.view(np.int64)
+        if self.dtype is object:
+            return decode.string_objects(column, as_text=self.field.dtype == "string")
+        return column.values
+
+    def padded(self, values: Array, lengths: Array) -> tuple[Array, Array]:
+        """The rows, and how many values each holds."""
+        longest = int(lengths.max())
+        width = longest if self.width is None or self.width == VARIABLE else self.width
+        if longest > width:
+            if (is_ragged := _RAGGED_KEY.search(self.key)) or not self._truncate:
+                cut = "A list of lists is never cut." if is_ragged else "truncate='left' or 'right' cuts it."
+                raise UsageError(
+                    f"A record has {longest:,} values of {self.key!r}, which do not fit the {width:,} that "
+                    "pad gives. Raise it, give each key its own as in pad={KEY: 50}, or pass pad=True for "
+                    f"the longest list of each batch. {cut}"
+                )
+            kept = np.minimum(lengths, width)
+            starts = lengths.cumsum() - (kept if self._truncate == "left" else lengths)
+            values = values[np.repeat(starts - (kept.cumsum() - kept), kept) + np.arange(kept.sum())]
+            lengths = kept
+        if len(values) == len(lengths) * width:
+            return values.reshape(len(lengths), width), lengths
+        padded = np.empty((len(lengths), width), values.dtype)
+        padded.fill(self.filler)
+        from_the_values_side = np.arange(width)[:: -1 if self._pad_side == "left" else 1]
+        padded[from_the_values_side < lengths[:, None]] = values
+        return padded, lengths
+
+    def converted(self, item: dict[str, Any]) -> Any:
+        """Its value in one record. A list also adds its length there."""
+        value = item[self.key]
+        if not self.field.shape:
+            if self.buckets:
+                return self.filler if value is None else self._bucket_of(value)
+            return np.float32(value)
+        values = list(map(self._bucket_of, value or ())) if self.buckets else value or []
+        rows, lengths = self.padded(np.array(values, self.dtype), np.array([len(values)]))
+        if self.lengths_key:
+            item[self.lengths_key] = int(lengths[0])
+        return rows[0]
+
+    def _bucket_of(self, value: str | bytes) -> int:
+        return int(bucket(masked_crc(value.encode() if isinstance(value, str) else value), self.buckets))
 
 
 class Tensors:
@@ -62,19 +127,16 @@ class Tensors:
         keys = [field.key for field in fields]
         texts = [field.key for field in fields if field.dtype in _EMPTY]
         lists = [field.key for field in fields if field.shape == (VARIABLE,)]
-        pad, truncate, pad_side, pad_value = _padding(shaping, keys)
+        _check_padding(shaping, keys)
         buckets = sizes_by_key("hash_buckets", shaping.get("hash_buckets"), texts, "string columns")
-        widths = (
-            dict.fromkeys(lists, VARIABLE) if pad is True else sizes_by_key("pad", pad, lists, "list columns")
-        )
-        self.tensors = []
-        for key, field in zip(keys, fields, strict=True):
-            width = widths.get(key) if key in lists else next(iter(field.shape), None)
-            present_key = f"{key}/present" if key in gaps else None
-            lengths_key = f"{key}/lengths" if key in lists else None
-            cut_side = None if _RAGGED_KEY.search(key) else truncate
-            tensor = Tensor(field, buckets.get(key), width, present_key, lengths_key, cut_side, pad_side)
-            self.tensors.append(tensor._replace(pad_value=_pad_value(tensor, pad_value, stored.get(key, ()))))
+        if (pad := shaping.get("pad")) is True:
+            widths = dict.fromkeys(lists, VARIABLE)
+        else:
+            widths = sizes_by_key("pad", pad, lists, "list columns")
+        self.tensors = [
+            Tensor(field, key in gaps, stored.get(key, set()), buckets.get(key, 0), widths.get(key), shaping)
+            for key, field in zip(keys, fields, strict=True)
+        ]
         if taken := {*keys} & {key for each in self.tensors for key in (each.present_key, each.lengths_key)}:
             raise UsageError(
                 f"The column {min(taken)!r} has the name that the mask or lengths of another needs. "
@@ -82,9 +144,9 @@ class Tensors:
             )
         # What `item` must do for each key, worked out once.
         self._to_convert = [t for t in self.tensors if t.field.shape or t.buckets or t.dtype is np.float32]
-        self._whole = [t.field.key for t in self.tensors if not t.present_key]
+        self._whole = [t.key for t in self.tensors if not t.present_key]
         masks = {
-            t.field.key: Mask(t.present_key, None if t.field.shape or t.buckets else t.filler)
+            t.key: Mask(t.present_key, None if t.field.shape or t.buckets else t.filler)
             for t in self.tensors
             if t.present_key
         }
@@ -93,15 +155,15 @@ class Tensors:
     def batch(self, records: Payloads) -> Batch:
         batch: Batch = {}
         for tensor, column in zip(self.tensors, self._decoder.columns_of(records), strict=True):
-            key = tensor.field.key
-            batch[key] = values = _values(tensor, column)
+            key = tensor.key
+            batch[key] = values = tensor.values(column)
             if tensor.field.shape:
                 lengths = np.diff(column.row_offsets)
                 if tensor.width is not None:
-                    batch[key], lengths = _padded(tensor, values, lengths)
+                    batch[key], lengths = tensor.padded(values, lengths)
                 if tensor.lengths_key:
                     batch[tensor.lengths_key] = lengths
-            elif tensor.present_key and (tensor.buckets or tensor.pad_value is not None):
+            elif tensor.present_key and (tensor.buckets or tensor.filler):  # Gaps are decoded as 0 or empty.
                 batch[key] = values = values.copy()
                 values[~column.present] = np.array(tensor.filler, tensor.dtype)
             if tensor.present_key:
@@ -117,11 +179,11 @@ class Tensors:
             if item[key] is None:
                 raise BadExampleError(_UNDECLARED_GAP.format(key))
         for tensor in self._to_convert:
-            item[tensor.field.key] = _converted(tensor, item)
+            item[tensor.key] = tensor.converted(item)
         return item
 
 
-def sizes_by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -> Mapping[str, int]:
+def sizes_by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -> dict[str, int]:
     if sizes is None or sizes is False:
         return {}
     for size in sizes.values() if isinstance(sizes, Mapping) else [sizes]:
@@ -136,35 +198,7 @@ def sizes_by_key(option: str, sizes: Sizes | None, keys: list[str], what: str) -
     return {key: int(size) for key, size in sizes.items()}
 
 
-def _pad_value(tensor: Tensor, given: Fillers, stored: Collection[int]) -> Any:
-    """One value for all columns yields to a column's own, so that a pad token never becomes a label."""
-    key, is_text = tensor.field.key, tensor.dtype is object
-    value: Any
-    if isinstance(given, Mapping) and key in given:
-        value = given[key]
-    elif len(stored) > 1:
-        choice = f"pad_value={{{key!r}: N}}"
-        raise UsageError(f"The datasets pad {key!r} with {sorted(stored)}. Choose, as {choice}.")
-    elif stored:
-        (value,) = stored
-    elif given is None or isinstance(given, Mapping) or isinstance(given, str | bytes) != is_text:
-        return None
-    elif "/ragged_row_lengths_" in key or not (tensor.present_key or (tensor.lengths_key and tensor.width)):
-        return None  # The lengths must add up, and a column with nothing to fill need not suit the value.
-    else:
-        value = given
-    if is_text and isinstance(value, type(tensor.filler)):
-        return value
-    if not is_text and isinstance(value, numbers.Real):
-        with suppress(ArithmeticError, ValueError), np.errstate(over="raise"):
-            if (held := tensor.dtype(value).item()) == value or tensor.dtype is not np.int64:
-                return held
-    kind = "int64" if tensor.buckets else tensor.field.dtype
-    raise UsageError(f"pad_value {value!r} does not suit {key!r}, which is {kind}. Give each key its own.")
-
-
-def _padding(shaping: Shaping, keys: Sequence[str]) -> tuple[Sizes, Side | None, Side, Fillers]:
-    """Those options, checked and with their defaults."""
+def _check_padding(shaping: Shaping, keys: Sequence[str]) -> None:
     for name in shaping.keys() - (known := Shaping.__annotations__):
         raise TypeError(f"Unexpected argument {name!r}. {suggest(name, known, 'options of tensors')}")
     pad, truncate = shaping.get("pad", False), shaping.get("truncate")
@@ -179,62 +213,6 @@ def _padding(shaping: Shaping, keys: Sequence[str]) -> tuple[Sizes, Side | None,
     for key in pad_value if isinstance(pad_value, Mapping) else ():
         if key not in keys:
             raise UsageError(f"pad_value names {key!r}, which is not read. {suggest(key, keys, 'columns')}")
-    return pad, truncate, pad_side, pad_value
-
-
-def _values(tensor: Tensor, column: DecodedColumn) -> Array:
-    if tensor.buckets:
-        hashed: NDArray[np.uint64] = bucket(decode.string_crcs(column).astype(np.uint64), tensor.buckets)
-        return hashed.view(np.int64)
-    if tensor.dtype is object:
-        return decode.string_objects(column, as_text=tensor.field.dtype == "string")
-    return column.values
-
-
-def _padded(tensor: Tensor, values: Array, lengths: Array) -> tuple[Array, Array]:
-    """The rows, and how many values each holds."""
-    longest = int(lengths.max())
-    width = longest if tensor.width is None or tensor.width == VARIABLE else tensor.width
-    if longest > width:
-        values, lengths = _truncated(tensor, values, lengths, width)
-    if len(values) == len(lengths) * width:
-        return values.reshape(len(lengths), width), lengths
-    padded = np.empty((len(lengths), width), values.dtype)
-    padded.fill(tensor.filler)
-    from_the_values_side = np.arange(width)[:: -1 if tensor.pad_side == "left" else 1]
-    padded[from_the_values_side < lengths[:, None]] = values
-    return padded, lengths
-
-
-def _truncated(tensor: Tensor, values: Array, lengths: Array, width: int) -> tuple[Array, Array]:
-    if not tensor.truncate:
-        is_ragged = _RAGGED_KEY.search(tensor.field.key)
-        cut = "A list of lists is never cut." if is_ragged else "truncate='left' or 'right' cuts such lists."
-        raise UsageError(
-            f"A record has {lengths.max():,} values of {tensor.field.key!r}, which do not fit the {width:,} "
-            "that pad gives. Raise it, give each key its own as in pad={KEY: 50}, or pass pad=True for the "
-            f"longest list of each batch. {cut}"
-        )
-    kept = np.minimum(lengths, width)
-    starts = lengths.cumsum() - (kept if tensor.truncate == "left" else lengths)
-    return values[np.repeat(starts - (kept.cumsum() - kept), kept) + np.arange(kept.sum())], kept
-
-
-def _converted(tensor: Tensor, item: dict[str, Any]) -> Any:
-    value, buckets = item[tensor.field.key], tensor.buckets
-    if not tensor.field.shape:
-        if buckets:
-            return tensor.filler if value is None else _bucket_of(value, buckets)
-        return np.float32(value)
-    values = [_bucket_of(each, buckets) for each in value or ()] if buckets else value or []
-    rows, lengths = _padded(tensor, np.array(values, tensor.dtype), np.array([len(values)]))
-    if tensor.lengths_key:
-        item[tensor.lengths_key] = int(lengths[0])
-    return rows[0]
-
-
-def _bucket_of(value: str | bytes, buckets: int) -> int:
-    return int(bucket(masked_crc(value.encode() if isinstance(value, str) else value), buckets))
 
 
 def feature_spec(fields: Sequence[Field], gaps: Collection[str]) -> dict[str, Any]:
@@ -265,7 +243,7 @@ def batch_dataset(
     for tensor in tensors.tensors:
         shape = [None] if tensor.width is None else [None, None if tensor.width == VARIABLE else tensor.width]
         dtype = tf.string if tensor.dtype is object else tensor.dtype
-        signature[tensor.field.key] = tf.TensorSpec(shape, dtype)
+        signature[tensor.key] = tf.TensorSpec(shape, dtype)
         for key, dtype in ((tensor.present_key, tf.bool), (tensor.lengths_key, tf.int64)):
             if key:
                 signature[key] = tf.TensorSpec([None], dtype)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shardwright import storage
 from shardwright.base.vectors import bucket
-from shardwright.dataset.folder import load_folder, stored_features
+from shardwright.dataset.folder import load_folder
 from shardwright.errors import DataError
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
@@ -198,7 +198,7 @@ def check_drift(today: Shards, last_good: str, bounds: Mapping[str, float], othe
     """`others` bounds the columns that `bounds` does not name, but for times, which differ on every day."""
     folder = load_folder(last_good)
     earlier = Shards(
-        Schema(stored_features(folder)),
+        Schema(folder.features),
         {each.name: [part.filename for part in each.file_instructions] for each in folder.splits},
         folder.compression is not None,
         bool(folder.manifest and not folder.is_adopted and folder.manifest.options.get("shuffle", True)),

@@ -13,13 +13,14 @@ import tensorflow as tf
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import Columns, Sizes, choose_keys
 from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
-from shardwright.reading.serving.requests import ReadRequests, is_narrow
+from shardwright.reading.serving.stages import ReadRequests, is_narrow
 from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.casts import typed_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
 from shardwright.steps.fetch.step import Fetch
 from shardwright.steps.fitted.fittable import Encoding
+from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import FIRST_ID, UNKNOWN_ID, from_lines
 from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.rowwise import Deriving
@@ -27,9 +28,6 @@ from shardwright.steps.sql import syntax
 from shardwright.steps.sql.expression import SqlExpression
 from shardwright.steps.stage import Stage
 from shardwright.table import VARIABLE
-
-Values = dict[str, Value]
-Needed = dict[str, str]  # The columns that are needed, each with an output that needs it.
 
 _TAKEN = {"float32": tf.float64, "float64": tf.float64, "bool": tf.bool}
 _TAKEN |= dict.fromkeys(("int64", *TEMPORAL), tf.int64)
@@ -42,7 +40,6 @@ _LARGEST = float(np.finfo(np.float32).max)
 def module_of(stages: Sequence[Stage], columns: Columns, model: Any, pad: Sizes, int64: Columns) -> Any:
     graph = _Graph(stages, [columns] if isinstance(columns, str) else columns, model, pad)
     module: Any = _Preprocessor(name="preprocessor")
-    module.tables, module.model = list(graph.tables.values()), model
     module.input_signature = _signature(graph.inputs, {})
     module.__call__ = tf.function(graph.run, autograph=False)
     whole = {f.source: f for f in graph.inputs if _TAKEN[f.type] in (tf.int64, tf.bool) and not f.shape}
@@ -58,6 +55,7 @@ def module_of(stages: Sequence[Stage], columns: Columns, model: Any, pad: Sizes,
             module.__call__.get_concrete_function(_signature(inputs, dict.fromkeys(mix, tf.float64)))
         narrow = {f: tf.float32 for f in inputs if f.type == "float32"}
         module.__call__.get_concrete_function(_signature(inputs, narrow))
+    module.tables, module.model = list(graph.tables.values()), model  # Or a SavedModel would lack them.
     return module
 
 
@@ -95,13 +93,6 @@ class _Preprocessor(tf.Module):  # type: ignore[misc]
         return vars(self)["__call__"](dict(inputs))
 
 
-def _refusal(name: str, what: str) -> UsageError:
-    return UsageError(
-        f"to_tensorflow: {name!r} needs {what}, which has no plain TensorFlow ops here. To leave it out, "
-        "name the others, as in to_tensorflow(columns=[...])."
-    )
-
-
 def _is_taken(feature: Feature) -> bool:
     return feature.type in _TAKEN and len(feature.shape) < 2 and feature.weight_separator is None
 
@@ -118,7 +109,8 @@ def _signature(features: Sequence[Feature], changed: Mapping[Feature, Any]) -> d
 
 class _Graph:
     def __init__(self, stages: Sequence[Stage], columns: Columns, model: Any, pad: Sizes) -> None:
-        made = {feature.name: feature for feature in stages[-1].schema.features}
+        self._stages, self._features = stages, [{f.name: f for f in each.schema.features} for each in stages]
+        made = self._features[-1]
         self._reading, self._model = cast(ReadRequests, stages[0].operator), model
         self._model_keys = getattr(model, "input", {})  # A Keras model that is made of `Input`s names them.
         if not isinstance(self._model_keys, Mapping):
@@ -130,17 +122,10 @@ class _Graph:
         if model is not None and (ragged := [name for name in lists if name not in self._widths]):
             raise UsageError(f"to_tensorflow: the model takes the list {ragged[0]!r}, so give its pad.")
         self.tables: dict[Any, Any] = {}
-        self._steps: list[Callable[[Values, Any], Values]] = []
-        needed = {feature.name: feature.name for feature in self._outputs}
-        for before, stage in reversed(list(itertools.pairwise(stages))):
-            needed = self._add(stage, {f.name: f for f in before.schema.features}, needed)
-        self.inputs = [feature for feature in stages[0].schema.features if feature.name in needed]
-        for feature in self.inputs:
-            if not _is_taken(feature):
-                kind = feature.type if feature.type not in _TAKEN else "weighted or nested"
-                raise _refusal(needed[feature.name], f"the {kind} column {feature.name!r}")
-            if feature.names:
-                self._table(feature.names, functools.partial(list, feature.names))
+        self._used: set[str] = set()
+        # A trial with no inputs shows which of them the outputs are made of.
+        tf.function(self._columns, autograph=False).get_concrete_function({}, tf.TensorSpec([1], tf.int32))
+        self.inputs = [feature for feature in stages[0].schema.features if feature.name in self._used]
         self._changed = tf.function(self._change, autograph=False)
 
     def run(self, inputs: Mapping[str, Any]) -> Any:
@@ -154,11 +139,8 @@ class _Graph:
         return self._changed(read, rows)
 
     def _change(self, read: Mapping[str, tuple[Any, Any]], rows: Any) -> Any:
-        columns, made = {name: Value(*parts) for name, parts in read.items()}, {}
-        for step in self._steps:
-            columns |= step(columns, rows)
-        for feature in self._outputs:
-            values, present = columns[feature.name][:2]
+        made = {}
+        for feature, (values, present) in zip(self._outputs, self._columns(read, rows), strict=True):
             if feature.type == "float32" and values.dtype == tf.float64:
                 values = _flat(functools.partial(_as_float32, feature), values)
             elif values.dtype != tf.string:
@@ -175,74 +157,68 @@ class _Graph:
             return made
         return self._model({key: made[key] for key in self._model_keys or made})
 
-    def _add(self, stage: Stage, had: Mapping[str, Feature], needed: Needed) -> Needed:
-        """Gives the columns that are needed before the stage."""
-        operator, step = stage.operator, stage.step
-        if isinstance(operator, Encoding):
-            changes = {name: self._encoding(operator, had[name]) for name in operator.keys if name in needed}
-            self._steps.insert(0, lambda columns, _: {name: changes[name](columns[name]) for name in changes})
-        elif isinstance(operator, Deriving):
-            return self._add_derived(operator, had, needed)
-        elif step is None or step.effects.is_own:
-            for name in () if isinstance(operator, Fetch) else needed.values():
-                raise _refusal(name, f"the step {stage.name}" if step else "the job's map or a second schema")
-        else:
-            for name in (name for name in needed if name not in had or is_picked(name, step.effects.changes)):
-                raise _refusal(needed[name], f"the step {stage.name}")
-        return needed
+    def _columns(self, read: Mapping[str, tuple[Any, Any]], rows: Any) -> list[tuple[Any, Any]]:
+        """The values of each output, and where they are present."""
 
-    def _add_derived(self, step: Deriving, had: Mapping[str, Feature], needed: Needed) -> Needed:
-        wanted, earlier, kept = dict(needed), dict[str, str](), list[tuple[Feature, SqlExpression, str]]()
-        for feature, expression in reversed(step.expressions):
-            if (output := wanted.pop(feature.name, None)) is not None:
-                kept.insert(0, (feature, expression, output))
-                for name in expression.inputs:
-                    (earlier if name in had else wanted).setdefault(name, output)
-        trees = [syntax.parse_sql(expression.text) for _, expression, _ in kept]
+        @functools.cache
+        def column(name: str, at: int) -> Value:
+            """As the stage at that place leaves it."""
+            if at == 0:
+                feature = self._features[0].get(name)
+                if feature is None or not _is_taken(feature):
+                    kind = feature.type if feature and feature.type not in _TAKEN else "weighted or nested"
+                    raise NoOpError(f"the {kind} column {name!r}")
+                self._used.add(name)
+                return Value(*read[name]) if name in read else self._read(feature, None, rows)
+            operator, step, had = self._stages[at].operator, self._stages[at].step, self._features[at - 1]
+            if isinstance(operator, Encoding) and name in operator.keys:
+                return self._encoded(operator, had[name], column(name, at - 1))
+            for feature, expression in operator.expressions if isinstance(operator, Deriving) else ():
+                if feature.name == name:
+                    given = {each: column(each, at - 1 if each in had else at) for each in expression.inputs}
+                    return _evaluated(feature, expression, given, rows)
+            if not isinstance(operator, Encoding | Deriving | Fetch):
+                if step is None:
+                    raise NoOpError("the job's map or a second schema")
+                if step.effects.is_own or name not in had or is_picked(name, step.effects.changes):
+                    raise NoOpError(f"the step {step.name}")
+            return column(name, at - 1)
 
-        def derived(columns: Values, rows: Any) -> Values:
-            made = Values()
-            for (feature, expression, output), tree in zip(kept, trees, strict=True):
-                try:
-                    made[feature.name] = _evaluated(feature, expression, tree, made | columns, rows)
-                except NoOpError as error:
-                    raise _refusal(output, f"{error} in {expression.text!r}") from None
-            return made
+        made = []
+        for feature in self._outputs:
+            try:
+                made.append(column(feature.name, len(self._stages) - 1)[:2])
+            except NoOpError as error:
+                raise UsageError(
+                    f"to_tensorflow: {feature.name!r} needs {error}, which has no plain TensorFlow ops here. "
+                    "To leave it out, name the others, as in to_tensorflow(columns=[...])."
+                ) from None
+        return made
 
-        self._steps.insert(0, derived)
-        return wanted | earlier
-
-    def _encoding(self, step: Encoding, feature: Feature) -> Callable[[Value], Value]:
-        figures, name = step.fit.columns[feature.name], step.owner.name
+    def _encoded(self, step: Encoding, feature: Feature, value: Value) -> Value:
+        (values, present), figures, name = value[:2], step.fit.columns[feature.name], step.owner.name
+        if name in ("vocabulary", "hash"):
+            values = values if values.dtype == tf.string else _flat(tf.strings.as_string, values)
+        elif feature in step.floats:
+            usable = tf.math.is_finite if name == "standardize" else lambda x: ~tf.math.is_nan(x)
+            if feature.shape:
+                values = _with_usable_items(values, usable, feature)
+            else:
+                present &= usable(values)
         if name == "vocabulary":
-            file = step.fit.contents[figures["file"]]
-            change = self._table(file.checksum, lambda: from_lines(file.read()).to_pylist()).lookup
-        else:
-            changes = {"hash": _hashed, "standardize": _scaled, "bucketize": _bucketed}
-            change = functools.partial(changes[name], figures)
+            return Value(_flat(self._table(step.fit.contents[figures["file"]]).lookup, values), present)
+        change = {"hash": _hashed, "standardize": _scaled, "bucketize": _bucketed}[name]
+        return Value(_flat(functools.partial(change, figures), values), present)
 
-        def encoded(value: Value) -> Value:
-            values, present = value[:2]
-            if name in ("vocabulary", "hash"):
-                values = values if values.dtype == tf.string else _flat(tf.strings.as_string, values)
-            elif feature in step.floats:
-                usable = tf.math.is_finite if name == "standardize" else lambda x: ~tf.math.is_nan(x)
-                if feature.shape:
-                    values = _with_usable_items(values, usable, feature)
-                else:
-                    present &= usable(values)
-            return Value(_flat(change, values), present)
-
-        return encoded
-
-    def _table(self, key: Any, tokens: Callable[[], Sequence[Any]]) -> Any:
-        """Gives each token its id in a vocabulary."""
-        if key not in self.tables:
-            keys = list(tokens())
-            ids = tf.constant(np.arange(len(keys)) + FIRST_ID if keys else [UNKNOWN_ID], tf.int64)
-            filling = tf.lookup.KeyValueTensorInitializer(tf.constant(keys or [""], tf.string), ids)
-            self.tables[key] = tf.lookup.StaticHashTable(filling, UNKNOWN_ID)
-        return self.tables[key]
+    def _table(self, tokens: Content | tuple[str, ...]) -> Any:
+        """Gives ids, as a vocabulary does, to the tokens in a file or to a label's names."""
+        if tokens not in self.tables:
+            keys = from_lines(tokens.read()).to_pylist() if isinstance(tokens, Content) else tokens
+            with tf.init_scope():  # It outlasts the trace that first asks for it.
+                ids = tf.constant(np.arange(len(keys)) + FIRST_ID if keys else [UNKNOWN_ID], tf.int64)
+                filling = tf.lookup.KeyValueTensorInitializer(tf.constant(keys or [""], tf.string), ids)
+                self.tables[tokens] = tf.lookup.StaticHashTable(filling, UNKNOWN_ID)
+        return self.tables[tokens]
 
     def _read(self, feature: Feature, given: Any, rows: Any) -> Value:
         """As `ReadRequests` does. A single value is also missing as an empty row of a ragged tensor."""
@@ -286,7 +262,7 @@ class _Graph:
         dtype, is_text, style = _TAKEN[feature.type], given.dtype == tf.string, self._reading.rules.cells
         if names := feature.names:
             if is_text or any(name.removeprefix("-").isdecimal() for name in names):
-                found = self.tables[names].lookup(given if is_text else tf.as_string(given)) - FIRST_ID
+                found = self._table(names).lookup(given if is_text else tf.as_string(given)) - FIRST_ID
             else:
                 found = tf.cast(given, tf.int64)
             known = ~present | ((found >= 0) & (found < len(names)))
@@ -318,28 +294,34 @@ def _as_float32(feature: Feature, doubles: Any) -> Any:
     return asserting(fits, f"{feature.name!r} is too large for float32.", rounded)
 
 
-def _evaluated(feature: Feature, expression: SqlExpression, tree: Any, columns: Values, rows: Any) -> Value:
-    if expression.operands:
-        raise NoOpError("the value that a text spells (declare the column's type)")
-    operands = {}
-    for spelled in syntax.names_in(tree):
-        source = expression.inputs[str(spelled_as(spelled, expression.inputs))]
-        if source.shape or source.type in {*TEMPORAL} - _PER_DAY.keys():
-            raise NoOpError(f"the {'list' if source.shape else source.type} {source.name!r}")
-        (values, present, *_), meaning, scale = columns[source.name], source.meaning, 0
-        if source.names:
-            values = tf.gather(source.names, values)
-        elif meaning and meaning.type == source.type == "float32":
-            values = tf.cast(values, tf.float32)
-        elif meaning and meaning.type == "decimal":
-            if (scale := meaning.scale) > 9:
-                raise NoOpError(f"the {scale} decimal places of {source.name!r}")
-            values = tf.cast(tf.math.rint(values * 10.0**scale), tf.int64)
-        operands[spelled] = Value(values, present, scale, per_day=_PER_DAY.get(source.type, 0))
-    found = translate(tree, operands, rows)
+def _evaluated(feature: Feature, expression: SqlExpression, columns: Mapping[str, Value], rows: Any) -> Value:
+    tree = syntax.parse_sql(expression.text)
+    try:
+        if expression.operands:
+            raise NoOpError("the value that a text spells (declare the column's type)")
+        sources = {n: expression.inputs[str(spelled_as(n, expression.inputs))] for n in syntax.names_in(tree)}
+        found = translate(tree, {name: _operand(f, columns[f.name]) for name, f in sources.items()}, rows)
+    except NoOpError as error:
+        raise NoOpError(f"{error} in {expression.text!r}") from None
     if feature.type not in ("float32", "float64"):
         return Value(tf.cast(found.values, _TAKEN[feature.type]), found.present)
     return Value(values := as_float(found), found.present & ~tf.math.is_nan(values))
+
+
+def _operand(feature: Feature, value: Value) -> Value:
+    """A column as SQL sees it."""
+    if feature.shape or feature.type in {*TEMPORAL} - _PER_DAY.keys():
+        raise NoOpError(f"the {'list' if feature.shape else feature.type} {feature.name!r}")
+    values, meaning, scale = value.values, feature.meaning, 0
+    if feature.names:
+        values = tf.gather(feature.names, values)
+    elif is_narrow(feature) and feature.type == "float32":
+        values = tf.cast(values, tf.float32)
+    elif meaning and meaning.type == "decimal":
+        if (scale := meaning.scale) > 9:
+            raise NoOpError(f"the {scale} decimal places of {feature.name!r}")
+        values = tf.cast(tf.math.rint(values * 10.0**scale), tf.int64)
+    return Value(values, value.present, scale, per_day=_PER_DAY.get(feature.type, 0))
 
 
 def _flat(change: Callable[[Any], Any], values: Any) -> Any:
@@ -384,16 +366,11 @@ def _hashed(figures: Mapping[str, Any], tokens: Any) -> Any:
     longest = tf.maximum(tf.reduce_max(lengths), 1)
     data = tf.io.decode_raw(tokens, tf.uint8, fixed_length=longest)
 
-    def right(numbers: Any, bits: int) -> Any:
-        return tf.bitwise.right_shift(numbers, tf.constant(bits, tf.uint64))
+    def next_byte(crcs: Any, at: Any) -> Any:
+        places = tf.cast((crcs ^ tf.cast(data[:, at], tf.uint64)) % 256, tf.int32)
+        updated = tf.gather(table, places) ^ crcs // 256
+        return tf.ensure_shape(tf.where(at < lengths, updated, crcs), crcs.shape)
 
-    def next_byte(at: Any, crcs: Any) -> tuple[Any, Any]:
-        places = tf.cast((crcs ^ tf.cast(data[:, at], tf.uint64)) & tf.constant(255, tf.uint64), tf.int32)
-        updated = tf.gather(table, places) ^ right(crcs, 8)
-        return at + 1, tf.reshape(tf.where(at < lengths, updated, crcs), [-1])
-
-    start = tf.ensure_shape(tf.fill(tf.shape(tokens), ones), [None])
-    shapes = (tf.TensorShape([]), tf.TensorShape([None]))
-    crcs = tf.while_loop(lambda at, _: at < longest, next_byte, (0, start), shapes)[1] ^ ones
-    masked = (right(crcs, 15) | crcs * 2**17) + 0xA282EAD8 & ones
-    return tf.cast(right((masked * 0x9E3779B1 & ones) * figures["buckets"], 32), tf.int64)
+    crcs = tf.foldl(next_byte, tf.range(longest), tf.fill(tf.shape(tokens), ones)) ^ ones
+    masked = (crcs // 2**15 | crcs * 2**17) + 0xA282EAD8 & ones
+    return tf.cast((masked * 0x9E3779B1 & ones) * figures["buckets"] // 2**32, tf.int64)

@@ -8,37 +8,37 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn, cast
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardwright.base.options import number_or_nan
 from shardwright.dataset.folder import REMEDY, Folder
 from shardwright.dataset.manifest import InputRules, JobRecord, Manifest, StepRecord
-from shardwright.errors import DatasetError, UsageError, excerpt
-from shardwright.reading.serving.requests import (
-    ReadRequests,
-    is_among,
-    is_columnwise,
-    used_by,
-    used_only_by_value,
-    widened,
-    within,
-)
+from shardwright.errors import DataError, DatasetError, UsageError, excerpt
+from shardwright.schema.conform.casts import convert_column
+from shardwright.schema.conform.rows import find_column
+from shardwright.schema.conform.stored import overflows
 from shardwright.schema.files import load_schema
 from shardwright.schema.infer.resolve import with_meanings
-from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.steps.features import columns_of, has_parts, with_features
+from shardwright.schema.model import TEMPORAL, Feature, Meaning, Schema
+from shardwright.steps.features import as_float64, columns_of, has_parts, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
-from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.fittable import Columnwise, WithFit
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.own import as_job_step
+from shardwright.steps.patterns import is_picked, is_read
 from shardwright.steps.protocols import Step
 from shardwright.steps.registry import is_own, step_class, whole_columns
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
-from shardwright.table.nested.names import paths_to
+from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, with_scalars, without
+from shardwright.table.nested.names import json_column, paths_to
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 
@@ -98,8 +98,24 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     if names and (requested or len(names) < len(made.features)):
         stages.append(Stage.of(Select([f.name for f in trained.features if f.name in names]), Context(made)))
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
-    stages[0] = Stage(replace(reading, by_value=used_only_by_value(stages)), source)
-    return widened(stages, load_schema(folder.manifest.schema))
+    stages[0] = Stage(replace(reading, by_value=_used_only_by_value(stages)), source)
+    return _widened(stages, folder.features)
+
+
+def narrowed(stages: Sequence[Stage], features: Sequence[Feature]) -> list[Stage]:
+    """For some of a request's columns, which include all that any step but a fitted one uses."""
+    reading = cast(ReadRequests, stages[0].operator).only(features)
+    kept = [Stage(reading, reading.target)]
+    for step in (each.step for each in stages if each.step and not isinstance(each.step, Select | Drop)):
+        schema = kept[-1].schema
+        kept.append(Stage.of(_fitted_within(step, schema) or step, Context(schema)))
+    return _widened(kept, stages[-1].schema.features)
+
+
+def _widened(stages: Sequence[Stage], stored: Sequence[Feature]) -> list[Stage]:
+    """Gives the last stage the dataset's float64 columns, which only the job's own rows could show."""
+    wide = [feature.name for feature in stored if feature.type == "float64"]
+    return [*stages[:-1], replace(stages[-1], schema=as_float64(stages[-1].schema, wide))]
 
 
 def _check_derived(steps: list[JobStep], trained: Schema, served: Schema, absent: Collection[str]) -> None:
@@ -223,13 +239,13 @@ def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[
     """
     shapes = {feature.name: feature.shape for feature in served.features}
     lacking = [feature.name for feature in trained.features if shapes.get(feature.name) != feature.shape]
-    if is_columnwise(step):
-        return [within(step, served)]
+    if fitted := _fitted_within(step, served):
+        return [fitted]
     if isinstance(step, Select | Drop) and (lacking or waiting):
         there = [f.name for f in step.features(step.columns, trained) if f.name in shapes.keys() - {*waiting}]
         there += waiting if isinstance(step, Select) else ()
         return [type(step)(there)] if there else []
-    if not any(is_among(name, used_by(step)) for name in lacking):
+    if not any(is_read(name, used_by(step)) for name in lacking):
         return [step]
     if step.name != "derive":
         raise UsageError(
@@ -238,12 +254,24 @@ def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[
         )
     kept, replaced, derive = {}, [], step_class("derive").from_settings
     for name, text in step.settings().items():
-        if any(is_among(each, used_by(derive({name: text}))) for each in lacking):
+        if any(is_read(each, used_by(derive({name: text}))) for each in lacking):
             lacking.append(name)
             replaced += [name] * (name in shapes)
         else:
             kept[name] = text
     return [*([derive(kept)] if kept else ()), *([Drop(tuple(replaced))] if replaced else ())]
+
+
+def _fitted_within(step: JobStep, schema: Schema) -> JobStep | None:
+    """If it encodes each column by itself, the step for just those of its columns that the schema has."""
+    if not (isinstance(step, WithFit) and isinstance(step.step, Columnwise) and step.fit):
+        return None
+    there = tuple(feature.name for feature in schema.features if feature.name in step.fit.columns)
+    return replace(step, step=replace(step.step, columns=there))
+
+
+def used_by(step: JobStep) -> list[str]:
+    return [*step.effects.inputs, *step.effects.changes]
 
 
 def _requested_in(steps: Sequence[JobStep]) -> list[Feature]:
@@ -264,21 +292,18 @@ def _needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
 
     Raises UsageError for one whose source was encoded already, since a raw value would look just as valid.
     """
-    found = [
-        (step, feature.name)
-        for at, step in enumerate(steps)
-        if isinstance(step, FromRequest) and step.name != "future"
-        for feature in step.features
-        if any(f.name == feature.name for f in made.features)
-        or any(is_among(feature.name, used_by(each)) for each in steps[at:] if each.effects.rows != "fewer")
-    ]
-    for step, name in found:
-        if fit := step.fitted.get(name):
-            raise UsageError(
-                f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's raw value "
-                f"would pass unchanged. Give {step.name} the raw values, and put {fit} after it."
-            )
-    return tuple(name for _, name in found)
+    needed, given = [], {feature.name for feature in made.features}
+    for at, step in enumerate(steps):
+        if isinstance(step, FromRequest) and step.name != "future":
+            used = [name for later in steps[at:] if later.effects.rows != "fewer" for name in used_by(later)]
+            for name in (f.name for f in step.features if f.name in given or is_read(f.name, used)):
+                if fit := step.fitted.get(name):
+                    raise UsageError(
+                        f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's raw "
+                        f"value would pass unchanged. Give {step.name} the raw values, and then run {fit}."
+                    )
+                needed.append(name)
+    return tuple(needed)
 
 
 def _map_stages(row_map: RowMap, requested: Sequence[Feature], before: Sequence[Stage]) -> list[Stage]:
@@ -304,3 +329,81 @@ class _MapOfSome(Step):
         seen = {name: rows.columns[name] for f in self.row_map.source.features for name in columns_of(f)}
         for made in self.row_map.apply(replace(rows, columns=seen)):
             yield made.with_columns({name: made.hidden[key] for name, key in keys.items()})
+
+
+@dataclass(frozen=True)
+class ReadRequests(Conform):
+    """The first stage, which reads a request by the rules of the job's own input."""
+
+    rules: InputRules = field(default_factory=InputRules)
+    needs_given: tuple[str, ...] = ()  # The columns that the job took from other rows.
+    by_value: frozenset[str] = frozenset()  # The texts of which only the value that they spell matters.
+
+    @functools.cached_property
+    def gaps(self) -> frozenset[str | float]:
+        """The values that were missing in the input. A marker such as -999 may come as a number."""
+        texts = [*self.rules.missing, *[""] * bool(self.rules.cells)]
+        return frozenset([*texts, *(number for number in map(number_or_nan, texts) if number == number)])
+
+    def only(self, features: Sequence[Feature]) -> "ReadRequests":
+        return replace(self, target=replace(self.target, features=tuple(features)))
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        columns = {name: self._with_gaps(column) for name, column in rows.columns.items()}
+        for padded in filter(None, (find_column(rows, each) for each in self.rules.padded)):
+            columns[padded] = with_scalars(columns[padded], _unpadded)
+        for text in {f.source for f in self.target.features if f.type == "string"} & {*self.target.whole}:
+            if json_column(text) in columns:  # The job read JSON text, and the request has the value itself.
+                columns[text] = columns.pop(json_column(text))
+        style, texts = self.rules.cells, (name for name in columns if kind_of(columns[name].type) == "string")
+        rows = replace(rows, columns=columns, cells=dict.fromkeys(texts, style) if style else {})
+        for feature in self.target.features:
+            if feature.type == "string" and feature.name not in self.by_value and not self.target.is_literal:
+                _refuse_times(feature, columns.get(find_column(rows, feature.source) or ""))
+            if is_narrow(feature) and (name := find_column(rows, feature.source)):
+                typed, faults = convert_column(columns[name], rows.cells.get(name), feature, rows.notices)
+                if not (faults or overflows(typed)):  # Or else the schema finds them again.
+                    columns[name] = with_scalars(typed, lambda values: values.cast(pa.float32()))
+                    rows.cells.pop(name, None)
+        return super().apply(rows)
+
+    def _with_gaps(self, column: pa.Array) -> pa.Array:
+        kind = kind_of(column.type)
+        if kind == "string":
+            column = decoded(column).cast(pa.string())
+            column = pc.ascii_trim(column, " \t") if self.rules.trims else column
+        gaps = [gap for gap in self.gaps if isinstance(gap, str) == (kind == "string")]
+        if not gaps or kind not in ("string", "int64", "float32"):
+            return column
+        compared = column if kind == "string" else decoded(column).cast(pa.float64(), safe=False)
+        return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
+
+
+def _unpadded(values: pa.Array) -> pa.Array:
+    return pc.ascii_rtrim(decoded(values), " ") if kind_of(values.type) == "string" else values
+
+
+def _refuse_times(feature: Feature, given: pa.Array | None) -> None:
+    """A time has many spellings, and the dataset does not record which one its input had."""
+    if given is None or given.null_count == len(given):
+        return
+    if kind := next((kind for kind, _ in value_types(given.type) if kind in TEMPORAL), None):
+        raise DataError(
+            f"The job read {feature.source!r} as text, and the request has a {kind}. Give the text as the "
+            f"input spells it, or declare the column as {kind} in the schema and convert again."
+        )
+
+
+def _used_only_by_value(stages: Sequence[Stage]) -> frozenset[str]:
+    """The request's columns that are not kept, and that steps take only for the values that they spell."""
+    effects = [stage.step.effects for stage in stages[1:] if stage.step]
+    if len(effects) < len(stages) - 1 or any(each.is_own for each in effects):
+        return frozenset()
+    as_text = [name for each in effects for name in Counter(each.inputs) - Counter(each.by_value)]
+    as_text += [feature.name for feature in stages[-1].schema.features]
+    return frozenset(f.name for f in stages[0].schema.features if not is_picked(f.name, as_text))
+
+
+def is_narrow(feature: Feature) -> bool:
+    """Whether the input held it as float32, to which a request's value is then rounded too."""
+    return feature.meaning is not None and feature.meaning.type == "float32"

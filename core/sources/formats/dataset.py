@@ -10,7 +10,7 @@ import numpy as np
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
-from shardwright.dataset.folder import Folder, load_folder, stored_features
+from shardwright.dataset.folder import Folder, load_folder
 from shardwright.dataset.shards import Shards
 from shardwright.errors import DataError, UsageError
 from shardwright.records.payloads import in_bounded_batches
@@ -41,7 +41,7 @@ class _Stored:
             self.lengths.update(zip(split.filepaths, split.shard_lengths, strict=True))
         self.features: list[Feature] = []  # Each says how it is read from the columns.
         self.columns: dict[str, Feature] = {}  # By the names under which they are given.
-        for feature in stored_features(folder):
+        for feature in folder.features:
             columns = {part.name: part for part in plain_features_of(feature)}
             if feature.type == "image":  # Its format and size are found again, from its bytes.
                 data, *_, source_id = columns.values()
