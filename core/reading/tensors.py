@@ -68,7 +68,8 @@ class Tensor:
                 if (held := self.dtype(value).item()) == value or self.dtype is not np.int64:
                     return held
         kind = "int64" if self.buckets else self.field.dtype
-        raise UsageError(f"pad_value {value!r} does not suit the {kind} {key!r}. Give each key its own.")
+        problem = f"pad_value {value!r} does not suit {key!r}, which is {kind}"
+        raise UsageError(f"{problem}. Give each key its own.")
 
     def values(self, column: DecodedColumn) -> Array:
         if self.buckets:

@@ -107,7 +107,7 @@ class HeldRows(BatchSource, SharedInProcess):
                     writer.write_batch(self._sorted(piece, ()))
         written = store.stat(url)
         assert written is not None
-        return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.padded)
+        return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.padded, self.uuids)
 
     def _in_pieces(self, batches: Iterable[pa.RecordBatch], shift: int = 64 - _BITS) -> list[list[_Stored]]:
         """In the order of their hashes, each small enough to be sorted."""
@@ -153,6 +153,7 @@ class CopiedRows(ArrowSource):
     copy: InputFile
     cells: set[str]
     padded: Collection[str] = ()
+    uuids: Collection[str] = ()
     format = "database"
 
     def outline(self, file: InputFile) -> FileOutline:

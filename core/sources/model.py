@@ -131,6 +131,7 @@ class Source(ABC):
     """
 
     padded: Collection[str] = ()  # The columns whose text it gives without its trailing spaces.
+    uuids: Collection[str] = ()  # Those of UUIDs that it gives as text.
 
     @abstractmethod
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:

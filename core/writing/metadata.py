@@ -163,7 +163,9 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
     )
     files = scan.origin.files.all if scan.origin else ()
     padded = sorted({name for file in files if file.database for name in file.database.padded})
-    return InputRules(cells, list(missing), usual.get("trim") == "true", meanings, map_meanings, padded)
+    uuids = sorted({name for file in files if file.database for name in file.database.uuids})
+    trims = usual.get("trim") == "true"
+    return InputRules(cells, list(missing), trims, meanings, map_meanings, padded, uuids)
 
 
 def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepRecord]:

@@ -107,6 +107,25 @@ def test_padded_text_is_served_as_a_driver_returns_it(url, tmp_path):
     assert [served[name].numpy().tolist() for name in request] == [[2], [[2]], [2]]
 
 
+def test_a_uuid_is_served_in_every_spelling_that_the_server_takes(url, sql, tmp_path):
+    id = uuid.UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+    query = f"SELECT *, ARRAY[u, u] AS us, u AS kept, u::text AS t FROM (SELECT '{id}'::uuid AS u) q"
+    convert(url, tmp_path, query=query, steps=[{"vocabulary": ["u", "us", "t"]}], workers=1)
+    prepare, upper = shardwright.load(tmp_path).preprocessor(), str(id).upper()
+    texts = [upper, f"{{{upper}}}", id.hex, "a0ee-bc99-9c0b-4ef8-bb6d-6bb9-bd38-0a11"]
+    assert all(sql(f"SELECT '{text}'::uuid = '{id}'") == [(True,)] for text in texts)
+    requests = [{"u": text, "us": [text, str(id)], "kept": text, "t": text} for text in [*texts, "None"]]
+    expected = [{"u": 2, "us": [2, 2], "kept": str(id), "t": 1}] * len(texts)
+    expected.append({"u": 1, "us": [1, 2], "kept": "None", "t": 1})
+    table = pa.Table.from_pylist(requests)
+    assert list(map(prepare, requests)) == prepare(table).to_pylist() == expected
+    assert prepare(requests[0] | {"u": id, "us": [id, upper]}) == expected[0]
+    served = prepare.to_tensorflow()({name: tf.ragged.constant(v) for name, v in table.to_pydict().items()})
+    assert served["kept"].numpy().tolist() == [row["kept"].encode() for row in expected]
+    for name in "u", "us", "t":
+        assert served[name].numpy().tolist() == [row[name] for row in expected]
+
+
 def test_a_query_with_no_rows_keeps_its_columns(url, tmp_path):
     convert(
         url, tmp_path, query="SELECT 1 AS n, 1.5::numeric(4, 1) AS x, ARRAY['a'] AS s WHERE false", min_rows=0

@@ -262,3 +262,21 @@ def test_the_fit_of_a_column_stays_while_a_window_over_it_does():
     dataset = made("between", steps=[window, joining, DROP, {"group": {"by": "user"}}])
     assert told("out") == {b"hidden-"}
     assert len(dataset.vocabulary("last")) == 2
+
+
+def test_a_packed_dataset_serves_all_but_what_a_blank_fit_would_make():
+    rows = [row | {"input_ids": [5, 5], "attention_mask": [1, 0]} for row in ROWS]
+    made(rows, "between", steps=[{"vocabulary": ["secret", "input_ids"]}, {"derive": {"next": "secret + 1"}}])
+    renaming = {"features": {"renamed": {"type": "int64", "column": "secret"}}, "infer_others": True}
+    packing = {"pack": {"column": "input_ids", "length": 2}}
+    dataset = made("between", schema=renaming, steps=[{"drop": ["pay", "age"]}, packing])
+    assert not told("out")
+    for served in dataset, made("out", "copy"):
+        assert served.preprocessor()(rows[0]) == {"city": "a", "input_ids": [2, 2], "attention_mask": [1, 0]}
+
+
+def test_a_packed_dataset_serves_its_mask_after_a_join():
+    row = {"id": 1, "input_ids": [5, 6], "attention_mask": [1, 0]}
+    joining = {"join": {"table": [{"id": 1, "x": 2}], "by": "id"}}
+    dataset = made([row], steps=[joining, {"pack": {"column": "input_ids", "length": 2}}])
+    assert dataset.preprocessor()(row | {"x": 2}) == row

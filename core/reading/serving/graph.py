@@ -13,7 +13,7 @@ import tensorflow as tf
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import Columns, Sizes, choose_keys
 from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
-from shardwright.reading.serving.stages import ReadRequests, is_narrow
+from shardwright.reading.serving.stages import ANY_UUID, UUID_WITH_HYPHENS, ReadRequests, is_narrow
 from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.casts import typed_default
@@ -228,8 +228,8 @@ class _Graph:
             return Value(tf.RaggedTensor.from_tensor(tf.repeat(default, rows[0], 0)), ~present)
         if given is None:
             given = tf.RaggedTensor.from_row_lengths(tf.zeros([0], dtype), tf.zeros(rows, tf.int64))
-        if feature.source in self._reading.rules.padded and given.dtype == tf.string:
-            given = _flat(lambda texts: tf.strings.regex_replace(texts, " +$", ""), given)
+        if (kind := self._reading.respelled.get(feature.source)) and given.dtype == tf.string:
+            given = _flat(functools.partial(_respelled, kind), given)
         if feature.shape:
             if VARIABLE in feature.shape and not isinstance(given, tf.RaggedTensor):
                 given = tf.RaggedTensor.from_tensor(given)
@@ -286,6 +286,13 @@ class _Graph:
             rounded = _as_float32(feature, given := tf.cast(given, dtype))
             given = rounded if is_narrow(feature) else given
         return tf.cast(given, dtype)
+
+
+def _respelled(kind: str, texts: Any) -> Any:
+    if kind == "padded":
+        return tf.strings.regex_replace(texts, " +$", "")
+    usual = tf.strings.lower(tf.strings.regex_replace(texts, ANY_UUID, UUID_WITH_HYPHENS))
+    return tf.where(tf.strings.regex_full_match(texts, ANY_UUID), usual, texts)
 
 
 def _as_float32(feature: Feature, doubles: Any) -> Any:

@@ -180,7 +180,9 @@ def _is_text(value: Any) -> bool:
     return type(value) is str and (value.isascii() or value.encode(errors="ignore").decode() == value)
 
 
-# For each type, whether the schema would leave a value as it is, and how that is stored.
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+# For each type or kind of text, whether the schema would leave a value as it is, and how that is stored.
 _PLAIN: dict[str, tuple[Callable[[Any], bool], Callable[[Any], Any]]] = {
     "int64": (lambda value: type(value) is int and -(2**63) <= value < 2**63, int),
     "float32": (_is_real, _as_float32),
@@ -188,6 +190,8 @@ _PLAIN: dict[str, tuple[Callable[[Any], bool], Callable[[Any], Any]]] = {
     "bool": (lambda value: type(value) is bool, int),
     "string": (_is_text, str),
     "bytes": (lambda value: type(value) is bytes, bytes),
+    "padded": (lambda value: _is_text(value) and not value.endswith(" "), str),
+    "uuid": (lambda value: type(value) is str and bool(_UUID.fullmatch(value)), str),
 }
 
 
@@ -205,7 +209,8 @@ class _Route:
     def __init__(self, feature: Feature, stages: Sequence[Stage], stored_as: str) -> None:
         self._feature, self._reading = feature, cast(ReadRequests, stages[0].operator).only([feature])
         self._trims, self._gaps = self._reading.rules.trims, self._reading.gaps
-        self._is_plain, self._is_narrow = _PLAIN[feature.type][0], is_narrow(feature)
+        kind = self._reading.respelled.get(feature.source) if feature.type == "string" else None
+        self._is_plain, self._is_narrow = _PLAIN[kind or feature.type][0], is_narrow(feature)
         self._changes: list[Callable[[Any], Any]] = []
         for step in (stage.operator for stage in stages):
             if isinstance(step, Encoding) and feature.name in step.keys:
@@ -269,11 +274,11 @@ def _divided(stages: Sequence[Stage]) -> tuple[dict[str, _Route], list[Feature]]
         return {}, []
     needed = [name for step in steps if not step.effects.is_encoding for name in used_by(step)]
     final = {feature.name: feature.type for feature in stages[-1].schema.features}
-    routes, rest, padded = {}, [], cast(ReadRequests, stages[0].operator).rules.padded
+    routes, rest = {}, []
     for feature in stages[0].schema.features:
         is_flat = feature.shape in ((), (VARIABLE,)) and feature.weight_separator is None
         is_plain = is_flat and feature.type in _PLAIN and "/" not in feature.source
-        if is_plain and feature.source not in padded and not is_read(feature.name, needed):
+        if is_plain and not is_read(feature.name, needed):
             routes[feature.name] = _Route(feature, stages, final.get(feature.name, feature.type))
         else:
             rest.append(feature)

@@ -26,20 +26,25 @@ from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, Feature, Meaning, Schema
 from shardwright.steps.features import as_float64, columns_of, has_parts, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
-from shardwright.steps.fitted.fittable import Columnwise, WithFit
+from shardwright.steps.fitted.fittable import Columnwise, Encoding, WithFit
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.own import as_job_step
-from shardwright.steps.patterns import is_picked, is_read
+from shardwright.steps.patterns import is_picked, is_read, spelled_as
 from shardwright.steps.protocols import Step
 from shardwright.steps.registry import is_own, step_class, whole_columns
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Conform, Stage
+from shardwright.table import arrays
 from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, with_scalars, without
 from shardwright.table.nested.names import json_column, paths_to
 from shardwright.table.rows import Hidden, Rows, with_hidden
+
+# PostgreSQL takes a UUID in any letter case, in braces, and with or without a hyphen after each four digits.
+ANY_UUID = r"(?i)^\{?" + "-?".join(["([0-9a-f]{4})"] * 8) + r"\}?$"
+UUID_WITH_HYPHENS = r"\1\2-\3-\4-\5-\6\7\8"
 
 
 class Given(NamedTuple):
@@ -87,19 +92,34 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
             trained = step.schema(trained)
         _check_derived(chain, trained, stages[-1].schema, given.leave_out)
     source, made, rules = stages[0].schema, stages[-1].schema, jobs[0].input_rules or InputRules()
-    names = {feature.name for feature in made.features}
-    fits = (step.fit for step in steps if isinstance(step, WithFit) and step.fit)
-    # Serving still has what an export or `pack` left out, but must not give what a blank fit makes of it.
-    stored = {path for name in folder.manifest.schema["features"] for path in paths_to(name)}
-    if any(fit.withheld for fit in fits):
-        names &= stored
-    elif folder.manifest.is_copy:
-        names -= {feature.name for feature in trained.features} - stored
+    # Serving still has what `pack` left out, but must not give what a blank fit makes, or a copy has lost.
+    known = [feature.name for feature in trained.features]
+    unwanted = _made_of_blanks(stages) | {feature.name for feature in requested}
+    unwanted |= {*known} if folder.manifest.is_copy else set()
+    unwanted -= {path for feature in folder.features for path in paths_to(feature.name)}
+    names = dict.fromkeys(feature.name for feature in made.features if feature.name not in unwanted)
     if names and (requested or len(names) < len(made.features)):
-        stages.append(Stage.of(Select([f.name for f in trained.features if f.name in names]), Context(made)))
+        in_order = dict.fromkeys(name for name in known if name in names) | names
+        stages.append(Stage.of(Select(list(in_order)), Context(made)))
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
     stages[0] = Stage(replace(reading, by_value=_used_only_by_value(stages)), source)
     return _widened(stages, folder.features)
+
+
+def _made_of_blanks(stages: Sequence[Stage]) -> set[str]:
+    """The served columns whose fits the dataset withholds, and all that are made of those."""
+    blank: set[str] = set()
+    for stage in stages:
+        if isinstance(stage.operator, Encoding):
+            blank |= stage.operator.fit.withheld
+        elif stage.step:
+            for name, sources in stage.step.effects.changes.items():
+                if any(is_read(each, sources) for each in blank):
+                    blank.add(name)
+        else:  # A later job's schema may rename them.
+            blank |= {feature.name for feature in stage.schema.features if feature.source in blank}
+        blank = {feature.name for feature in stage.schema.features if is_picked(feature.name, blank)}
+    return blank
 
 
 def narrowed(stages: Sequence[Stage], features: Sequence[Feature]) -> list[Stage]:
@@ -299,8 +319,9 @@ def _needed(steps: Sequence[JobStep], made: Schema) -> tuple[str, ...]:
             for name in (f.name for f in step.features if f.name in given or is_read(f.name, used)):
                 if fit := step.fitted.get(name):
                     raise UsageError(
-                        f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's raw "
-                        f"value would pass unchanged. Give {step.name} the raw values, and then run {fit}."
+                        f"{step.name} takes {name!r} from values that {fit} has encoded, so a request's "
+                        f"raw value would pass unchanged. Give {step.name} the raw values, and put {fit} "
+                        "after it."
                     )
                 needed.append(name)
     return tuple(needed)
@@ -345,13 +366,22 @@ class ReadRequests(Conform):
         texts = [*self.rules.missing, *[""] * bool(self.rules.cells)]
         return frozenset([*texts, *(number for number in map(number_or_nan, texts) if number == number)])
 
+    @functools.cached_property
+    def respelled(self) -> dict[str, str]:
+        """The columns whose values the database took in other spellings too, each as `padded` or `uuid`."""
+        kinds = dict.fromkeys(self.rules.padded, "padded") | dict.fromkeys(self.rules.uuids, "uuid")
+        sources = dict.fromkeys(self.target.sources)
+        return {source: kind for name, kind in kinds.items() if (source := spelled_as(name, sources))}
+
     def only(self, features: Sequence[Feature]) -> "ReadRequests":
         return replace(self, target=replace(self.target, features=tuple(features)))
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        columns = {name: self._with_gaps(column) for name, column in rows.columns.items()}
-        for padded in filter(None, (find_column(rows, each) for each in self.rules.padded)):
-            columns[padded] = with_scalars(columns[padded], _unpadded)
+        columns = dict(rows.columns)
+        for source, kind in self.respelled.items():
+            if name := find_column(rows, source):
+                columns[name] = _respelled(kind, columns[name])
+        columns = {name: self._with_gaps(column) for name, column in columns.items()}
         for text in {f.source for f in self.target.features if f.type == "string"} & {*self.target.whole}:
             if json_column(text) in columns:  # The job read JSON text, and the request has the value itself.
                 columns[text] = columns.pop(json_column(text))
@@ -379,8 +409,18 @@ class ReadRequests(Conform):
         return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
 
 
-def _unpadded(values: pa.Array) -> pa.Array:
-    return pc.ascii_rtrim(decoded(values), " ") if kind_of(values.type) == "string" else values
+def _respelled(kind: str, values: pa.Array) -> pa.Array:
+    """As the database gave them to the job."""
+    if isinstance(values.type, arrays.LIST_TYPES):
+        return with_scalars(values, functools.partial(_respelled, kind))
+    if isinstance(values, pa.UnionArray):  # As of a list that has both `uuid.UUID`s and texts.
+        return functools.reduce(arrays.either, (_respelled(kind, each) for each in arrays.members(values)))
+    if kind_of(values.type) != "string":
+        return values
+    if kind == "padded":
+        return pc.ascii_rtrim(decoded(values), " ")
+    usual = pc.ascii_lower(pc.replace_substring_regex(texts := decoded(values), ANY_UUID, UUID_WITH_HYPHENS))
+    return pc.if_else(pc.match_substring_regex(texts, ANY_UUID), usual, texts)
 
 
 def _refuse_times(feature: Feature, given: pa.Array | None) -> None:

@@ -63,7 +63,8 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
         held.finishers = {column.name: column.finished for column in columns if column.needs_finishing}
         held.take(schema, (seen(batch.columns) for batch in batches))
     held.cells = {column.name for column in columns if column.is_cells}
-    held.padded = [column.name for column in columns if column.is_padded]
+    held.padded = [column.name for column in columns if column.type_name == "bpchar"]
+    held.uuids = [column.name for column in columns if column.type_name == "uuid"]
 
 
 def _ranges(cursor: Any, table: str) -> list[str]:
@@ -92,7 +93,7 @@ class _Column:
         self.name, self.alias = field.name, f"c{index}"
         metadata, scalar = field.metadata or {}, scalar_type(field.type)
         named = metadata.get(b"POSTGRESQL:type", b"").decode().removeprefix("_")
-        self._is_array, self.is_padded = pa.types.is_list(field.type), named == "bpchar"
+        self._is_array, self.type_name = pa.types.is_list(field.type), named
         self._is_numeric = named == "money" or getattr(scalar, "type_name", "") == "numeric"
         # NUMERIC(p, s) is kept as 4 + (p << 16 | s), where s has 11 bits and a sign.
         scale = (int(metadata.get(b"POSTGRESQL:typmod", -1)) - 4) & 0x7FF
