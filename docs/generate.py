@@ -10,9 +10,9 @@ import click
 
 from docs.python_reference import GENERATED, python_reference
 from shardwright.base.options import Option
-from shardwright.launch.cli import COMMANDS, cli
-from shardwright.launch.deploy.flex_main import flex_metadata
-from shardwright.launch.flags import in_groups
+from shardwright.launch.cli import cli
+from shardwright.launch.commands.jobs import in_groups
+from shardwright.launch.deploy.flex_main import INPUT_SEPARATOR, template_options
 from shardwright.pipelines.job import Job
 from shardwright.schema.files import schema_json_schema
 from shardwright.sources.options import TableOptions
@@ -69,7 +69,7 @@ def generated() -> dict[Path, str]:
         ROOT / "docs/job.schema.json": json.dumps(_job_json_schema(), indent=2) + "\n",
         ROOT / "docs/schema.schema.json": json.dumps(schema_json_schema(), indent=2) + "\n",
         ROOT / "core/base/arguments.pyi": "\n".join(_typed_arguments()) + "\n",
-        ROOT / "launch/deploy/flex-metadata.json": flex_metadata(),
+        ROOT / "launch/deploy/flex-metadata.json": _flex_metadata(),
     }
 
 
@@ -79,8 +79,7 @@ def _reference() -> Iterator[str]:
         yield f"\n### {title}\n\n| Option | Type | Default | Meaning |\n| --- | --- | --- | --- |"
         yield from map(_option_row, options)
     job_options = {option.name for option in Job.declared()}
-    for name in COMMANDS:
-        command = cli.get_command(click.Context(cli), name)
+    for name, command in cli.commands.items():
         context = click.Context(command, info_name=f"shardwright {name}")
         text, _, examples = inspect.cleandoc(command.help).partition("\b")
         usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
@@ -183,6 +182,34 @@ def _job_json_schema() -> dict[str, object]:
         "type": "object",
         "properties": properties,
         "additionalProperties": False,
+    }
+
+
+def _flex_metadata() -> str:
+    job_file = {
+        "name": "job",
+        "label": "Job file",
+        "helpText": "The URL of a job file. The other parameters override it.",
+        "isOptional": True,
+    }
+    metadata = {
+        "name": "Shardwright",
+        "description": "Turns CSV, Parquet and RTP tables into sharded TFRecords with split metadata.",
+        "parameters": [job_file, *(_flex_parameter(*named) for named in template_options().items())],
+    }
+    return json.dumps(metadata, indent=2) + "\n"
+
+
+def _flex_parameter(name: str, option: Option) -> dict[str, object]:
+    more = f" Put {INPUT_SEPARATOR} between them." if option.name == "inputs" else ""
+    schema = option.kind.json_schema
+    choices = ["true", "false"] if schema.get("type") == "boolean" else schema.get("enum")
+    return {
+        "name": name,
+        "label": name.replace("_", " ").capitalize(),
+        "helpText": option.help + more,
+        "isOptional": True,
+        **({"regexes": [f"^({'|'.join(map(re.escape, choices))})$"]} if choices else {}),
     }
 
 

@@ -1,7 +1,6 @@
 """The `shardwright` command."""
 
 import gc
-import importlib
 import logging
 import os
 import signal
@@ -16,14 +15,14 @@ import click
 import shardwright
 from shardwright.base.passwords import forgetting_passwords
 from shardwright.errors import ShardwrightError
+from shardwright.launch.commands.jobs import adopt, convert, run_file, schema
+from shardwright.launch.commands.reading import cat, diff, export, info, instructions, report, verify
 from shardwright.launch.console import outlive_reader, print_error, print_notice
 from shardwright.pipelines.runners import beam_start
 
-# Each with its module in `commands`.
-COMMANDS = {
-    **dict.fromkeys(("convert", "run", "adopt", "schema"), "jobs"),
-    **dict.fromkeys(("info", "instructions", "cat", "diff", "verify", "report", "export"), "reading"),
-}
+_VERBOSE = click.Option(
+    ["--verbose"], is_flag=True, expose_value=False, help="Show the traceback of an error."
+)
 
 
 class _Stopped(BaseException):
@@ -32,21 +31,7 @@ class _Stopped(BaseException):
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        module = importlib.import_module(f"shardwright.launch.commands.{COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name)
-        if _VERBOSE not in command.params:
-            command.params.append(_VERBOSE)
-        return command
-
-
-_VERBOSE = click.Option(
-    ["--verbose"], is_flag=True, expose_value=False, help="Show the traceback of an error."
-)
+        return list(self.commands)  # As they were added, where click would sort them.
 
 
 @click.group(
@@ -60,6 +45,11 @@ def cli() -> None:
     Example:
       shardwright convert trips.csv --output out --split train=90,test=10
     """
+
+
+for command in (convert, run_file, adopt, schema, info, instructions, cat, diff, verify, report, export):
+    command.params.append(_VERBOSE)
+    cli.add_command(command)
 
 
 class _PrintNotices(logging.Handler):

@@ -1,33 +1,162 @@
-"""The commands that take a job: convert, run, adopt and schema."""
+"""The commands that take a job: convert, run, adopt and schema. Their flags are made from its options."""
 
 import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import click
 
+from shardwright.base.options import FLAG, Option
 from shardwright.dataset.layout import REJECTS
-from shardwright.errors import InputNotReadyError, ShardwrightError, counted, format_bytes
+from shardwright.errors import InputNotReadyError, ShardwrightError, UsageError, counted, format_bytes
 from shardwright.launch import console
 from shardwright.launch.console import json_flag, print_json, print_line, print_notice
-from shardwright.launch.flags import WithBeamFlags, WithJobFlags, given, inputs_argument
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
-from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas
+from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas, import_beam
 from shardwright.sources.options import TableOptions
 from shardwright.steps.registry import StepOptions
 
+# These come first in the help, and the others follow in their groups.
+EVERYDAY = (
+    "output",
+    "split",
+    "split_key",
+    "schema",
+    "where",
+    "select",
+    "limit",
+    "max_rejects",
+    "overwrite",
+    "dry_run",
+)
+GROUPS = (
+    "Everyday",
+    "Steps",
+    "Splits",
+    "Reading",
+    "Writing",
+    "Bad rows and bounds",
+    "Dated jobs",
+    "Running",
+    "CSV",
+    "RTP",
+)
+
+_CLOSE = 0.8  # Among Beam's hundreds of flags, something is always a little alike.
 # A flag for one of a pair replaces the other in the file.
 _ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
 
 _OF_ROWS = {option.name for option in (*TableOptions.declared(), *StepOptions.declared())}
 _SCHEMA_OPTIONS = [each for each in Job.declared() if each.name in (*_OF_ROWS, "date", "span", "workers")]
 
+_inputs_argument = click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 
-@click.command(cls=WithBeamFlags, options=Job.declared())
-@inputs_argument
+
+def _as_flag(option: Option) -> click.Option:
+    """A flag that is not given arrives as None, so that it overrides nothing in a job file."""
+    if option.kind is FLAG:
+        is_switch = option.default is False and option.name != "overwrite"  # A job file often sets that one.
+        names = option.flag if is_switch else f"{option.flag}/--no-{option.flag[2:]}"
+        return click.Option([names, option.name], is_flag=True, default=None, help=option.help)
+    default = ascii(option.default).strip("'")
+    return click.Option(
+        [option.flag, "-o"] if option.name == "output" else [option.flag, option.name],
+        metavar=option.metavar,
+        multiple=True,
+        callback=None if option.kind.repeats else _only_once,
+        help=f"{option.help}  [default: {default}]" if option.has_default else option.help,
+    )
+
+
+def _only_once(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(values) > 1:
+        raise UsageError(f"{flag.opts[0]} is given twice. Give it once, with commas between several values.")
+    return values[0] if values else None
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
+
+
+def in_groups(options: Iterable[Option]) -> dict[str, list[Option]]:
+    by_name = {option.name: option for option in options}
+    groups: dict[str, list[Option]] = {title: [] for title in GROUPS}
+    groups["Everyday"] = [by_name.pop(name) for name in EVERYDAY if name in by_name]
+    for option in by_name.values():
+        groups[option.group].append(option)
+    return groups
+
+
+class _WithJobFlags(click.Command):
+    def __init__(self, options: Iterable[Option], **described: Any) -> None:
+        super().__init__(**described)
+        self.params[:0] = [_as_flag(each) for each in options if each.name not in ("inputs", "beam")]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        described = ((param.name, param.get_help_record(ctx)) for param in self.get_params(ctx))
+        records = {name: record for name, record in described if record}
+        groups = {
+            title: [records.pop(option.name) for option in options if option.name in records]
+            for title, options in in_groups(Job.declared()).items()
+        }
+        for title, lines in (groups | {"Other": list(records.values())}).items():
+            if lines:
+                with formatter.section(title):
+                    formatter.write_dl(lines)
+
+
+class _WithBeamFlags(_WithJobFlags):
+    """Passes `beam`: the flags that Beam knows, and all that follows a lone `--`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
+        ours = {name: flag for flag in flags for name in (*flag.opts, *flag.secondary_opts)}
+        kept: list[str] = []
+        beam: list[str] = []
+        rest = iter(args)
+        for argument in rest:
+            name, equals, _ = argument.partition("=")
+            if argument == "--":
+                beam += rest
+            elif name in ours:
+                kept += [argument] if equals or ours[name].is_flag else [argument, *islice(rest, 1)]
+            elif name.startswith("--"):
+                beam.append(_beam_flag(argument, rest, [each for each in ours if each.startswith("--")]))
+            else:
+                kept.append(argument)
+        remaining = super().parse_args(ctx, kept)
+        ctx.params["beam"] = tuple(beam)
+        return remaining
+
+
+def _beam_flag(argument: str, rest: Iterator[str], ours: list[str]) -> str:
+    name, equals, _ = argument.partition("=")
+    if name.replace("_", "-") in ours:  # Beam's --dry_run, for one, must not pass for ours.
+        raise UsageError(f"Unknown flag {name}. Did you mean {name.replace('_', '-')}?")
+    import_beam(for_local_run=False)
+    from shardwright.transforms.beam_private import FlagParser
+
+    known = FlagParser().flags
+    if name not in known:
+        close = [each for flags in (ours, known) for each in get_close_matches(name, flags, 1, _CLOSE)]
+        hint = f"Did you mean {close[0]!r}?" if close else "See --help."
+        raise UsageError(
+            f"Unknown flag {name}. {hint} Options that only a job server knows go after a lone --."
+        )
+    if equals or known[name].nargs == 0:
+        return argument
+    if (value := next(rest, None)) is None:
+        raise UsageError(f"{name} needs a value.")
+    return f"{name}={value}"
+
+
+@click.command(cls=_WithBeamFlags, options=Job.declared())
+@_inputs_argument
 @json_flag
 def convert(as_json: bool, **flags: Any) -> int:
     """Convert tables into a dataset of sharded TFRecords.
@@ -40,13 +169,13 @@ def convert(as_json: bool, **flags: Any) -> int:
       shardwright convert trips.csv --output out --split train=90,test=10 --split-key rider
       shardwright convert 'train=a/*.parquet' 'test=b/*.parquet' --output out
     """
-    return _run_job(given(flags), as_json)
+    return _run_job(_given(flags), as_json)
 
 
-@click.command(cls=WithBeamFlags, options=Job.declared())
+@click.command("run", cls=_WithBeamFlags, options=Job.declared())
 @click.argument("job_file", metavar="JOB.yaml")
 @json_flag
-def run(job_file: str, as_json: bool, **flags: Any) -> int:
+def run_file(job_file: str, as_json: bool, **flags: Any) -> int:
     """Run the job in a file.
 
     The file holds the options of convert, and flags override them. Its relative paths start from its
@@ -56,14 +185,14 @@ def run(job_file: str, as_json: bool, **flags: Any) -> int:
     Example:
       shardwright run nightly.yaml --date 2026-03-01
     """
-    written, flagged = read_job_file(job_file), given(flags)
+    written, flagged = read_job_file(job_file), _given(flags)
     replaced = {name for pair in _ALTERNATIVES if flagged.keys() & set(pair) for name in pair}
     kept = {name: value for name, value in written.items() if name not in replaced}
     return _run_job(kept | flagged | {"beam": (*written.get("beam", ()), *flags["beam"])}, as_json)
 
 
-@click.command(cls=WithBeamFlags, options=ADOPT_OPTIONS)
-@inputs_argument
+@click.command(cls=_WithBeamFlags, options=ADOPT_OPTIONS)
+@_inputs_argument
 @json_flag
 def adopt(as_json: bool, **flags: Any) -> int:
     """Make a dataset of TFRecord files where they lie.
@@ -76,7 +205,7 @@ def adopt(as_json: bool, **flags: Any) -> int:
       shardwright adopt records --output records
       shardwright adopt 'train=old/train-*' 'test=old/validation-*' --output adopted
     """
-    return _run_job(given(flags), as_json, adopts=True)
+    return _run_job(_given(flags), as_json, adopts=True)
 
 
 def _run_job(options: dict[str, Any], as_json: bool, adopts: bool = False) -> int:
@@ -101,13 +230,12 @@ def _run_job(options: dict[str, Any], as_json: bool, adopts: bool = False) -> in
 
 
 def _runs_of(job: Job, adopts: bool) -> Iterable[Summary]:
-    if adopts:
-        from shardwright.pipelines.adoption import AdoptionRun
-
-        with console.showing_progress() as on_progress:
-            return [AdoptionRun(job, on_progress).run()]
+    from shardwright.pipelines.running import AdoptionRun
     from shardwright.pipelines.schedule import Schedule
 
+    if adopts:
+        with console.showing_progress() as on_progress:
+            return [AdoptionRun(job, on_progress).run()]
     schedule = Schedule(job, console.showing_progress)
     return schedule.run_each() if job.is_backfill else [schedule.run_one()]
 
@@ -164,8 +292,8 @@ def _headline(summary: Summary, output: str, adopts: bool) -> str:
     return f"Wrote {written}{account} to {output} in {speed}"
 
 
-@click.command(cls=WithJobFlags, options=_SCHEMA_OPTIONS)
-@inputs_argument
+@click.command(cls=_WithJobFlags, options=_SCHEMA_OPTIONS)
+@_inputs_argument
 @json_flag
 def schema(as_json: bool, **flags: Any) -> None:
     """Print the inferred schema, as --schema takes it.
@@ -182,7 +310,7 @@ def schema(as_json: bool, **flags: Any) -> None:
     from shardwright.schema.files import schema_to_dict, schema_to_yaml
     from shardwright.steps.nodes import recipe_of
 
-    job = Job.of(given(flags))
+    job = Job.of(_given(flags))
     with console.showing_progress() as on_progress:
         scan = inspect(Schedule(job).last_job(), on_progress)
     for notice in scan.notices.lines():

@@ -1,29 +1,21 @@
 """The commands that read a dataset: info, cat, diff, instructions, verify, report and export."""
 
-import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import islice
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardwright import storage
 from shardwright.errors import DatasetError, UsageError, counted, format_bytes
-from shardwright.launch.console import (
-    json_flag,
-    print_json,
-    print_line,
-    print_notice,
-    print_steps,
-    print_table,
-    printable,
-)
+from shardwright.launch import console
+from shardwright.launch.console import json_flag, print_json, print_line, print_notice, print_table
 from shardwright.report.wording import format_share, format_value, visible
 
 if TYPE_CHECKING:
@@ -36,64 +28,44 @@ if TYPE_CHECKING:
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _TOP_VALUES = 5
 
-_split_flag = click.option(
-    "--split",
-    default="all",
-    show_default=True,
-    metavar="EXPR",
-    help="The records, such as 'train[:90%]+test'.",
+_records_flag = partial(click.option, "--split", metavar="EXPR")
+_split_flag = _records_flag(default="all", show_default=True, help="The records, such as 'train[:90%]+test'.")
+_SPLITS_HELP = "The records to gather figures from. Repeat it to compare. By default, each split."
+_splits_flag = _records_flag("expressions", multiple=True, help=_SPLITS_HELP)
+# A command gathers these as `chosen`, for `_dataset` or `_folders`.
+_CHOOSING = (
+    click.Argument(["locations"], nargs=-1, required=True, metavar="DIR..."),
+    click.Option(["--date"], metavar="DAYS", help="For a dated pattern: YYYY-MM-DD, FIRST..LAST or latest."),
+    click.Option(["--span"], metavar="SPANS", help="For a pattern with {SPAN}: N, FIRST..LAST or latest."),
+    click.Option(
+        ["--last"], type=int, metavar="N", help="The N days or spans up to the one given, or the latest."
+    ),
+    click.Option(
+        ["--allow-missing"], is_flag=True, help="Pass over the days of a window that have no dataset."
+    ),
 )
-_splits_flag = click.option(
-    "--split",
-    "expressions",
-    multiple=True,
-    metavar="EXPR",
-    help="The records to gather figures from. Repeat it to compare. By default, each split.",
-)
 
 
-def _takes_folders(function: Callable[..., None]) -> Callable[..., None]:
-    """Adds DIR... and the window's flags to a command, which gets the folders and the window instead."""
+def _folders(chosen: dict[str, Any]) -> tuple[list["Folder"], "Window | None"]:
+    from shardwright.reading.window import load_folders
 
-    @click.argument("locations", nargs=-1, required=True, metavar="DIR...")
-    @click.option("--date", metavar="DAYS", help="For a dated pattern: YYYY-MM-DD, FIRST..LAST or latest.")
-    @click.option("--span", metavar="SPANS", help="For a pattern with {SPAN}: N, FIRST..LAST or latest.")
-    @click.option(
-        "--last", type=int, metavar="N", help="The N days or spans up to the one given, or the latest."
-    )
-    @click.option(
-        "--allow-missing", is_flag=True, help="Pass over the days of a window that have no dataset."
-    )
-    @functools.wraps(function)
-    def command(locations: Any, date: str, span: str, last: int, allow_missing: bool, **flags: Any) -> None:
-        from shardwright.reading.window import load_folders
-
-        folders, window = load_folders(locations, date, span, last, allow_missing)
-        if window:
-            print_notice(f"The window is {window}.")
-        function(folders, window, **flags)
-
-    return command
+    folders, window = load_folders(**chosen)
+    if window:
+        print_notice(f"The window is {window}.")
+    return folders, window
 
 
-def _takes_dataset(function: Callable[..., None]) -> Callable[..., None]:
-    """As `_takes_folders`, for a command that reads them as one dataset."""
+def _dataset(chosen: dict[str, Any]) -> "Dataset":
+    from shardwright.reading.dataset import Dataset
 
-    @functools.wraps(function)
-    def command(folders: Any, window: Any, **flags: Any) -> None:
-        from shardwright.reading.dataset import Dataset
-
-        function(Dataset(folders, window, check_crcs=True), **flags)
-
-    return _takes_folders(command)
+    return Dataset(*_folders(chosen), check_crcs=True)
 
 
-@click.command()
-@_takes_dataset
+@click.command(params=[*_CHOOSING])
 @click.option("--stats", is_flag=True, help="Read the records, and add each feature's figures.")
 @_splits_flag
 @json_flag
-def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json: bool) -> None:
+def info(stats: bool, expressions: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Describe datasets: their splits, features and origin.
 
     \b
@@ -108,7 +80,7 @@ def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json:
         raise UsageError(
             "--split goes with --stats. `shardwright instructions` tells what an expression holds."
         )
-    summary, statistics = summarize(dataset), None
+    summary, statistics = summarize(dataset := _dataset(chosen)), None
     if stats:
         from shardwright.report.statistics import gather_statistics
 
@@ -126,10 +98,10 @@ def info(dataset: "Dataset", stats: bool, expressions: tuple[str, ...], as_json:
 def _print_splits(summary: dict[str, Any]) -> None:
     total = summary["records"]
     title = f"{summary['name']}: {counted(total, 'record')}, {format_bytes(summary['bytes'])}"
-    click.secho(printable(title), bold=True)
+    click.secho(console.printable(title), bold=True)
     for origin in summary["folders"]:
         print_line(f"  {origin['folder']}  ({_made(origin)})")
-        print_steps(origin.get("steps", ()))
+        console.print_steps(origin.get("steps", ()))
     rows = []
     for name, split in summary["splits"].items():
         records, shards, size = split["records"], len(split["shard_lengths"]), format_bytes(split["bytes"])
@@ -174,15 +146,14 @@ def _made(origin: dict[str, Any]) -> str:
     return ", ".join(filter(None, [origin["written_by"], origin.get("compression"), *facts]))
 
 
-@click.command()
-@_takes_dataset
+@click.command(params=[*_CHOOSING])
 @_split_flag
 @click.option("--limit", type=click.IntRange(0), metavar="N", help="Stop after this many records.")
 @click.option("--columns", metavar="KEY[,KEY]", help="Print only these keys.")
 @click.option("--where", metavar="SQL", help="Print only the records for which this is true.")
 @click.option("--decode", is_flag=True, help="Show tokens, labels and dates in place of their numbers.")
 def cat(
-    dataset: "Dataset", split: str, limit: int | None, columns: str | None, where: str | None, decode: bool
+    split: str, limit: int | None, columns: str | None, where: str | None, decode: bool, **chosen: Any
 ) -> None:
     """Print records as JSON Lines.
 
@@ -199,7 +170,7 @@ def cat(
     from shardwright.reading.decoding import found_rows
     from shardwright.splits.info import first_records
 
-    keys = None if columns is None else columns.split(",")
+    dataset, keys = _dataset(chosen), None if columns is None else columns.split(",")
     info = dataset.splits[split]
     if limit is not None and where is None:
         info = first_records(info, limit)
@@ -257,11 +228,10 @@ def _from_to(both: Sequence[str | None]) -> str:
     return " -> ".join(each or "none" for each in dict.fromkeys(both))
 
 
-@click.command()
-@_takes_dataset
+@click.command(params=[*_CHOOSING])
 @_split_flag
 @json_flag
-def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
+def instructions(split: str, as_json: bool, **chosen: Any) -> None:
     """Say which records of which files make up a split expression.
 
     No shard is opened. For a folder that TFDS wrote, its dataset_info.json is enough.
@@ -271,15 +241,15 @@ def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
       shardwright instructions out --split 'train[:90%]+test'
     """
     keys = ("filename", "skip", "take", "examples_in_shard")
-    parts = list(map(attrgetter(*keys), dataset.splits[split].file_instructions))
+    found = _dataset(chosen).splits[split].file_instructions
+    parts = [{key: getattr(part, key) for key in keys} for part in found]
     if as_json:
-        print_json([dict(zip(keys, part, strict=True)) for part in parts])
+        print_json(parts)
     else:
-        print_table(keys, ([str(cell) for cell in part] for part in parts), numeric=(1, 2, 3))
+        print_table(keys, (list(map(str, part.values())) for part in parts), numeric=(1, 2, 3))
 
 
-@click.command()
-@_takes_folders
+@click.command(params=[*_CHOOSING])
 @click.option(
     "--disjoint",
     multiple=True,
@@ -287,9 +257,7 @@ def instructions(dataset: "Dataset", split: str, as_json: bool) -> None:
     help="Also check that no value of it lies in two splits.",
 )
 @json_flag
-def verify(
-    folders: list["Folder"], window: "Window | None", disjoint: tuple[str, ...], as_json: bool
-) -> None:
+def verify(disjoint: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Check every file of a dataset against its manifest.
 
     Each shard's presence, size, checksum, CRCs, record count and index are checked, and so are the
@@ -303,7 +271,7 @@ def verify(
     from shardwright.dataset.folder import REMEDY
     from shardwright.reading.verify import verify_folder
 
-    faults = []
+    (folders, window), faults = _folders(chosen), []
     for folder in folders:
         if folder.manifest is None:
             print_notice(f"{folder.url} has no manifest, so only presence, CRCs and counts are checked.")
@@ -350,12 +318,11 @@ def verify(
         )
 
 
-@click.command()
-@_takes_dataset
+@click.command(params=[*_CHOOSING])
 @click.option("--output", "-o", required=True, metavar="FILE.html", help="Where to write the page.")
 @_splits_flag
 @json_flag
-def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_json: bool) -> None:
+def report(output: str, expressions: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Write a page that shows the data.
 
     It is one file that works offline: splits, schema, each feature's figures with the splits side by side,
@@ -369,7 +336,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
     from shardwright.report.page import render_page
     from shardwright.report.statistics import gather_statistics
 
-    url = storage.normalize(output)
+    dataset, url = _dataset(chosen), storage.normalize(output)
     store = storage.store_for(url)
     if store.is_folder(url) or (store.stat(url) and not url.lower().endswith((".html", ".htm"))):
         raise UsageError(
@@ -383,8 +350,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
         print_line(f"Wrote {url} ({format_bytes(len(page))}).")
 
 
-@click.command()
-@_takes_dataset
+@click.command(params=[*_CHOOSING])
 @_split_flag
 @click.option("--to", required=True, type=click.Choice(["parquet", "array_record"]), help="The format.")
 @click.option(
@@ -392,7 +358,7 @@ def report(dataset: "Dataset", output: str, expressions: tuple[str, ...], as_jso
 )
 @click.option("--columns", metavar="NAME[,NAME]", help="For Parquet: write only these features.")
 @json_flag
-def export(dataset: "Dataset", split: str, to: str, output: str, columns: str | None, as_json: bool) -> None:
+def export(split: str, to: str, output: str, columns: str | None, as_json: bool, **chosen: Any) -> None:
     """Write records as Parquet or ArrayRecord.
 
     Parquet gets the schema's types. ArrayRecord gets the records as they are, with the files by which TFDS
@@ -405,7 +371,7 @@ def export(dataset: "Dataset", split: str, to: str, output: str, columns: str | 
     """
     from shardwright.export import export_array_record, export_parquet
 
-    url = storage.normalize(output)
+    dataset, url = _dataset(chosen), storage.normalize(output)
     if to == "parquet":
         done = export_parquet(dataset, split, url, None if columns is None else columns.split(","))
     elif columns is None:

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import shardwright
-from shardwright.launch import cli, flags
+from shardwright.launch import cli
 from shardwright.launch.commands import jobs
 from tests.support.jobs import COMMAND, TRIPS, files_in, manifest_in, numbered, rows_in, shards_in, write_csv
 
@@ -54,8 +54,8 @@ def test_help_and_an_up_to_date_run_load_no_more_than_they_need(shell):
     shell("convert t.csv -o out")
     program = """if True:
         import sys
-        from shardwright.launch.cli import COMMANDS, run
-        for command in ([], *([name] for name in COMMANDS)):
+        from shardwright.launch.cli import cli, run
+        for command in ([], *([name] for name in cli.commands)):
             assert run([*command, "--help"]) == 0
         assert not {"numpy", "pyarrow", "apache_beam", "fsspec"} & sys.modules.keys()
         assert run("convert t.csv -o out".split()) == 0
@@ -81,7 +81,7 @@ def test_only_a_job_that_may_need_them_loads_duckdb_or_pandas(shell):
     assert shardwright.load("mapped").to_arrow()["x"].null_count == 40
 
 
-@pytest.mark.parametrize("command", cli.COMMANDS)
+@pytest.mark.parametrize("command", cli.cli.commands)
 def test_each_command_has_an_example_in_its_help(shell, command):
     assert f"shardwright {command} " in shell(f"{command} --help")[1].partition("Example")[2]
 
@@ -175,7 +175,7 @@ def test_beams_flags_are_told_from_inputs(shell, monkeypatch):
 def test_the_help_comes_in_groups_with_the_everyday_flags_first(shell):
     text = shell("convert --help")[1]
     headings = re.findall(r"^(\w[\w ]+):$", text, re.MULTILINE)
-    assert headings == [*flags.GROUPS, "Other"]
+    assert headings == [*jobs.GROUPS, "Other"]
     assert (
         text.index("--output DIR")
         < text.index("Steps:")

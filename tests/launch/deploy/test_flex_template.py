@@ -3,7 +3,7 @@ import os
 import re
 import tomllib
 
-from shardwright.launch.deploy.flex_main import flex_metadata, job_of, main
+from shardwright.launch.deploy.flex_main import job_of, main
 from shardwright.transforms.beam_private import FlagParser
 from tests.support.installed import ROOT, run
 
@@ -11,7 +11,8 @@ DEPLOY = ROOT / "launch" / "deploy"
 
 
 def test_every_parameter_is_described_and_is_not_one_of_beams():
-    parameters = {each["name"]: each for each in json.loads(flex_metadata())["parameters"]}
+    metadata = json.loads((DEPLOY / "flex-metadata.json").read_text())
+    parameters = {each["name"]: each for each in metadata["parameters"]}
     assert {"job", "inputs", "output", "split", "date"} < parameters.keys()
     assert all(each["label"] and each["helpText"] for each in parameters.values())
     assert not parameters.keys() & vars(FlagParser().parse_args([])).keys()
