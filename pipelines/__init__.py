@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING
 import lazy_loader
 
 if TYPE_CHECKING:
-    from shardwright.pipelines.adoption import adopt
-    from shardwright.pipelines.api import backfill, convert
+    from shardwright.pipelines.api import adopt, backfill, convert
     from shardwright.pipelines.job import Summary
 
 __all__ = ["Summary", "adopt", "backfill", "convert"]
 
 if not TYPE_CHECKING:
     __getattr__, __dir__, _ = lazy_loader.attach(
-        __name__, submod_attrs={"adoption": ["adopt"], "api": ["backfill", "convert"], "job": ["Summary"]}
+        __name__, submod_attrs={"api": ["adopt", "backfill", "convert"], "job": ["Summary"]}
     )

@@ -9,7 +9,8 @@ from shardwright.base.arguments import JobArguments
 from shardwright.base.options import naming_arguments, with_arguments, with_option_docs
 from shardwright.base.passwords import forgetting_passwords
 from shardwright.errors import UsageError
-from shardwright.pipelines.job import Job, Summary
+from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary
+from shardwright.pipelines.running import AdoptionRun
 from shardwright.pipelines.schedule import Schedule
 from shardwright.plan.tables import options_of, table_in
 from shardwright.runtime.spill import SpillFile, spill_beside
@@ -80,6 +81,19 @@ def backfill(inputs: Inputs, output: Location, **options: Unpack[JobArguments]) 
         if summary.error:
             summary.error.args = (with_arguments(str(summary.error), Job.declared()),)
     return summaries
+
+
+@with_option_docs(ADOPT_OPTIONS)
+def adopt(inputs: Location | list[Location] | Mapping[str, Any], output: Location, **options: Any) -> Summary:
+    """Make a dataset of TFRecord files that exist, without changing or copying them.
+
+    Parameters
+    ----------
+    {options}
+    """
+    if unknown := sorted(options.keys() - {option.name for option in ADOPT_OPTIONS}):
+        raise UsageError(f"adopt takes no {unknown[0]}, since it rewrites nothing. See convert.")
+    return AdoptionRun(Job.of({**options, "inputs": inputs, "output": output})).run()
 
 
 class GivenInputs:

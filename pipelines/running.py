@@ -1,9 +1,10 @@
-"""One run of a job that converts tables, and looking at such a job without running it all."""
+"""What a run reads and builds: a conversion of tables, an adoption of TFRecord files, or a survey alone."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any, NamedTuple
 
 from shardwright import storage
@@ -11,25 +12,27 @@ from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.commit.destination import changed_reads, doubts_about, lists_reads, refuse_own_input
 from shardwright.commit.folder import FolderState
+from shardwright.commit.publish import StagedDataset, commit
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import NoColumnError, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import Run
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.binding import bind, check_order, with_columns_in_use
-from shardwright.plan.input_spec import InputSpec
+from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.plan.looking import lines_about_looks
 from shardwright.plan.needed import is_unread_key
 from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
-from shardwright.runtime.progress import OnProgress, SupervisedProgress
+from shardwright.runtime.progress import SURVEYING, OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
-from shardwright.schema.files import load_schema
+from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.pinned import PinnedSchema
-from shardwright.schema.model import Schema
+from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
+from shardwright.sources.listing.versions import refuse_changes
 from shardwright.sources.registry import format_by_name
 from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions
@@ -38,6 +41,8 @@ from shardwright.steps.fitted.fittable import WithFit
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.steps.stage import Conform, Stage
 from shardwright.storage.dated import Pattern
+from shardwright.table.files import InputFile
+from shardwright.writing.adoption import Adoption, Scanned, check_adoptable, list_adoptable
 from shardwright.writing.bounds import check_bounds, check_unknown
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
@@ -170,6 +175,58 @@ class Conversion(Run[Output]):
                 return place
         self.notices.add("--max-drift has no earlier dataset to compare this one with.")
         return None
+
+
+class AdoptionRun(Run[Adoption]):
+    def prepare(self, owner: str) -> list[str]:
+        job = self.job
+        recipe: dict[str, Any] = {"adopted": True, "name": job.name}
+        declared: tuple[Feature, ...] = ()
+        if job.schema is not None:
+            check_adoptable(schema := load_schema(job.schema))
+            recipe["schema"], declared = schema_to_dict(schema), schema.features
+        self.target = Adoption(self.folder, owner, name=job.name, declared=declared, recipe=recipe)
+        self._inputs = parse_inputs(job.inputs)
+        return [each.location for each in self._inputs]
+
+    def list_inputs(self) -> None:
+        self.files = FileList(list_adoptable(self._inputs, self.folder, self.notices))
+        is_shared = any(file.url.startswith(f"{self.folder}/") for file in self.files.all)
+        self.target = dataclasses.replace(self.target, shares_folder=is_shared)
+
+    def build(self, pipeline: Any) -> None:
+        import apache_beam as beam
+
+        from shardwright.transforms.stages.plumbing import in_step
+        from shardwright.transforms.stages.sharing import merging, spreading
+
+        # Workers are sent the functions below with all that they refer to, which must not be this run.
+        target, inputs, files, runtime = self.target, self._inputs, self.files, self.runtime
+
+        def numbered(_: Any) -> Iterator[tuple[InputFile, int]]:
+            runtime.progress.expect(SURVEYING, files.bytes)
+            counters: dict[str | None, Iterator[int]] = defaultdict(count)
+            return ((file, next(counters[file.split])) for file in files.all)
+
+        def scan(pair: tuple[InputFile, int]) -> Scanned:
+            return target.scan(*pair, runtime.progress)
+
+        def publish(staged: StagedDataset) -> None:
+            refuse_changes(files.all, list_adoptable(inputs, target.folder, Notices()))
+            runtime.progress.commit(lambda: commit(target, staged))
+
+        _ = (
+            pipeline
+            | beam.Impulse()
+            | "List files" >> beam.FlatMap(numbered)
+            | "Spread files" >> spreading(lambda pair: pair[0].index)
+            | "Scan files" >> beam.Map(in_step(runtime, scan))
+            | "Merge scans" >> merging(Scanned)
+            | "Stage metadata" >> beam.Map(in_step(runtime, lambda found: target.describe(found, files.all)))
+            # So that a commit that is retried publishes the same attempt.
+            | "Checkpoint" >> spreading(lambda _: 0)
+            | "Commit" >> beam.Map(in_step(runtime, publish))
+        )
 
 
 class _Receiver(SharedInProcess):

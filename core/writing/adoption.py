@@ -4,7 +4,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from shardwright.example.decode import BadExampleError, Decoder, Holdings, add_k
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
 from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, checked_length, gunzip
 from shardwright.records.payloads import Payloads, Stretch
+from shardwright.runtime.progress import SURVEYING, Progress
 from shardwright.schema.checks import check_schema
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import AUTO, FETCHED, Feature, Field, Schema
@@ -41,6 +42,7 @@ from shardwright.table.files import InputFile
 _BESIDE_RECORDS = re.compile(
     r"readme|licen[cs]e|.*\.(jsonl?|txt|md|pbtxt|ya?ml|csv|tsv|html|py|sh|log|idx|index)", re.IGNORECASE
 )
+_METADATA = re.compile(rf"{re.escape(layout.MANIFEST)}|{re.escape(layout.INPUTS)}|index/[^/]+\.idx")
 _ONE_STREAM = (
     "These gzip files can be read only in order. For training_batches and source, "
     "convert this dataset with --compression gzip."
@@ -55,7 +57,7 @@ def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> li
     named, files = {each.location for each in inputs}, list[InputFile]()
     for file in list_plain_files(patterns, Scope(adopts=True)):
         if file.url not in named and _BESIDE_RECORDS.fullmatch(storage.basename(file.url)):
-            if _is_metadata(file.url, output):
+            if _METADATA.fullmatch(file.url.removeprefix(f"{output}/")):
                 continue
             if not _starts_with_record(file):
                 notices.add_for_file(file.url, "not a TFRecord file, so it is left out.")
@@ -117,11 +119,6 @@ def _starts_with_record(file: InputFile) -> bool:
     return False
 
 
-def _is_metadata(url: str, output: str) -> bool:
-    path = url.removeprefix(f"{output}/")
-    return path in (layout.MANIFEST, layout.INPUTS) or bool(re.fullmatch(r"index/[^/]+\.idx", path))
-
-
 def _owned_in(folder: str) -> set[str]:
     """What a commit in this folder may remove."""
     if folder.endswith(":/"):  # Above a bucket.
@@ -138,13 +135,15 @@ class ScannedFile(NamedTuple):
 
 
 @dataclass
-class KeySurvey:
-    """What the records of some files hold."""
+class Scanned:
+    """Some files, and what their records hold."""
 
+    files: list[ScannedFile] = field(default_factory=list)
     held: dict[str, Holdings] = field(default_factory=dict)
     first_files: dict[tuple[str, str], str] = field(default_factory=dict)  # For each key and kind of list.
 
-    def merge(self, other: "KeySurvey") -> "KeySurvey":
+    def merge(self, other: "Scanned") -> "Scanned":
+        self.files += other.files
         add_keys(self.held, other.held)
         if len(self.held) > MAX_COLUMNS:
             raise DataError(f"The files have over {MAX_COLUMNS:,} keys between them, which is the limit.")
@@ -157,7 +156,21 @@ class KeySurvey:
         held = self.held[field.key]
         return held.filled + (held.empty if field.shape == (VARIABLE,) else 0)
 
-    def inferred(self, key: str) -> Feature:
+    def schema(self, declared: Sequence[Feature]) -> Schema:
+        if not self.held:
+            raise DataError("There is nothing to adopt: the files hold no record with a key.")
+        for key in (each.key for feature in declared for each in feature.fields()):
+            if key not in self.held:
+                hint = suggest(key, self.held, "keys")
+                raise UsageError(f"The schema has {key!r}, which no record has. {hint}")
+        typed = [feature for feature in declared if feature.type != AUTO]
+        others = self.held.keys() - {each.key for feature in typed for each in feature.fields()}
+        features = [*typed, *map(self._inferred, sorted(others))]
+        schema = Schema(tuple(sorted(features, key=lambda feature: feature.name)))
+        check_schema(schema)
+        return schema
+
+    def _inferred(self, key: str) -> Feature:
         held = self.held[key]
         if len(held.dtypes) > 1:
             kinds = (Field(key, dtype).kind for dtype in held.dtypes)
@@ -171,29 +184,28 @@ class Adoption(Target):
     name: str
     declared: tuple[Feature, ...]
 
-    def scan(
-        self, file: InputFile, number: int, after_piece: Callable[[int], None]
-    ) -> tuple[ScannedFile, KeySurvey]:
+    def scan(self, file: InputFile, number: int, progress: Progress) -> Scanned:
         """Reads the file once. It is shard `number` of its split."""
         compression = compression_of(file)
         if compression not in (None, "gzip"):
             raise DataError(f"{file.url} is compressed with {compression}. Use `shardwright convert` for it.")
         decoder = Decoder([each for f in self.declared if f.type != AUTO for each in f.fields()])
-        hasher, tail, keys, records, size = xxhash.xxh3_64(), TailDigester(), KeySurvey(), 0, 0
+        hasher, tail, keys, records, size = xxhash.xxh3_64(), TailDigester(), dict[str, Holdings](), 0, 0
 
         def pieces() -> Iterator[bytes]:
             for piece in pieces_of(file):
                 hasher.update(piece)
                 tail.write(piece)
                 yield piece
-                after_piece(len(piece))
+                progress.check()
+                progress.advance(SURVEYING, len(piece))
 
         with self.stage(layout.index_path(file.split or DEFAULT_SPLIT, number)) as staged:
             index = PageDigester(staged)
             try:
                 for frames in sound_frames(gunzip(pieces()) if compression else pieces()):
                     run, offsets = Payloads.of(Stretch(file.url, records, frames)), frames.offsets + size
-                    survey_keys(keys.held, run)
+                    survey_keys(keys, run)
                     try:
                         if decoder.fields:
                             check_labels(decoder.fields, decoder.columns(run.buffers, run.places))
@@ -212,14 +224,11 @@ class Adoption(Target):
         stored = StoredFile(within if is_inside(within) else file.url, file.size, checksum_of(hasher))
         unzipped = size if compression else None
         shard = Shard(records, stored, staged.result().file, tail.digest(), index.digests(), unzipped)
-        for key, held in keys.held.items():
-            keys.first_files |= {(key, Field(key, dtype).kind): file.url for dtype in held.dtypes}
-        return ScannedFile(file, shard, staged.result()), keys
+        kinds = ((key, Field(key, dtype).kind) for key, held in keys.items() for dtype in held.dtypes)
+        return Scanned([ScannedFile(file, shard, staged.result())], keys, dict.fromkeys(kinds, file.url))
 
-    def describe(
-        self, keys: KeySurvey, files: Sequence[InputFile], scanned: Sequence[ScannedFile]
-    ) -> StagedDataset:
-        scanned = sorted(scanned, key=lambda each: each.file.index)
+    def describe(self, found: Scanned, files: Sequence[InputFile]) -> StagedDataset:
+        scanned = sorted(found.files, key=lambda each: each.file.index)
         if [each.file for each in scanned] != list(files):
             raise DataError("The runner lost or doubled files. Nothing is committed.")
         is_gzip = _is_gzip(scanned)
@@ -231,8 +240,8 @@ class Adoption(Target):
             )
         for each in scanned:
             shards[each.file.split or DEFAULT_SPLIT].append(each.shard)
-        records, schema = sum(each.shard.records for each in scanned), self._schema(keys)
-        gaps = {each.key: records - keys.holders(each) for each in schema.fields()}
+        records, schema = sum(each.shard.records for each in scanned), found.schema(self.declared)
+        gaps = {each.key: records - found.holders(each) for each in schema.fields()}
         input_list = describe_inputs(files)
         inputs = self.stage_bytes(layout.INPUTS, input_list)
         manifest = Manifest(
@@ -254,20 +263,6 @@ class Adoption(Target):
         described = self.stage_bytes(layout.MANIFEST, manifest)
         staged = [*(each.staged_index for each in scanned), inputs, described]
         return StagedDataset(staged, digest_of(manifest))
-
-    def _schema(self, keys: KeySurvey) -> Schema:
-        if not keys.held:
-            raise DataError("There is nothing to adopt: the files hold no record with a key.")
-        for key in (each.key for feature in self.declared for each in feature.fields()):
-            if key not in keys.held:
-                hint = suggest(key, keys.held, "keys")
-                raise UsageError(f"The schema has {key!r}, which no record has. {hint}")
-        typed = [feature for feature in self.declared if feature.type != AUTO]
-        others = keys.held.keys() - {each.key for feature in typed for each in feature.fields()}
-        features = [*typed, *map(keys.inferred, sorted(others))]
-        schema = Schema(tuple(sorted(features, key=lambda feature: feature.name)))
-        check_schema(schema)
-        return schema
 
 
 def _is_gzip(scanned: Sequence[ScannedFile]) -> bool:

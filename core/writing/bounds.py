@@ -16,7 +16,21 @@ _MORE_UNKNOWN = 0.3  # Than in a fit's own data.
 
 
 def check_bounds(options: WriteOptions, schema: Schema, rows: RowCounts, missing: Mapping[str, int]) -> None:
-    _check_counts(options, rows)
+    if rows.read + rows.added != rows.written + rows.rejected + rows.dropped:
+        raise DataError(f"Rows were lost or doubled, so nothing is committed: {rows}. Please report this.")
+    if rows.rejected > options.rejects_allowed(rows.read):
+        raise DataError(
+            f"Found {counted(rows.rejected, 'bad row')}, over --max-rejects {options.max_rejects}."
+        )
+    if rows.written == 0 and options.min_rows != 0:
+        why = f"all {rows.read:,} were rejected or dropped" if rows.read else "the input holds none"
+        if rows.read and rows.dropped == rows.read:
+            why = f"the map or the steps dropped all {rows.read:,}"
+        raise DataError(f"There are no rows to write: {why}. To allow an empty dataset, give --min-rows 0.")
+    if options.min_rows and rows.written < options.min_rows:
+        raise DataError(f"Found {counted(rows.written, 'row')}, under --min-rows {options.min_rows}.")
+    if options.max_rows is not None and rows.written > options.max_rows:
+        raise DataError(f"Found {counted(rows.written, 'row')}, over --max-rows {options.max_rows}.")
     check_bounded_features(options, schema)
     for feature in schema.features:
         bound = (options.max_missing or {}).get(feature.name)
@@ -66,21 +80,3 @@ def check_chosen_splits(stages: Iterable[Stage], splits: Collection[str]) -> Non
         for name in step.effects.splits:
             if name not in splits:
                 raise step.refusal(f"there is no split {name!r}. {suggest(name, splits, 'splits')}")
-
-
-def _check_counts(options: WriteOptions, rows: RowCounts) -> None:
-    if rows.read + rows.added != rows.written + rows.rejected + rows.dropped:
-        raise DataError(f"Rows were lost or doubled, so nothing is committed: {rows}. Please report this.")
-    if rows.rejected > options.rejects_allowed(rows.read):
-        raise DataError(
-            f"Found {counted(rows.rejected, 'bad row')}, over --max-rejects {options.max_rejects}."
-        )
-    if rows.written == 0 and options.min_rows != 0:
-        why = f"all {rows.read:,} were rejected or dropped" if rows.read else "the input holds none"
-        if rows.read and rows.dropped == rows.read:
-            why = f"the map or the steps dropped all {rows.read:,}"
-        raise DataError(f"There are no rows to write: {why}. To allow an empty dataset, give --min-rows 0.")
-    if options.min_rows and rows.written < options.min_rows:
-        raise DataError(f"Found {counted(rows.written, 'row')}, under --min-rows {options.min_rows}.")
-    if options.max_rows is not None and rows.written > options.max_rows:
-        raise DataError(f"Found {counted(rows.written, 'row')}, over --max-rows {options.max_rows}.")

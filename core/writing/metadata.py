@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import cast
 
 from msgspec import UNSET
@@ -44,16 +45,16 @@ from shardwright.storage.reads import Reads
 from shardwright.table.files import CellStyle
 from shardwright.writing.bounds import check_unknown
 from shardwright.writing.rejects import Tally, join_rejects
-from shardwright.writing.sharding import ShardPlan
-from shardwright.writing.shards import Output, ShardWriter, StagedShard
+from shardwright.writing.sharding import ShardPlan, SplitPlan
+from shardwright.writing.shards import Output, StagedShard, stage_shard
 
 
 def stage_metadata(
-    target: Output, scan: Scan, tally: Tally, plan: ShardPlan, written: Sequence[StagedShard]
+    target: Output, scan: Scan, tally: Tally, plan: ShardPlan, written: list[StagedShard]
 ) -> StagedDataset:
     options, schema = target.options, scan.schema
-    shards = sorted([*written, *_empty_shards(target, plan, written)], key=lambda shard: shard.number)
-    splits = [_split(name, plan, shards) for name in plan.splits]
+    shards = {name: _shards_of(target, name, planned, written) for name, planned in plan.splits.items()}
+    splits = [Split(name, [shard.stored for shard in staged]) for name, staged in shards.items()]
     missing = dict(sorted(tally.missing.items()))
     compression = "gzip" if options.gzip else None
     input_list = describe_inputs(scan.input_files)
@@ -125,7 +126,7 @@ def stage_metadata(
         side_files.append(target.stage_lines(layout.READS, reads.in_order(target.keep_lines)))
     pin_fits(scan.stages, bases)
     manifest = replace(described, side_files=[staged.file for staged in side_files]).to_json()
-    files = [*(file for shard in shards for file in (shard.file, shard.index)), *side_files]
+    files = [file for shard in chain(*shards.values()) for file in (shard.file, shard.index)] + side_files
     return StagedDataset([*files, target.stage_bytes(layout.MANIFEST, manifest)], digest_of(manifest))
 
 
@@ -144,8 +145,8 @@ def _encodings(scan: Scan) -> dict[str, Encodings]:
 
 def _fit_digests(encodings: Mapping[str, Encodings]) -> dict[str, str]:
     digests = {
-        name: " ".join(f"{each.step}:{each.digest}" for each in chain if each.column == name)
-        for name, chain in encodings.items()
+        name: " ".join(f"{each.step}:{each.digest}" for each in steps if each.column == name)
+        for name, steps in encodings.items()
     }
     return {name: text for name, text in digests.items() if text}
 
@@ -180,24 +181,16 @@ def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepReco
         yield StepRecord(name, settings, rows_in, rows_out, counts, remarks, needs)
 
 
-def _empty_shards(target: Output, plan: ShardPlan, written: Sequence[StagedShard]) -> Iterator[StagedShard]:
-    """No writer is called for a range of keys that holds no record."""
-    done = {(shard.split, shard.number) for shard in written}
-    writer = ShardWriter(target)
-    for name, split in plan.splits.items():
-        for number in range(split.shards):
-            if (name, number) not in done:
-                yield from writer.write(name, number, split.shards, [])
-    yield from writer.finish()
-
-
-def _split(name: str, plan: ShardPlan, written: Sequence[StagedShard]) -> Split:
-    shards = [shard for shard in written if shard.split == name]
-    split = Split(name, [shard.stored for shard in shards])
-    planned = plan.splits[name]
-    if [shard.number for shard in shards] != list(range(planned.shards)) or split.records != planned.records:
+def _shards_of(target: Output, split: str, plan: SplitPlan, written: list[StagedShard]) -> list[StagedShard]:
+    """In order. No writer is called for a range of keys that holds no record, so its shard is staged here."""
+    shards = [shard for shard in written if shard.split == split]
+    for number in set(range(plan.shards)) - {shard.number for shard in shards}:
+        with stage_shard(target, split, number, plan.shards, []) as empty:
+            shards.append(empty)
+    records = sum(shard.records for shard in shards)
+    if (len(shards), records) != (plan.shards, plan.records):
         raise DataError(
-            f"The runner lost or doubled records of split {name!r}: {planned.records:,} were encoded and "
-            f"{split.records:,} written. Nothing is committed."
+            f"The runner lost or doubled records of split {split!r}: {plan.records:,} were encoded and "
+            f"{records:,} written. Nothing is committed."
         )
-    return split
+    return sorted(shards, key=lambda shard: shard.number)

@@ -76,11 +76,13 @@ class RejectLog:
     def after_batch(self, last: RowPlace | None = None) -> None:
         if not (bad_rows := self.account.take_rejected(last)):
             return
+        for bad in bad_rows:
+            fault = self._shown(bad.fault)
+            reason = fault.reason if fault.column is None else f"{fault.column}: {fault.reason}"
+            self.account.rejects[reason] += 1
+            if self._final:
+                self._hold(bad, fault)
         self._count(bad_rows)
-        if self._final:
-            lines = [b"%016x%b" % (bad.id, self._as_json_line(bad)) for bad in bad_rows]
-            self._held += lines
-            self._held_bytes += sum(map(len, lines))
         if self._held_bytes > _HELD_BYTES:
             self.after_chunk()
 
@@ -100,11 +102,12 @@ class RejectLog:
             column = f"{column.partition('/')[0]}/{ANY_KEY}"
         return Fault(fault.reason, column)
 
-    def _as_json_line(self, bad: BadRow) -> bytes:
-        fault, raw = self._shown(bad.fault), bad.raw if self.kept_columns is None else None
+    def _hold(self, bad: BadRow, fault: Fault) -> None:
         place = {"file": bad.file, "line": bad.line, "row": bad.row + 1, "column": fault.column}
-        entry = {**place, "reason": fault.reason, "found": fault.found, "raw": raw}
-        return json.dumps(entry).encode() + b"\n"
+        raw = bad.raw if self.kept_columns is None else None
+        entry = json.dumps({**place, "reason": fault.reason, "found": fault.found, "raw": raw})
+        self._held.append(b"%016x%b\n" % (bad.id, entry.encode()))
+        self._held_bytes += len(self._held[-1])
 
     def _count(self, bad_rows: list[BadRow]) -> None:
         if (options := self._options) is None:
@@ -112,8 +115,6 @@ class RejectLog:
         tally, earlier = self.account, self.earlier
         first = ((bad_rows[0].file_index, bad_rows[0].row), str(bad_rows[0]))
         tally.first_reject = min(first, tally.first_reject or first)
-        for fault in (self._shown(bad.fault) for bad in bad_rows):
-            tally.rejects[fault.reason if fault.column is None else f"{fault.column}: {fault.reason}"] += 1
         so_far = Tally(read=tally.read + earlier.read, rejects=tally.rejects + earlier.rejects)
         so_far.first_reject = min(tally.first_reject, earlier.first_reject or first)
         if isinstance(options.max_rejects, int):

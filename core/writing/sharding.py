@@ -1,6 +1,7 @@
 """From measured totals to shards, once the rows are known to be fit to commit."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,6 @@ from shardwright.base.notices import Notices
 from shardwright.base.vectors import Keys
 from shardwright.errors import DataError, counted, first_few
 from shardwright.schema.model import Schema
-from shardwright.shuffle.keys import KeyHistogram
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.writing.bounds import check_bounds
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions
@@ -20,6 +20,10 @@ RANGES = 1024  # Enough to keep a cluster busy, and few enough that a run's shar
 
 _FAR_FROM_WEIGHT = 0.2
 _NO_CHANCE = 10  # Where so many rows are expected, chance alone leaves none once in 20,000 times.
+_SAME_PLACES = (
+    " The same keys always get the same place in the hash, so rows that an earlier split chose do not "
+    "spread again: give --split-salt with any new text. Otherwise, there are too few distinct keys."
+)
 
 
 @dataclass(frozen=True)
@@ -55,64 +59,43 @@ def plan_shards(target: Output, schema: Schema, tally: Tally) -> ShardPlan:
         raise DataError(
             f"Split names differ only in letter case, which many disks ignore: {sorted(set(named))}."
         )
-    notices = Notices()
-    splits = {}
-    for name in dict.fromkeys(named or [DEFAULT_SPLIT]):
-        records = tally.records_in(name)
-        if records:
-            splits[name] = SplitPlan(records, _cuts(name, tally.splits[name], options, notices))
-        else:
-            splits[name] = SplitPlan(0, np.empty(0, np.uint64))
-            notices.add(f"Split {name!r} is empty.{_why_empty(name, options, tally)}")
-    _note_weights(options, splits, notices)
-    _note_absent(schema, tally, notices)
-    return ShardPlan(splits, notices)
+    names, notices = dict.fromkeys(named or [DEFAULT_SPLIT]), Notices()
+    for text in _remarks(names, options, schema, tally):
+        notices.add(text)
+    return ShardPlan({name: _split_plan(name, options, tally) for name in names}, notices)
 
 
-def _why_empty(name: str, options: WriteOptions, tally: Tally) -> str:
-    weights = options.split or {}
-    if name not in weights or options.stratify:
-        return ""
-    expected = sum(map(tally.records_in, weights)) * weights[name] / sum(weights.values())
-    if expected < _NO_CHANCE:
-        return ""
-    return (
-        " The same keys always get the same place in the hash, so rows that an earlier split chose do not "
-        "spread again: give --split-salt with any new text. Otherwise, there are too few distinct keys."
-    )
+def _split_plan(name: str, options: WriteOptions, tally: Tally) -> SplitPlan:
+    if not (records := tally.records_in(name)):
+        return SplitPlan(0, np.empty(0, np.uint64))
+    histogram = tally.splits[name]
+    if options.shards:
+        return SplitPlan(records, histogram.cuts(min(options.shards, records), histogram.records))
+    shards = math.ceil(int(histogram.bytes.sum()) / (options.shard_size or DEFAULT_SHARD_BYTES))
+    return SplitPlan(records, np.unique(histogram.cuts(min(shards, records), histogram.bytes)))
 
 
-def _cuts(name: str, histogram: KeyHistogram, options: WriteOptions, notices: Notices) -> Keys:
-    records = int(histogram.records.sum())
-    if options.shards is None:
-        shards = math.ceil(int(histogram.bytes.sum()) / (options.shard_size or DEFAULT_SHARD_BYTES))
+def _remarks(splits: Iterable[str], options: WriteOptions, schema: Schema, tally: Tally) -> Iterator[str]:
+    if written := tally.counts().written:
         if options.shard_size and options.shard_size < 1024:
-            notices.add(f"--shard-size {options.shard_size} counts bytes. For more, add a unit, as in 128MB.")
-        return np.unique(histogram.cuts(min(shards, records), histogram.bytes))
-    if records < options.shards:
-        notices.add(
-            f"Split {name!r} has {counted(records, 'record')}, so it gets as many shards and no more."
-        )
-    return histogram.cuts(min(options.shards, records), histogram.records)
-
-
-def _note_absent(schema: Schema, tally: Tally, notices: Notices) -> None:
-    written = tally.counts().written
-    absent = [field.key for field in schema.fields() if written and tally.missing[field.key] == written]
-    if absent:
-        notices.add(f"No record has a value for {first_few(map(repr, absent), 8)}.")
-
-
-def _note_weights(options: WriteOptions, splits: dict[str, SplitPlan], notices: Notices) -> None:
+            yield f"--shard-size {options.shard_size} counts bytes. For more, add a unit, as in 128MB."
+        if absent := [field.key for field in schema.fields() if tally.missing[field.key] == written]:
+            yield f"No record has a value for {first_few(map(repr, absent), 8)}."
     weights = options.split or {}
-    if weights.keys() & dict(options.split_where).keys():  # A rule adds rows beyond the weight.
-        return
-    total = sum(splits[name].records for name in weights)
-    for name, weight in weights.items():
-        share, records = weight / sum(weights.values()), splits[name].records
-        if records and abs(records - share * total) > max(_FAR_FROM_WEIGHT * share * total, 1):
-            notices.add(
+    has_rule = weights.keys() & dict(options.split_where).keys()  # It adds rows beyond the weight.
+    total = sum(map(tally.records_in, weights))
+    for name in splits:
+        share = weights[name] / sum(weights.values()) if name in weights else 0
+        records, expected = tally.records_in(name), share * total
+        is_far = name in weights and abs(records - expected) > max(_FAR_FROM_WEIGHT * share * total, 1)
+        if not records:
+            is_no_chance = round(expected, 6) >= _NO_CHANCE and not options.stratify
+            yield f"Split {name!r} is empty.{_SAME_PLACES if is_no_chance else ''}"
+        elif is_far and not has_rule:
+            yield (
                 f"Split {name!r} has {records / total:.1%} of the rows, far from its weight of {share:.1%}. "
                 "Rows are assigned by a hash, so few rows or few distinct keys give uneven splits, "
                 "and so do rows that an earlier split chose, unless --split-salt is new."
             )
+        if 0 < records < (options.shards or 0):
+            yield f"Split {name!r} has {counted(records, 'record')}, so it gets as many shards and no more."

@@ -11,7 +11,7 @@ from shardwright.dataset import layout
 from shardwright.errors import UsageError
 from shardwright.records.files import Shard
 from shardwright.records.records import Records
-from shardwright.records.writer import Written, write_shard
+from shardwright.records.writer import write_shard
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.writing.options import WriteOptions
 
@@ -36,17 +36,13 @@ class Output(Target):
 class StagedShard:
     split: str
     number: int
-    written: Written
+    stored: Shard
     file: StagedFile
     index: StagedFile
 
     @property
     def records(self) -> int:
-        return self.written.records
-
-    @property
-    def stored(self) -> Shard:
-        return Shard(file=self.file.file, index=self.index.file, **self.written._asdict())
+        return self.stored.records
 
 
 class ShardWriter:
@@ -114,4 +110,5 @@ def stage_shard(
         target.stage(layout.index_path(split, number)) as index,
     ):
         written = write_shard(pieces, file, index, options.gzip, options.gzip_level)
-        yield StagedShard(split, number, written, file.result(), index.result())
+        stored = Shard(file=file.result().file, index=index.result().file, **written._asdict())
+        yield StagedShard(split, number, stored, file.result(), index.result())

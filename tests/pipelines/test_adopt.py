@@ -12,10 +12,10 @@ from shardwright.commit import publish
 from shardwright.commit.folder import Journal, write_journal
 from shardwright.dataset.manifest import parse_manifest
 from shardwright.launch.cli import run
-from shardwright.pipelines import convert
-from shardwright.pipelines.adoption import adopt
+from shardwright.pipelines import adopt, convert
+from shardwright.runtime.progress import Progress
 from shardwright.schema.files import load_schema
-from shardwright.writing.adoption import Adoption, KeySurvey
+from shardwright.writing.adoption import Adoption, Scanned
 from tests.oracles.records import frame
 from tests.support.datasets import edit_manifest, flip_bit, ids, numbered, write_dataset
 from tests.support.jobs import TRIPS, files_in, manifest_in
@@ -35,12 +35,10 @@ def theirs(folder, zipped=False):
 def adopt_without_beam(folder, *paths, schema=None):
     declared = load_schema({"features": schema}).features if schema else ()
     target = Adoption(str(folder), "test", name="data", declared=declared, recipe={})
-    files, keys, scanned = [input_file(path, index) for index, path in enumerate(paths)], KeySurvey(), []
+    files, scanned = [input_file(path, index) for index, path in enumerate(paths)], Scanned()
     for file in files:
-        shard, found = target.scan(file, file.index, lambda size: None)
-        scanned.append(shard)
-        keys.merge(found)
-    publish.commit(target, target.describe(keys, files, scanned))
+        scanned.merge(target.scan(file, file.index, Progress()))
+    publish.commit(target, target.describe(scanned, files))
     return shardwright.load(folder)
 
 

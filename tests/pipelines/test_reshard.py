@@ -8,8 +8,7 @@ import pytest
 import shardwright
 from shardwright import DataError, DatasetError
 from shardwright.base.notices import Notices
-from shardwright.pipelines import convert
-from shardwright.pipelines.adoption import adopt
+from shardwright.pipelines import adopt, convert
 from shardwright.sources import model
 from shardwright.sources.listing.expanding import Scope
 from shardwright.sources.listing.files import list_inputs, parse_inputs
