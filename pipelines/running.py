@@ -37,7 +37,7 @@ from shardwright.sources.registry import format_by_name
 from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted import reuse
-from shardwright.steps.fitted.fittable import WithFit
+from shardwright.steps.fitted.fittable import Fittable
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.steps.stage import Conform, Stage
 from shardwright.storage.dated import Pattern
@@ -77,7 +77,7 @@ class Conversion(Run[Output]):
         is_left_out = partial(is_unread_key, steps, options)
         pin = self._day and PinnedSchema.read(*self._day, job.allow_new_columns, is_left_out)
         spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pin)
-        earlier = next((step.job for step in job.steps if isinstance(step, WithFit) and step.job), None)
+        earlier = next((s.earlier.job for s in job.steps if isinstance(s, Fittable) and s.earlier.job), None)
         spec = spec.following(PinnedRules.beside(pin) if pin else None, earlier)
         self._plan = plan = plan_of(steps, options, spec.nodes())
         check_order(spec.listing, plan, options.shuffle)
@@ -102,7 +102,7 @@ class Conversion(Run[Output]):
             steps = reuse.with_pinned_fit(self._day.output, steps, None if job.limit else name)
         elif job.date or job.span:
             steps = reuse.with_replaced_fit(self.folder, steps)
-        return reuse.keeping_fits(steps) if job.keep_fit else steps
+        return tuple(reuse.keeping_fits(steps)) if job.keep_fit else steps
 
     def _prepares_from_output(self) -> bool:
         job = self.job
@@ -145,7 +145,7 @@ class Conversion(Run[Output]):
         if self.reads_database or reads_unknown_files or doubts_about(self.target.recipe):
             return None
         spec, options = self.spec, dataclasses.replace(self.target.options, overwrite=False)
-        pinned = [vars(step) | {"step": None} for step in self._plan.steps if isinstance(step, WithFit)]
+        pinned = [step.earlier for step in self._plan.steps if isinstance(step, Fittable)]
         files = [*self.files.all, *self.other_files]
         return ascii((self.target.recipe, options, pinned, spec.reading.options, files, spec.file_roots))
 

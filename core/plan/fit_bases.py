@@ -6,7 +6,7 @@ from shardwright.dataset.manifest import Basis
 from shardwright.errors import excerpt
 from shardwright.plan.scan import Scan
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.fitted.fittable import FitStep, WithFit
+from shardwright.steps.fitted.fittable import FitStep, Fittable
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares
 from shardwright.steps.patterns import is_picked, picked_names
@@ -17,16 +17,16 @@ _KINDS = {**dict.fromkeys(("int64", "float32", "float64"), "number"), "string": 
 
 def check_fit_bases(scan: Scan) -> None:
     """Refuses to apply an earlier fit to values that are made in another way than those it saw."""
-    if not any(isinstance(stage.step, WithFit) and stage.step.basis for stage in scan.stages):
+    if not any(isinstance(stage.step, Fittable) and stage.step.earlier.basis for stage in scan.stages):
         return
     for stage, made in _fitted_columns(scan):
-        if isinstance(step := stage.step, WithFit):
+        if isinstance(step := stage.step, Fittable):
             for name, now in made.items():
-                if (then := step.basis.get(name, Basis()).made_by) not in (None, now):
+                if (then := step.earlier.basis.get(name, Basis()).made_by) not in (None, now):
                     raise step.refusal(
-                        f"the fit in {step.origin} saw other values of {name!r}. They came from "
+                        f"the fit in {step.earlier.origin} saw other values of {name!r}. They came from "
                         f"{_only_in(then or [], now)}, and now come from {_only_in(now, then or [])}. Undo "
-                        f"that, or {step.how_to_refit}. If they mean the same, give --keep-fit."
+                        f"that, or {step.earlier.how_to_refit}. If they mean the same, give --keep-fit."
                     )
 
 
@@ -35,7 +35,7 @@ def fit_bases(scan: Scan, counts: Mapping[int, Mapping[str, int]]) -> dict[str, 
     bases: dict[str, dict[str, Basis]] = {}
     for stage, made in _fitted_columns(scan):
         if isinstance(stage.operator, FitStep) and stage.operator.owner.needs_fitting:
-            earlier = stage.step.basis if isinstance(stage.step, WithFit) else {}
+            earlier = stage.operator.owner.earlier.basis
             shares = unknown_shares(counts[stage.number or 0]) if stage.name == VOCABULARY else {}
             shares |= {name: each.unknown for name, each in earlier.items() if each.unknown is not None}
             bases[stage.operator.path] = {name: Basis(made[name], shares.get(name)) for name in made}

@@ -18,7 +18,7 @@ from shardwright.plan.keeping import deciding_columns
 from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.fitted.fittable import Columnwise, WithFit
+from shardwright.steps.fitted.fittable import Columnwise
 from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
@@ -40,12 +40,11 @@ def refuse_unused_fits(stages: Sequence[Stage]) -> None:
     for before, stage in reversed(list(itertools.pairwise(stages))):
         if (step := stage.step) is None:
             continue
-        fitter = step.step if isinstance(step, WithFit) else step
-        if isinstance(fitter, Columnwise) and fitter.needs_fitting:
+        if isinstance(step, Columnwise) and step.needs_fitting:
             # A fit that only filters rows is not stored, so it would leave the next run nothing to grow.
-            needed, names = served if fitter.grow else deciding, fitter.keys(before.schema)
+            needed, names = served if step.grow else deciding, step.keys(before.schema)
             unused = [name for name in names if name not in needed]
-            if unused and not (isinstance(fitter, Vocabulary) and fitter.shared and needed & names.keys()):
+            if unused and not (isinstance(step, Vocabulary) and step.shared and needed & names.keys()):
                 raise step.refusal(
                     f"the job leaves out {unused[0]!r}, but the stored fit would hold its values. Leave it "
                     f"out of `columns`, or drop it before {step.name}."

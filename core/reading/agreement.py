@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from shardwright.dataset.folder import Folder
 from shardwright.errors import DatasetError, UsageError, suggest
 from shardwright.schema.model import Field
-from shardwright.steps.fitted.lineage import VOCABULARY, Lineage, check_split_rules, joined, tokens_in
+from shardwright.steps.fitted.lineage import VOCABULARY, Lineage, check_split_rules, joined
 from shardwright.table import VARIABLE
 
 _APART = "load them apart"
@@ -93,4 +93,6 @@ def tokens_of(lineage: Lineage, name: str) -> list[Any]:
             f"The column {name!r} has no vocabulary, since {computing[0]} has changed its ids. "
             "Give what is computed from them another name."
         )
+    from shardwright.steps.fitted.tokens import tokens_in  # Loading a dataset does without Arrow.
+
     return list(tokens_in(vocabulary).to_pylist())

@@ -21,7 +21,8 @@ from shardwright.reading.dataset import Dataset
 from shardwright.records.payloads import Payloads, in_bounded_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
-from shardwright.steps.fitted.lineage import VOCABULARY, content_of, tokens_in
+from shardwright.steps.fitted.lineage import VOCABULARY
+from shardwright.steps.fitted.tokens import tokens_in
 from shardwright.steps.text.tokenizer import IGNORED, Tokenizer, TokenizerFile
 from shardwright.table.arrays import Mask, decoded, present, scalar_type, to_mask, with_scalars
 from shardwright.table.rows import Rows
@@ -90,7 +91,7 @@ def undoing(encoding: EncodedBy) -> Callable[[pa.Array], pa.Array]:
         tokens = tokens_in(encoding)
         reserved = [None, None] if tokens.type == pa.int64() else ["[PAD]", "[UNK]"]
         return partial(_looked_up, pa.concat_arrays([pa.array(reserved, tokens.type), tokens]))
-    described = json.loads(content_of(encoding).read())
+    described = json.loads(encoding.content.read())
     known = described["model"]["vocab"]  # A unigram model has a list of tokens with their scores.
     ids = known if isinstance(known, dict) else {token: id for id, (token, _) in enumerate(known)}
     ids |= {each["content"]: each["id"] for each in described.get("added_tokens", ())}
@@ -167,7 +168,7 @@ def found_rows(
 def _tokenizer_of_labels(column: Feature) -> Tokenizer | None:
     last = column.encodings[-1] if column.pad_value == IGNORED and column.encodings else None
     if last and last.step == "tokenize" and last.content and len(column.shape) == 1:
-        return Tokenizer(TokenizerFile.of(content_of(last).read(), last.figures["file"]), parses=True)
+        return Tokenizer(TokenizerFile.of(last.content.read(), last.figures["file"]), parses=True)
     return None
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Keys, splitmix
-from shardwright.errors import UsageError, excerpt
+from shardwright.errors import UsageError
 from shardwright.example.encode import encode_rows, hashes_of
 from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.stored import to_stored
@@ -84,16 +84,6 @@ def identities_of(rows: Rows, schema: Schema) -> Keys:
     """Hashes that also tell apart the rows that were made of one, and so share its id."""
     hashes = splitmix(ids_of(rows, schema))
     return hashes if rows.parts is None else hashes + rows.parts.astype(np.uint64)
-
-
-def why_text(feature: Feature) -> str:
-    """A sentence for the error of a step that wanted numbers, if a stray cell is why it got text."""
-    if not (feature.meaning and feature.meaning.stray):
-        return ""
-    return (
-        f" The column {feature.name!r} is text because of cells such as {excerpt(feature.meaning.stray)}. "
-        "Correct them, or list them in --missing."
-    )
 
 
 def as_float64(schema: Schema, names: Collection[str]) -> Schema:

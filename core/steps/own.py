@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -13,9 +13,9 @@ from shardwright.errors import UsageError
 from shardwright.schema.model import Schema
 from shardwright.splits.expression import ALL
 from shardwright.steps.features import held_to
-from shardwright.steps.fitted.fittable import FitStep, Fittable, WithFit
+from shardwright.steps.fitted.fittable import FitStep, Fittable
 from shardwright.steps.fitted.stored_fit import StoredFit
-from shardwright.steps.nodes import Context, Effects, Fit, JobStep, Keeper, Shuffle, Summarizer
+from shardwright.steps.nodes import Context, Effects, JobStep, Keeper, Operator, Shuffle, Summarizer
 from shardwright.steps.protocols import Fitter, Regrouper, Step, name_of
 from shardwright.steps.splitting import PARENT, with_families
 from shardwright.table.arrays import decoded
@@ -66,7 +66,10 @@ class OwnStep(JobStep):
         return cast(Schema, _call(self.given, "schema", schema))
 
     def bind(self, context: Context) -> Any:
-        return _Checked(_call(self.given, "bound", context.schema), self, context)
+        return _Checked(self.bound(context), self, context)
+
+    def bound(self, context: Context) -> Any:
+        return _call(self.given, "bound", context.schema)
 
 
 class OwnRegrouper(OwnStep):
@@ -78,41 +81,32 @@ class OwnRegrouper(OwnStep):
         return replace(super().effects, rows="merged", key=tuple(key), needs_splits=needs_splits)
 
     def bind(self, context: Context) -> Regrouper:
-        bound = _call(self.given, "bound", context.schema)
-        return _Regrouping(bound, _Checked(bound.step, self, context))
+        return _Regrouping(self.bound(context), self, context)
 
 
-class OwnFitter(OwnStep, Fittable):
-    node = Fit
+class OwnFitter(Fittable, OwnStep):
+    def __init__(self, given: Any) -> None:
+        super().__init__(given)
+        if not all(callable(getattr(given, f"summary_{way}_json", None)) for way in ("to", "from")):
+            self.why_unstorable = (
+                f"Add to {type(given).__name__} the methods summary_to_json(summary), which returns plain "
+                "data such as lists and numbers, and summary_from_json(data), which gives the summary back."
+            )
 
     @property
     def effects(self) -> Effects:
         return replace(super().effects, is_encoding=True)
 
-    @property
-    def why_unstorable(self) -> str | None:
-        if all(callable(getattr(self.given, f"summary_{way}_json", None)) for way in ("to", "from")):
-            return None
-        return (
-            f"Add to {type(self.given).__name__} the methods summary_to_json(summary), which returns plain "
-            "data such as lists and numbers, and summary_from_json(data), which gives the summary back."
-        )
-
     def from_stored(self, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
         if self.why_unstorable:
             raise UsageError(f"The step {self.name} is a fitter. Give the step that its `finish` returned.")
-        return WithFit(self, StoredFit.parse(read(self.fit_path(nth)), self.fit_path(nth), read))
+        return self.with_stored_fit(nth, read)
 
     def fit_settings(self) -> dict[str, Any]:
-        return {"fitter": json.loads(json.dumps(self.settings()))}
+        return {"fitter": json.loads(json.dumps(self._settings))}
 
-    def bind(self, context: Context) -> Summarizer[Any]:
-        return _Fitting(self, _call(self.given, "bound", context.schema), context)
-
-    def bind_fit(self, fit: StoredFit, context: Context) -> FitStep:
-        bound = _call(self.given, "bound", context.schema)
-        step = _Checked(bound.finish(bound.summary_from_json(fit.summary)), self, context)
-        return _Stored(self, fit, context.nth, step)
+    def bind(self, context: Context) -> Operator:
+        return _Stored(self, self.earlier.fit, context) if self.earlier.fit else _Fitting(self, context)
 
 
 class _Checked(Step):
@@ -142,26 +136,22 @@ class _Checked(Step):
         return dict(_call(self.given, "files"))
 
 
-@dataclass(frozen=True)
-class _Regrouping(Regrouper):
-    given: Any
-    checked: _Checked
-
-    @property
-    def step(self) -> Step:
-        return self.checked
+class _Regrouping(_Checked, Regrouper):
+    def __init__(self, regrouper: Any, step: OwnStep, context: Context) -> None:
+        super().__init__(regrouper.step, step, context)
+        self._regrouper = regrouper
 
     def groups(self, rows: Rows) -> Keys:
-        return np.asarray(self.given.groups(_plain(rows)), np.uint64)
+        return np.asarray(self._regrouper.groups(_plain(rows)), np.uint64)
 
     def thin(self, rows: Rows) -> Rows:
-        return cast(Rows, _call(self.given, "thin", _plain(rows)))
+        return cast(Rows, _call(self._regrouper, "thin", _plain(rows)))
 
 
 class _Fitting(Summarizer[Any]):
-    def __init__(self, step: OwnFitter, bound: Any, context: Context) -> None:
-        self._step, self._bound, self._context = step, bound, context
-        split = getattr(bound, "fit_on", Fitter.fit_on)
+    def __init__(self, step: OwnFitter, context: Context) -> None:
+        self._step, self._bound, self._context = step, step.bound(context), context
+        split = getattr(self._bound, "fit_on", Fitter.fit_on)
         self.fit_on = None if split == ALL else split
 
     def summarize(self, rows: Rows) -> Any:
@@ -179,18 +169,14 @@ class _Fitting(Summarizer[Any]):
         except (TypeError, ValueError) as error:
             problem = f"summary_to_json must return plain data, and no NaN or infinity. {error}."
             raise self._step.refusal(problem) from None
-        return self._step.bind_fit(StoredFit(self._step.fit_settings(), {}, summary=data), self._context)
+        return _Stored(self._step, StoredFit(self._step.fit_settings(), {}, summary=data), self._context)
 
 
-@dataclass(frozen=True)
-class _Stored(FitStep):
-    checked: _Checked
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        return self.checked.apply(rows)
-
-    def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
-        return self.checked.remarks(counts)
+class _Stored(_Checked, FitStep):
+    def __init__(self, step: OwnFitter, fit: StoredFit, context: Context) -> None:
+        fitter = step.bound(context)
+        _Checked.__init__(self, fitter.finish(fitter.summary_from_json(fit.summary)), step, context)
+        FitStep.__init__(self, step, fit, context)
 
     def files(self) -> Mapping[str, bytes]:
-        return {**self.checked.files(), **super().files()}
+        return {**super().files(), **self.fit.files(self.path)}

@@ -76,27 +76,25 @@ class StepOptions(Options):
     """What the steps do to the content, each says itself."""
 
     group = "Steps"
+    affects_content = False
 
-    where: str | None = option(TEXT, None, "Keep the rows for which this is true.", "SQL", content=False)
-    dedup: bool = option(FLAG, False, "Keep one of each set of equal rows.", content=False)
+    where: str | None = option(TEXT, None, "Keep the rows for which this is true.", "SQL")
+    dedup: bool = option(FLAG, False, "Keep one of each set of equal rows.")
     dedup_by: tuple[str, ...] = option(
-        NAMES, (), "Keep the first row for each value of these columns.", "COL[,COL]", content=False
+        NAMES, (), "Keep the first row for each value of these columns.", "COL[,COL]"
     )
-    sample: float | None = option(SHARE, None, "Keep this share of the rows.", content=False)
+    sample: float | None = option(SHARE, None, "Keep this share of the rows.")
     steps: tuple[Any, ...] = option(
-        _STEPS, (), "Steps to run in order, after those of --where, --dedup and --sample.", content=False
+        _STEPS, (), "Steps to run in order, after those of --where, --dedup and --sample."
     )
     select: tuple[str, ...] = option(
-        NAMES, (), "After all steps, keep only these columns. Globs are allowed.", "COL[,COL]", content=False
+        NAMES, (), "After all steps, keep only these columns. Globs are allowed.", "COL[,COL]"
     )
     fitted: str | None = option(
-        TEXT, None, "Use that dataset's vocabularies and figures, and fit nothing.", "DIR", content=False
+        TEXT, None, "Use that dataset's vocabularies and figures, and fit nothing.", "DIR"
     )
     keep_fit: bool = option(
-        FLAG,
-        False,
-        "Use an earlier fit even though the map or the steps before it have changed.",
-        content=False,
+        FLAG, False, "Use an earlier fit even though the map or the steps before it have changed."
     )
 
     def all_steps(self) -> tuple[Any, ...]:

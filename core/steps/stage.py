@@ -23,9 +23,6 @@ class Conform(Step):
     is_surveyed: bool = True  # If not, nobody has yet said which columns the schema leaves out.
     is_typed: bool = False  # Whether another scan has done it already.
 
-    def schema(self, schema: Schema) -> Schema:
-        return self.target
-
     def apply(self, rows: Rows) -> Iterator[Rows]:
         if not self.is_surveyed:
             _note_left_out(rows, self.target, rows.notices)

@@ -5,6 +5,7 @@ them. Each call into Arrow costs microseconds, which for one row of forty column
 """
 
 import array
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -59,8 +60,8 @@ class Preprocessor:
         self._routes, rest = _divided(stages)
         self._rest = Preprocessor(narrowed(stages, rest), file_root) if rest else None
         for step in (stage.operator for stage in stages if isinstance(stage.operator, Encoding)):
-            for change in step.changes.values():
-                change.one(0)  # So that the first request does not wait for a vocabulary's index.
+            for figures in step.figures.values():
+                step.owner.one(figures, 0)  # So that the first request waits for no vocabulary's index.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Preprocessor, (self._stages, self._file_root)
@@ -214,7 +215,7 @@ class _Route:
         self._changes: list[Callable[[Any], Any]] = []
         for step in (stage.operator for stage in stages):
             if isinstance(step, Encoding) and feature.name in step.keys:
-                self._changes.append(step.changes[feature.name].one)
+                self._changes.append(functools.partial(step.owner.one, step.figures[feature.name]))
         self._changes.append(_PLAIN[stored_as][1])
 
     def follow(self, raw: Mapping[str, Any]) -> Any:

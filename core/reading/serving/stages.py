@@ -26,7 +26,7 @@ from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, Feature, Meaning, Schema
 from shardwright.steps.features import as_float64, columns_of, has_parts, with_features
 from shardwright.steps.fetch.step import Fetch, names_files
-from shardwright.steps.fitted.fittable import Columnwise, Encoding, WithFit
+from shardwright.steps.fitted.fittable import Columnwise, Encoding
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
@@ -224,7 +224,7 @@ def _own_steps(url: str, manifest: Manifest, given: Given) -> Iterator[JobStep]:
 
 def _is_as_recorded(step: JobStep, record: StepRecord) -> bool:
     settings, stored = json.loads(json.dumps(step.settings())), record.settings
-    if stored != settings and isinstance(stored, dict) and "fitted" in stored:  # As `WithFit` stores them.
+    if stored != settings and isinstance(stored, dict) and "fitted" in stored:  # As `Fittable` stores them.
         stored = {name: value for name, value in stored.items() if name != "fitted"}
     return step.name == record.name and stored in (settings, {"settings": settings})
 
@@ -284,10 +284,10 @@ def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[
 
 def _fitted_within(step: JobStep, schema: Schema) -> JobStep | None:
     """If it encodes each column by itself, the step for just those of its columns that the schema has."""
-    if not (isinstance(step, WithFit) and isinstance(step.step, Columnwise) and step.fit):
+    if not (isinstance(step, Columnwise) and (fit := step.earlier.fit)):
         return None
-    there = tuple(feature.name for feature in schema.features if feature.name in step.fit.columns)
-    return replace(step, step=replace(step.step, columns=there))
+    there = tuple(feature.name for feature in schema.features if feature.name in fit.columns)
+    return replace(step, columns=there).with_earlier(fit=fit)
 
 
 def used_by(step: JobStep) -> list[str]:

@@ -1,8 +1,10 @@
 """The bases of the steps whose fit is stored with the dataset, for another run or a server to apply."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,10 +12,11 @@ import pyarrow.compute as pc
 from shardwright.base.options import NAMES, TEXT, option
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Basis, JobRecord
+from shardwright.errors import excerpt
 from shardwright.schema.conform.casts import convert_column, shown
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
-from shardwright.steps.features import columns_of, why_text
+from shardwright.steps.features import columns_of
 from shardwright.steps.fitted.stored_fit import Figures, StoredFit
 from shardwright.steps.nodes import (
     REQUIRED,
@@ -23,6 +26,7 @@ from shardwright.steps.nodes import (
     Fit,
     JobStep,
     Keeper,
+    Map,
     Node,
     Operator,
     Summarizer,
@@ -36,63 +40,12 @@ TOKENS = ("string", "bytes", "int64")
 NUMBERS = ("int64", "float32", "float64", "bool")
 
 
-class Fittable(JobStep):
-    grow: bool = False  # Whether it adds to an earlier fit what it learns from the rows.
-
-    @property
-    def needs_fitting(self) -> bool:
-        """False where the settings leave nothing to learn from the rows."""
-        return True
-
-    @property
-    def why_unstorable(self) -> str | None:
-        return None
-
-    def computation_of(self, column: str) -> str | None:
-        return f"{self.name} {sorted(self.lasting_settings(self.fit_settings()).items())}"
-
-    def lasting_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Those of a fit's settings that must stay as they are while it is in use."""
-        return settings
-
-    def fit_path(self, nth: int) -> str:
-        return layout.fit_path(self.name, nth, self.effects.is_own)
-
-    def fit_settings(self) -> dict[str, Any]:
-        """Those that its fit depends on."""
-        raise NotImplementedError
-
-    def bind_fit(self, fit: StoredFit, context: Context) -> "FitStep":
-        raise NotImplementedError
-
-    def bind_earlier(self, fit: StoredFit, earlier: "WithFit", context: Context) -> Operator:
-        """As `bind_fit`, for the fit of another run, which may lack a column or may grow."""
-        return self.bind_fit(fit, context)
-
-
 @dataclass(frozen=True)
-class FitStep(Step):
-    """The operator that applies a fit."""
+class Earlier:
+    """The fit of an earlier run that a step is to use, or the folder in which it is to pin its own."""
 
-    owner: Fittable
-    fit: StoredFit
-    nth: int
-
-    @property
-    def path(self) -> str:
-        return self.owner.fit_path(self.nth)
-
-    def files(self) -> Mapping[str, bytes]:
-        return self.fit.files(self.path)
-
-
-@dataclass(frozen=True)
-class WithFit(JobStep):
-    """A step with the fit of an earlier run, or with the folder in which it is to pin its own."""
-
-    step: Fittable
     fit: StoredFit | None = None
-    origin: str | None = None  # Where the fit was read from.
+    origin: str | None = None  # Where the fit was read from. A server's has none.
     pin: str | None = None  # The folder in which a dated job keeps its fit.
     day: str | None = None  # The name under which it may write there. A trial has none.
     used: StoredFit | None = None  # Of a fit that grows, what an earlier run of this day used.
@@ -100,64 +53,90 @@ class WithFit(JobStep):
     job: JobRecord | None = None  # The one whose dataset gave the fit, and gives its schema too.
 
     @property
-    def name(self) -> str:
-        return self.step.name
-
-    @property
-    def effects(self) -> Effects:
-        return self.step.effects
-
-    @property
-    def grows(self) -> bool:
-        return self.step.grow and self.origin is not None  # A server's fit has no origin.
-
-    def computation_of(self, column: str) -> str | None:
-        return self.step.computation_of(column)
-
-    @property
     def how_to_refit(self) -> str:
         return "delete that folder to fit anew" if self.pin else "leave out --fitted to fit anew"
 
-    def settings(self) -> Any:
-        settings = self.step.settings()
-        if self.fit is None or self.pin:  # Or else the day that made the pin would no longer be up to date.
-            return settings
-        named = settings if isinstance(settings, dict) else {"settings": settings}
-        return named | {"fitted": self.fit.checksum}
 
-    def schema(self, schema: Schema) -> Schema:
-        return self.step.schema(schema)
+class Fittable(JobStep):
+    grow: bool = False  # Whether it adds to an earlier fit what it learns from the rows.
+    why_unstorable: str | None = None
+    earlier = Earlier()  # It is no setting, so `dataclasses.replace` forgets it.
+
+    def with_earlier(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        vars(changed)["earlier"] = replace(self.earlier, **changes)
+        return changed
+
+    def with_stored_fit(self, nth: int, read: Callable[[str], bytes]) -> Self:
+        return self.with_earlier(fit=StoredFit.parse(read(self.fit_path(nth)), self.fit_path(nth), read))
+
+    def given_figures(self) -> Figures | None:
+        """The figures of every column, where the settings leave nothing to fit."""
+        return None
+
+    @property
+    def needs_fitting(self) -> bool:
+        return self.given_figures() is None
+
+    @property
+    def is_fitting(self) -> bool:
+        """Whether it learns from this run's rows."""
+        if self.earlier.fit:
+            return self.grow and self.earlier.origin is not None
+        return self.needs_fitting
 
     def nodes(self, task: Task) -> Sequence[Node]:
-        return super().nodes(task) if self.fit and not self.grows else self.step.nodes(task)
+        return [Fit((task,)) if self.is_fitting else Map((task,))]
 
-    def bind(self, context: Context) -> Operator:
-        return self.step.bind_earlier(self.fit, self, context) if self.fit else self.step.bind(context)
+    def settings(self) -> Any:
+        settings, fit = super().settings(), self.earlier.fit
+        if fit is None or self.earlier.pin:  # Or else the day that made the pin would be out of date.
+            return settings
+        named = settings if isinstance(settings, dict) else {"settings": settings}
+        return named | {"fitted": fit.checksum}
+
+    def fit_settings(self) -> dict[str, Any]:
+        """Those that its fit depends on."""
+        raise NotImplementedError
+
+    def lasting_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Those of a fit's settings that must stay as they are while it is in use."""
+        return settings
+
+    def computation_of(self, column: str) -> str | None:
+        return f"{self.name} {sorted(self.lasting_settings(self.fit_settings()).items())}"
+
+    def fit_path(self, nth: int) -> str:
+        return layout.fit_path(self.name, nth, self.effects.is_own)
 
 
-class Change(Protocol):
-    """What becomes of the values of a column. The two methods must agree to the last bit."""
+class FitStep(Step):
+    """The operator that applies a fit, which it stores at `path`."""
 
-    def many(self, values: pa.Array) -> pa.Array: ...
-
-    def one(self, value: Any) -> Any:
-        """For a single request, where each call into Arrow would cost more than all the work."""
+    def __init__(self, owner: Fittable, fit: StoredFit, context: Context) -> None:
+        self.owner, self.fit, self.path = owner, fit, owner.fit_path(context.nth)
 
 
 @dataclass(frozen=True)
-class Columnwise(Declared, Fittable):
+class Columnwise(Fittable, Declared):
+    """Changes each value of some columns by their figures. `many` and `one` must agree to the last bit."""
+
     columns: Sequence[str] = option(NAMES, REQUIRED, "The columns, as names or globs.")
 
     takes: ClassVar[tuple[str, ...]]
     gives: ClassVar[str]
     takes_infinity: ClassVar[bool] = True
 
-    def changes(self, fit: StoredFit) -> Mapping[str, Change]:
+    def prepared(self, fit: StoredFit) -> Mapping[str, Any]:
+        """For each column, the figures in the form that `many` and `one` take."""
+        return fit.columns
+
+    def many(self, figures: Any, values: pa.Array) -> pa.Array:
         raise NotImplementedError
 
-    def given_figures(self) -> Figures | None:
-        """The figures of every column, where the settings leave nothing to fit."""
-        return None
+    def one(self, figures: Any, value: Any) -> Any:
+        """For a single request, where each call into Arrow would cost more than all the work."""
+        raise NotImplementedError
 
     def count(self, rows: Rows, keys: Mapping[str, str]) -> None:
         """Adds what `remarks` needs to the counts of rows that it has just encoded."""
@@ -166,19 +145,15 @@ class Columnwise(Declared, Fittable):
         return ()
 
     @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> WithFit:
+    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> Self:
         step = cls.from_settings({name: value for name, value in settings.items() if name != "fitted"})
-        return WithFit(step, StoredFit.parse(read(step.fit_path(nth)), step.fit_path(nth), read))
+        return step.with_stored_fit(nth, read)
 
     @property
     def effects(self) -> Effects:
         # Text is refused in place of numbers, but a look at it finds the cell to blame.
         by_value = self.columns if self.takes == NUMBERS else ()
         return Effects(changes={each: (each,) for each in self.columns}, by_value=by_value, is_encoding=True)
-
-    @property
-    def needs_fitting(self) -> bool:
-        return self.given_figures() is None
 
     def fit_settings(self) -> dict[str, Any]:
         return {name: v for name, v in self.recipe().items() if name not in ("columns", "fit_on", "grow")}
@@ -189,48 +164,43 @@ class Columnwise(Declared, Fittable):
             weights = old.weight_separator
             return replace(new, separator=old.separator, weight_separator=weights) if weights else new
 
-        changed = {feature.name: encoded(feature) for feature in self._chosen(schema)}
+        changed = {feature.name: encoded(feature) for feature in self.chosen(schema)}
         return replace(schema, features=tuple(changed.get(f.name, f) for f in schema.features))
 
     def bind(self, context: Context) -> Operator:
-        figures = dict.fromkeys(self.keys(context.schema), self.given_figures() or {})
-        return self.bind_fit(StoredFit({}, figures), context)
-
-    def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
-        keys = self.keys(context.schema)
+        keys, earlier = self.keys(context.schema), self.earlier
+        fit = earlier.fit or StoredFit({}, dict.fromkeys(keys, self.given_figures() or {}))
         if lacking := [name for name in keys if name not in fit.columns]:
             fix = f"Leave it out of `columns`, or {earlier.how_to_refit}. No dropped column's fit is stored."
             raise self.error(f"the fit in {earlier.origin} has no column {lacking[0]!r}. {fix}")
-        return self.bind_fit(fit, context)
-
-    def bind_fit(self, fit: StoredFit, context: Context) -> "Encoding":
-        keys = self.keys(context.schema)
-        chosen = () if context.schema.is_literal else self._chosen(context.schema)
-        floats = tuple(feature for feature in chosen if feature.type in ("float32", "float64"))
-        return Encoding(self, fit, context.nth, keys, self.changes(fit), floats)
+        return Encoding(self, fit, context)
 
     def keys(self, schema: Schema) -> dict[str, str]:
         """For each of its features, the column that holds the values."""
-        return {feature.name: columns_of(feature)[0] for feature in self._chosen(schema)}
+        return {feature.name: columns_of(feature)[0] for feature in self.chosen(schema)}
 
-    def _chosen(self, schema: Schema) -> list[Feature]:
+    def chosen(self, schema: Schema) -> list[Feature]:
         features = self.features(self.columns, schema)
         for feature in features:
             if feature.type not in self.takes or (feature.weight_separator and self.takes != TOKENS):
                 found = "has weights" if feature.type in self.takes else f"is {feature.type}"
-                raise self.error(
-                    f"the column {feature.name!r} {found}, and the step takes {', '.join(self.takes)}. Leave "
-                    f"it out of `columns`, or declare its type in the schema.{why_text(feature)}"
-                )
+                problem = f"the column {feature.name!r} {found}, and the step takes {', '.join(self.takes)}."
+                fix = "Leave it out of `columns`, or declare its type in the schema."
+                if stray := feature.meaning and feature.meaning.stray:
+                    fix += f" The column {feature.name!r} is text because of cells such as {excerpt(stray)}."
+                    fix += " Correct them, or list them in --missing."
+                raise self.error(f"{problem} {fix}")
         return features
 
 
-@dataclass(frozen=True)
 class Encoding(FitStep):
     owner: Columnwise
-    keys: Mapping[str, str]
-    changes: Mapping[str, Change]
-    floats: tuple[Feature, ...] = ()  # Those of its features that may hold NaN or infinity.
+
+    def __init__(self, owner: Columnwise, fit: StoredFit, context: Context) -> None:
+        super().__init__(owner, fit, context)
+        self.keys, self.figures = owner.keys(context.schema), owner.prepared(fit)
+        chosen = () if context.schema.is_literal else owner.chosen(context.schema)
+        self.floats = [f for f in chosen if f.type in ("float32", "float64")]  # May hold NaN or infinity.
 
     def files(self) -> Mapping[str, bytes]:
         return self.fit.only(self.keys).files(self.path)  # An earlier fit may have more columns.
@@ -239,8 +209,8 @@ class Encoding(FitStep):
         for feature in self.floats:
             if pc.is_finite(scalars_of(rows.columns[feature.name])).false_count:
                 rows = self._with_gaps(rows, feature)
-        made = {key: with_scalars(rows.columns[key], self.changes[n].many) for n, key in self.keys.items()}
-        rows = rows.with_columns(made)
+        changes = {key: partial(self.owner.many, self.figures[name]) for name, key in self.keys.items()}
+        rows = rows.with_columns({key: with_scalars(rows.columns[key], changes[key]) for key in changes})
         self.owner.count(rows, self.keys)
         yield rows
 
@@ -275,14 +245,11 @@ class Fitted(Columnwise):
     def figures_of(self, summary: Any) -> Figures:
         raise NotImplementedError
 
-    def nodes(self, task: Task) -> Sequence[Node]:
-        return [Fit((task,))] if self.needs_fitting else super().nodes(task)
-
     def bind(self, context: Context) -> Operator:
-        return ColumnSummarizer(self, context) if self.needs_fitting else super().bind(context)
+        return Fitting(self, context) if self.is_fitting else super().bind(context)
 
 
-class ColumnSummarizer(Summarizer[dict[Any, Any]]):
+class Fitting(Summarizer[dict[Any, Any]]):
     def __init__(self, step: Fitted, context: Context) -> None:
         self.step, self.context, self.keys = step, context, step.keys(context.schema)
         self.columns = list(self.keys.values())
@@ -297,7 +264,7 @@ class ColumnSummarizer(Summarizer[dict[Any, Any]]):
 
     def finish(self, summary: dict[Any, Any], keep: Keeper | None) -> Encoding:
         figures = {name: self.step.figures_of(summary[name]) for name in self.keys}
-        return self.step.bind_fit(StoredFit(self.step.fit_settings(), figures), self.context)
+        return Encoding(self.step, StoredFit(self.step.fit_settings(), figures), self.context)
 
 
 def scalars_of(column: pa.Array) -> pa.Array:

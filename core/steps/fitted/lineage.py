@@ -5,7 +5,6 @@ import dataclasses
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -18,9 +17,6 @@ from shardwright.schema.model import EncodedBy, Encodings
 from shardwright.splits.options import SplitRule
 from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum, line_ends
 from shardwright.steps.patterns import picks
-
-if TYPE_CHECKING:  # `load` imports this module, and does without Arrow.
-    import pyarrow as pa
 
 VOCABULARY = "vocabulary"
 FOOTER_KEY = b"shardwright.lineage"  # In the metadata of an exported Parquet file.
@@ -108,7 +104,7 @@ class Lineage:
         def stored(encoding: EncodedBy) -> EncodedBy:
             if encoding.content is None:
                 return encoding
-            content, path = content_of(encoding), prefix + encoding.figures["file"]
+            content, path = encoding.content, prefix + encoding.figures["file"]
             if path not in files or files[path].checksum != content.checksum:  # It is another input's.
                 path = f"{layout.FITTED}/{content.checksum[-16:]}/{storage.basename(path)}"
             files[path] = content
@@ -129,15 +125,10 @@ def joined(lineages: Sequence[Lineage], remedy: str, names: Collection[str] | No
             _check_computed(name, lineages if columns[name] else (), remedy)
             for own, longest in zip(last.columns.get(name, ()), columns[name], strict=False):
                 if own.digest != longest.digest:
-                    files[own.figures["file"]] = content_of(longest)
+                    files[own.figures["file"]] = longest.content
     chosen_by = list(dict.fromkeys(rule for each in lineages for rule in each.chosen_by))
     rule = next((each.split_rule for each in reversed(lineages) if each.split_rule), None)
     return Lineage(last.place, columns, last.jobs, files, rule, chosen_by)
-
-
-def content_of(encoding: EncodedBy) -> Content:
-    """The vocabulary or the tokenizer of a column that was read from a dataset."""
-    return cast(Content, encoding.content)
 
 
 def agreed(name: str, found: Sequence[tuple[str, Encodings]], remedy: str) -> Encodings:
@@ -170,24 +161,13 @@ def _not_prefixes(whole: EncodedBy, others: dict[int, EncodedBy]) -> list[int]:
     """The keys of the `others` that are no vocabulary with which `whole` starts."""
     if not others or whole.step != VOCABULARY or whole.content is None:
         return list(others)
-    ends = line_ends(lines := content_of(whole).read())
+    ends = line_ends(lines := whole.content.read())
     return [
         at
         for at, each in others.items()
         if each.figures.get("type") != whole.figures["type"]
         or each.figures["checksum"] != checksum(memoryview(lines)[: ends[each.figures["size"]]])
     ]
-
-
-def tokens_in(vocabulary: EncodedBy) -> "pa.Array":
-    """The tokens in their own type. A token's id is its index + 2."""
-    import pyarrow as pa
-
-    from shardwright.steps.fitted.tokens import from_lines
-
-    tokens, type = from_lines(content_of(vocabulary).read()), vocabulary.figures["type"]
-    tokens = tokens if type == "bytes" else tokens.cast(pa.large_string())
-    return tokens.cast(pa.int64()) if type == "int64" else tokens
 
 
 def _check_computed(name: str, lineages: Sequence[Lineage], remedy: str) -> None:

@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +17,14 @@ import pyarrow.compute as pc
 from shardwright.base.options import FLAG, Kind, integer, number_or_nan, option
 from shardwright.base.vectors import Integers
 from shardwright.steps.fitted.fittable import NUMBERS, Fitted
-from shardwright.steps.fitted.stored_fit import Figures, StoredFit
+from shardwright.steps.fitted.stored_fit import Figures
 from shardwright.table.arrays import decoded, present, with_gaps_of
 
 Doubles = npt.NDArray[np.float64]
 
 # So many products of two limbs add up within an int64.
 _LIMB_BITS, _AT_ONCE = 23, 1 << 16
+_PLACES = 1073 + _LIMB_BITS  # No limb of a double has more binary places after the point.
 _ROUNDING = 2.0**-48  # A deviation of this share of the mean lies in the last few bits of a double.
 _LARGEST = float(np.finfo(np.float32).max)
 MOST_BINS = 1 << 16
@@ -57,93 +57,69 @@ class Standardize(Fitted):
     takes_infinity = False
 
     def summary_of(self, values: pa.Array, columns: int) -> "Sums":
-        return Sums.of(finite(_prepared(values, self.log)))
+        numbers, total, squares = finite(self._doubles(values)), 0, 0
+        for start in range(0, len(numbers), _AT_ONCE):
+            limbs = _limbs(numbers[start : start + _AT_ONCE])
+            for at, (limb, shift) in enumerate(limbs):
+                total += int(limb.sum()) << shift
+                squares += int(limb @ limb) << (2 * shift)
+                squares += sum(2 * int(limb @ other) << (shift + its) for other, its in limbs[:at])
+        return Sums(len(numbers), total, squares)
 
     def figures_of(self, summary: "Sums") -> Figures:
-        mean, deviation = summary.mean(), summary.deviation()
+        count, total, squares = summary
+        divisor = (count or 1) << _PLACES
+        context = decimal.Context(prec=50)  # A variance may lie beyond float64 where its root does not.
+        variance = context.divide(squares * count - total**2, divisor**2)
+        mean, deviation = total / divisor, float(context.sqrt(variance))
         varies = deviation > abs(mean) * _ROUNDING
         return {"log": self.log, "mean": mean, "deviation": deviation if varies else 0.0}
-
-    def changes(self, fit: StoredFit) -> dict[str, "_Scale"]:
-        return {name: _Scale(f["log"], f["mean"], f["deviation"] or 1.0) for name, f in fit.columns.items()}
 
     def remarks(self, figures: Mapping[str, Figures], counts: Mapping[str, int]) -> Sequence[str]:
         flat = [name for name in figures if not figures[name]["deviation"]]
         return [f"{name}: did not vary where it was fitted, so it is centred but not scaled" for name in flat]
 
-
-class _Scale(NamedTuple):
-    log: bool
-    mean: float
-    divisor: float
-
-    def many(self, values: pa.Array) -> pa.Array:
-        doubles = _prepared(values, self.log)
-        if doubles.null_count == len(doubles):
-            return doubles
-        numbers = numbers_in(doubles)
+    def many(self, figures: Figures, values: pa.Array) -> pa.Array:
+        numbers = numbers_in(doubles := self._doubles(values))
         with np.errstate(all="ignore"):
-            scaled = (numbers - self.mean) / self.divisor
+            scaled = (numbers - figures["mean"]) / (figures["deviation"] or 1.0)
         # A far outlier must not become infinity when it is stored.
-        if not -_LARGEST <= scaled.min() <= scaled.max() <= _LARGEST:
+        if not -_LARGEST <= scaled.min(initial=0) <= scaled.max(initial=0) <= _LARGEST:
             np.clip(scaled, -_LARGEST, _LARGEST, out=scaled, where=np.isfinite(numbers))
         return with_gaps_of(doubles, scaled)
 
-    def one(self, value: Any) -> float:
-        number = float(value)
-        if self.log:
-            number = math.copysign(math.log1p(abs(number)), number)
-        scaled = (number - self.mean) / self.divisor
+    def one(self, figures: Figures, value: Any) -> float:
+        number = math.copysign(math.log1p(abs(float(value))), value) if self.log else float(value)
+        scaled: float = (number - figures["mean"]) / (figures["deviation"] or 1.0)
         return scaled if -_LARGEST < scaled < _LARGEST else math.copysign(_LARGEST, scaled)
 
-
-def _prepared(values: pa.Array, log: bool) -> pa.Array:
-    """NumPy's logarithm depends on the processor. Arrow's is the C library's, as Python's is."""
-    doubles = as_doubles(values)
-    if not log:
-        return doubles
-    return with_gaps_of(doubles, np.copysign(numbers_in(pc.log1p(pc.abs(doubles))), numbers_in(doubles)))
+    def _doubles(self, values: pa.Array) -> pa.Array:
+        """NumPy's logarithm depends on the processor. Arrow's is the C library's, as Python's is."""
+        doubles = as_doubles(values)
+        if not self.log:
+            return doubles
+        logs = numbers_in(pc.log1p(pc.abs(doubles)))
+        return with_gaps_of(doubles, np.copysign(logs, numbers_in(doubles)))
 
 
 class Sums(NamedTuple):
-    """Exact sums of some numbers and of their squares, which come out the same in any order."""
+    """Of some numbers and of their squares. They are exact, since each number counts 2**_PLACES times."""
 
-    values: int = 0
-    total: Fraction = Fraction(0)
-    squares: Fraction = Fraction(0)
-
-    @classmethod
-    def of(cls, numbers: Doubles) -> "Sums":
-        total = squares = Fraction(0)
-        for start in range(0, len(numbers), _AT_ONCE):
-            limbs = _limbs(numbers[start : start + _AT_ONCE])
-            for at, (limb, power) in enumerate(limbs):
-                total += _times_two_to(int(limb.sum()), power)
-                squares += _times_two_to(int(limb @ limb), 2 * power)
-                for other, other_power in limbs[:at]:
-                    squares += _times_two_to(int(limb @ other), power + other_power + 1)
-        return cls(len(numbers), total, squares)
+    values: int
+    total: int
+    squares: int
 
     def merge(self, other: "Sums") -> "Sums":
         return Sums(self.values + other.values, self.total + other.total, self.squares + other.squares)
 
-    def mean(self) -> float:
-        return float(self.total / (self.values or 1))
-
-    def deviation(self) -> float:
-        count = self.values or 1
-        variance = self.squares / count - (self.total / count) ** 2
-        context = decimal.Context(prec=50)  # A variance may lie beyond float64 where its root does not.
-        return float(context.sqrt(context.divide(variance.numerator, variance.denominator)))
-
 
 def _limbs(numbers: Doubles) -> list[tuple[Integers, int]]:
-    """Short integers, each with a power of two, that add up to exactly these numbers."""
+    """Short integers, each with a left shift, that add up to exactly these numbers times 2**_PLACES."""
     limbs = []
     while largest := max(numbers.max(), -numbers.min()):
         power = math.frexp(largest)[1] - _LIMB_BITS
         limb = np.trunc(_shifted(numbers, -power))
-        limbs.append((limb.astype(np.int64), power))
+        limbs.append((limb.astype(np.int64), power + _PLACES))
         numbers = numbers - _shifted(limb, power)
     return limbs
 
@@ -152,10 +128,6 @@ def _shifted(numbers: Doubles, power: int) -> Doubles:
     with np.errstate(under="ignore"):
         shifted: Doubles = numbers * 2.0**power if abs(power) < 1000 else np.ldexp(numbers, power)
     return shifted
-
-
-def _times_two_to(number: int, power: int) -> Fraction:
-    return Fraction(number << power) if power >= 0 else Fraction(number, 1 << -power)
 
 
 def _boundaries(value: Any) -> tuple[float, ...]:
@@ -190,14 +162,12 @@ class Bucketize(Fitted):
 
     def summary_of(self, values: pa.Array, columns: int) -> "Histogram":
         bins = max(MOST_BINS * _COLUMNS_WITH_MOST_BINS // columns, 64 * (self.buckets or 0))
-        return Histogram.of(finite(as_doubles(values)), min(MOST_BINS, bins))
+        numbers = finite(as_doubles(values)) + 0.0  # The sum turns -0.0 into 0.0.
+        return Histogram([np.unique(numbers, return_counts=True)], min(MOST_BINS, bins))
 
     def figures_of(self, summary: "Histogram") -> Figures:
         assert self.buckets is not None
         return {"boundaries": summary.quantiles(self.buckets)}
-
-    def changes(self, fit: StoredFit) -> dict[str, "_Ranges"]:
-        return {name: _Ranges(figures["boundaries"]) for name, figures in fit.columns.items()}
 
     def remarks(self, figures: Mapping[str, Figures], counts: Mapping[str, int]) -> Sequence[str]:
         found = {name: len(figures[name]["boundaries"]) + 1 for name in figures}
@@ -207,16 +177,12 @@ class Bucketize(Fitted):
             if self.buckets and count < self.buckets
         ]
 
-
-class _Ranges(NamedTuple):
-    boundaries: list[float]
-
-    def many(self, values: pa.Array) -> pa.Array:
+    def many(self, figures: Figures, values: pa.Array) -> pa.Array:
         doubles = as_doubles(values)
-        return with_gaps_of(doubles, np.searchsorted(self.boundaries, numbers_in(doubles), "right"))
+        return with_gaps_of(doubles, np.searchsorted(figures["boundaries"], numbers_in(doubles), "right"))
 
-    def one(self, value: Any) -> int:
-        return bisect.bisect_right(self.boundaries, float(value))
+    def one(self, figures: Figures, value: Any) -> int:
+        return bisect.bisect_right(figures["boundaries"], float(value))
 
 
 class Histogram(NamedTuple):
@@ -229,10 +195,6 @@ class Histogram(NamedTuple):
     parts: list[tuple[Doubles, Integers]]  # Each bin's least number, and its count.
     bins: int
     shift: int = 0
-
-    @classmethod
-    def of(cls, numbers: Doubles, bins: int) -> "Histogram":
-        return cls([np.unique(numbers + 0.0, return_counts=True)], bins)  # The sum makes one zero of two.
 
     def merge(self, other: "Histogram") -> "Histogram":
         both = Histogram(self.parts + other.parts, self.bins, max(self.shift, other.shift))

@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import TypeGuard, cast
 
 import msgspec
 
@@ -12,7 +11,7 @@ from shardwright import storage
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Basis, JobRecord, Manifest, StepRecord, parse_manifest, parse_stored
 from shardwright.errors import DatasetError, RacedError, UsageError, excerpt
-from shardwright.steps.fitted.fittable import Columnwise, FitStep, Fittable, WithFit
+from shardwright.steps.fitted.fittable import Columnwise, FitStep, Fittable
 from shardwright.steps.fitted.stored_fit import Content, StoredFit
 from shardwright.steps.fitted.tokens import from_lines
 from shardwright.steps.fitted.vocabulary import Vocabulary, grown
@@ -43,7 +42,7 @@ def with_fit_of(location: str, steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
                 f"--fitted: {folder} holds no fit for this job's step {step.name}. "
                 "Give both jobs the same steps, in the same order."
             )
-        found[number] = _from_dataset(WithFit(step, job=job), folder, manifest, job, path)
+        found[number] = _from_dataset(step.with_earlier(job=job), folder, manifest, job, path)
     return tuple(found)
 
 
@@ -53,21 +52,17 @@ def with_pinned_fit(output: Pattern, steps: Sequence[JobStep], day: str | None) 
     A fit of another dataset is left as it is, but where it grows, the days must share what they add to it.
     """
     folder, found = storage.join(output.root, f"{output.slug}.fit"), list(steps)
-    given = {n: step for n, step in enumerate(steps) if isinstance(step, WithFit)}
-    bare = [given[n].step if n in given else step for n, step in enumerate(steps)]
-    for number, step, path in _fitters(bare, "each day of this dated job would get another one"):
-        if (start := given.get(number, WithFit(step))).fit and not step.grow:
+    for number, step, path in _fitters(steps, "each day of this dated job would get another one"):
+        if step.earlier.fit and not step.grow:
             continue
-        found[number] = pinned = replace(start, pin=folder, day=day)
+        found[number] = step = step.with_earlier(pin=folder, day=day)
         if (data := read_or_none(storage.join(folder, path))) is None:
             continue
-        pinned = _loaded(pinned, data, folder, path)
-        _check_grew_from(start, pinned)
-        name = storage.basename(path)
+        step, name = _loaded(step, data, folder, path), storage.basename(path)
         if day and step.grow and (data := read_or_none(url := storage.join(folder, "days", day, name))):
-            pinned = replace(pinned, used=StoredFit.parse(data, url, str))
+            step = step.with_earlier(used=StoredFit.parse(data, url, str))
         data = read_or_none(url := storage.join(folder, "bases", name)) or b"{}"
-        found[number] = replace(pinned, basis=parse_stored(data, url, dict[str, Basis]))
+        found[number] = step.with_earlier(basis=parse_stored(data, url, dict[str, Basis]))
     return tuple(found)
 
 
@@ -76,11 +71,9 @@ def with_replaced_fit(folder: str, steps: Sequence[JobStep]) -> tuple[JobStep, .
     found, manifest = list(steps), _manifest_in(folder) if any(map(grows, steps)) else None
     for number, (step, nth) in enumerate(numbered(steps)):
         if grows(step):
-            start = step if isinstance(step, WithFit) else WithFit(cast(Fittable, step))
-            pinned, path = replace(start, pin=folder), start.step.fit_path(nth)
-            if manifest and path in _fit_paths(job := manifest.jobs[-1], manifest):
-                _check_grew_from(start, pinned := _from_dataset(pinned, folder, manifest, job, path))
-            found[number] = pinned
+            found[number] = pinned = step.with_earlier(pin=folder)
+            if manifest and (path := step.fit_path(nth)) in _fit_paths(job := manifest.jobs[-1], manifest):
+                found[number] = _from_dataset(pinned, folder, manifest, job, path)
     return tuple(found)
 
 
@@ -97,34 +90,24 @@ def _fit_paths(job: JobRecord, manifest: Manifest) -> list[str]:
     return [path for path in paths if job.prefix + path in files]
 
 
-def _from_dataset(step: WithFit, folder: str, manifest: Manifest, job: JobRecord, path: str) -> WithFit:
+def _from_dataset(step: Fittable, folder: str, manifest: Manifest, job: JobRecord, path: str) -> Fittable:
     file = next(file for file in manifest.side_files if file.path == job.prefix + path)
     data = Content(storage.join(folder, file.path), file.checksum).read()
     step = _loaded(step, data, storage.join(folder, job.prefix).rstrip("/"), path)
-    return replace(step, basis=job.fit_bases.get(path, {}))
+    return step.with_earlier(basis=job.fit_bases.get(path, {}))
 
 
-def grows(step: JobStep) -> bool:
-    step = step.step if isinstance(step, WithFit) else step
+def grows(step: JobStep) -> TypeGuard[Fittable]:
     return isinstance(step, Fittable) and step.grow
 
 
-def _check_grew_from(start: WithFit, pinned: WithFit) -> None:
-    if start.fit and pinned.fit and not _is_prefix(start.fit, pinned.fit):
-        raise start.refusal(
-            f"the vocabulary in {pinned.pin} did not grow from the one in {start.origin}. Leave out "
-            "--fitted, or delete that folder and run every day again with --force."
-        )
-
-
-def keeping_fits(steps: Sequence[JobStep]) -> tuple[JobStep, ...]:
+def keeping_fits(steps: Sequence[JobStep]) -> Iterator[JobStep]:
     """For --keep-fit: each fit forgets which steps made its columns, so that a change to those passes."""
-    return tuple(
-        replace(step, basis={name: Basis(unknown=basis.unknown) for name, basis in step.basis.items()})
-        if isinstance(step, WithFit)
-        else step
-        for step in steps
-    )
+    for step in steps:
+        if isinstance(step, Fittable):
+            basis = {name: Basis(unknown=each.unknown) for name, each in step.earlier.basis.items()}
+            step = step.with_earlier(basis=basis)
+        yield step
 
 
 def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) -> None:
@@ -133,28 +116,24 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
     Where another day took the same ids for other tokens, this day's tokens go after those, and it must run
     again. Nothing can then get in its way, and no day adds a token before it has passed its bounds.
     """
-    new = [
-        (step, fitted, {**step.basis, **bases[fitted.path]})
-        for step, fitted in ((stage.step, stage.operator) for stage in stages)
-        if isinstance(step, WithFit) and step.pin and step.day and isinstance(fitted, FitStep)
-        if step.origin != step.pin or step.grows or not bases[fitted.path].items() <= step.basis.items()
-    ]
-    if not new:
+    fits = [stage.operator for stage in stages if isinstance(stage.operator, FitStep)]
+    if not (new := [fitted for fitted in fits if _adds_to_pin(fitted.owner, bases.get(fitted.path, {}))]):
         return
-    folder, files, has_lost = cast(str, new[0][0].pin), dict[str, bytes](), False
+    folder, files, has_lost = cast(str, new[0].owner.earlier.pin), dict[str, bytes](), False
     raced = RacedError(f"Another run has just pinned its fit in {folder}. Run this one again.")
     with lock_beside(folder) as lock:
-        for step, fitted, basis in new:
+        for fitted in new:
+            step, earlier = fitted.owner, fitted.owner.earlier
             data = read_or_none(url := storage.join(folder, fitted.path))
             pinned = ours = fitted.fit
             now = None if data is None else StoredFit.parse(data, url, partial(storage.join, folder))
-            if now and step.step.grow and _may_join(now, ours):
-                pinned, ours = _reconciled(now, ours, cast(Vocabulary, step.step).max_size)
+            if now and step.grow and _may_join(now, ours):
+                pinned, ours = _reconciled(now, ours, cast(Vocabulary, step).max_size)
                 has_lost |= ours is not fitted.fit
             elif now and now.checksum != ours.checksum:
                 raise raced
-            name = storage.basename(url)
-            if now is None or (step.origin == folder and basis != step.basis):
+            name, basis = storage.basename(url), {**earlier.basis, **bases[fitted.path]}
+            if now is None or (earlier.origin == folder and basis != earlier.basis):
                 files[storage.join(folder, "bases", name)] = msgspec.json.format(msgspec.json.encode(basis))
             # Tokens go first. Until the figures follow, readers pass over those that are new.
             for path, content in pinned.contents.items():
@@ -162,8 +141,8 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
                     files[storage.join(folder, path)] = content.read()
             if now is None or pinned.checksum != now.checksum:
                 files[url] = pinned.to_json()
-            if step.step.grow:
-                files[storage.join(folder, "days", cast(str, step.day), name)] = ours.to_json()
+            if step.grow:
+                files[storage.join(folder, "days", cast(str, earlier.day), name)] = ours.to_json()
         for url, data in files.items():
             lock.check()
             storage.store_for(url).write_bytes(url, data)
@@ -171,13 +150,19 @@ def pin_fits(stages: Sequence[Stage], bases: Mapping[str, Mapping[str, Basis]]) 
         raise raced
 
 
+def _adds_to_pin(step: Fittable, basis: Mapping[str, Basis]) -> bool:
+    earlier = step.earlier
+    is_pinned = earlier.origin == earlier.pin and basis.items() <= earlier.basis.items()
+    return bool(earlier.day) and (step.grow or not is_pinned)
+
+
 def differences_from_pin(steps: Sequence[JobStep], folder: str) -> list[str]:
     """Why a day's dataset is stale although its job and its input are the same."""
     for step, nth in numbered(steps):
-        if isinstance(step, WithFit) and step.pin and step.fit and (step.day or not step.grows):
-            url = storage.join(folder, step.step.fit_path(nth))
-            if not _is_part_of(read_or_none(url), step.used or step.fit):
-                return [f"its fit is not the one pinned in {step.pin}"]
+        if isinstance(step, Fittable) and (earlier := step.earlier).pin and earlier.fit:
+            url, must_agree = storage.join(folder, step.fit_path(nth)), earlier.day or not step.grow
+            if must_agree and not _is_part_of(read_or_none(url), earlier.used or earlier.fit):
+                return [f"its fit is not the one pinned in {earlier.pin}"]
     return []
 
 
@@ -249,13 +234,19 @@ def _only_columnwise(job: JobRecord) -> list[JobStep]:
     return steps if all(isinstance(step, Columnwise) for step in steps) else []
 
 
-def _loaded(step: WithFit, data: bytes, folder: str, path: str) -> WithFit:
+def _loaded(step: Fittable, data: bytes, folder: str, path: str) -> Fittable:
+    """The step with this fit. If it has one from --fitted already, this one must have grown from that."""
     fit = StoredFit.parse(data, storage.join(folder, path), partial(storage.join, folder))
-    settings = step.step.fit_settings()
-    if step.step.lasting_settings(fit.settings) != step.step.lasting_settings(settings):
+    settings, given = step.fit_settings(), step.earlier
+    if step.lasting_settings(fit.settings) != step.lasting_settings(settings):
         raise step.refusal(
             f"the fit in {folder} was made with the settings {excerpt(fit.settings)}, and this job has "
-            f"{excerpt(settings)}. Make them the same, or {step.how_to_refit}."
+            f"{excerpt(settings)}. Make them the same, or {given.how_to_refit}."
         )
     fit = fit.only(fit.columns.keys() - fit.withheld)
-    return replace(step, fit=fit, origin=folder)
+    if given.fit and not _is_prefix(given.fit, fit):
+        raise step.refusal(
+            f"the vocabulary in {given.pin} did not grow from the one in {given.origin}. Leave out "
+            "--fitted, or delete that folder and run every day again with --force."
+        )
+    return step.with_earlier(fit=fit, origin=folder)

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,15 +16,15 @@ from shardwright import _kernel
 from shardwright.base import lazy
 from shardwright.base.vectors import Bytes, Integers
 from shardwright.example.decode import DecodedColumn, string_crcs
-from shardwright.steps.fitted.stored_fit import Content
-from shardwright.table.arrays import present, with_gaps_of
+from shardwright.schema.model import EncodedBy
+from shardwright.steps.fitted.stored_fit import Content, line_ends
+from shardwright.table.arrays import from_bytes, present, with_gaps_of
 
 ABSENT = -1  # The place of a token that a table lacks.
 FIRST_ID = 2
 UNKNOWN_ID = FIRST_ID + ABSENT
 
 _ESCAPES = ((b"%", b"%25"), (b"\n", b"%0A"), (b"\r", b"%0D"))
-_NOTHING = np.empty(0, np.int64)
 _SEED = secrets.randbits(64) | 1  # So that no input can be made to collide. No result depends on it.
 _FEW = 1 << 17  # Tokens that may wait to be added up.
 
@@ -36,14 +36,6 @@ def buffers_of(tokens: pa.Array) -> tuple[Bytes, Integers]:
     _, offsets, data = tokens.buffers()
     ends = np.frombuffer(offsets, np.int64, len(tokens) + 1, 8 * tokens.offset)
     return np.frombuffer(data or b"", np.uint8), ends
-
-
-def added_up(tokens: pa.Array, counts: Integers) -> tuple[pa.Array, Integers]:
-    """Each token once, with the sum of its counts. Those with none are left out."""
-    sums = np.zeros(len(tokens), np.int64)
-    TokenTable(tokens, counts, sums)
-    firsts = np.flatnonzero(sums > 0)
-    return tokens.take(firsts), sums[firsts]
 
 
 class TokenTable:
@@ -60,10 +52,6 @@ class TokenTable:
         ones = np.ones(len(distinct), np.int64)
         return cls(distinct, ones, ones)  # Nobody needs the sums, so they take no memory of their own.
 
-    @classmethod
-    def of_lines(cls, lines: bytes) -> "TokenTable":
-        return cls.of(from_lines(lines))
-
     def places(self, tokens: pa.Array) -> Integers:
         places = np.empty(len(tokens), np.int64)
         _kernel.find_tokens(*self._table, *buffers_of(tokens), places)
@@ -79,40 +67,23 @@ def as_token(value: str | bytes | int) -> bytes:
     return value if isinstance(value, bytes) else str(value).encode()
 
 
-def count_tokens(values: pa.Array) -> tuple[pa.Array, Integers]:
-    """The tokens of a column, with their counts. One that its dictionary holds twice comes twice."""
-    if _is_plain_text(values):
-        return added_up(values.cast(pa.large_binary()), present(values).astype(np.int64))
-    coded = _Coded.of(values)
-    return coded.tokens, coded.counts
-
-
 def _is_plain_text(values: pa.Array) -> bool:
     return not isinstance(values, pa.DictionaryArray) and not pa.types.is_integer(values.type)
 
 
-class _Coded(NamedTuple):
-    """Integers or a dictionary's values, as indices of their tokens."""
-
-    tokens: pa.Array  # Those that occur. Integers become decimal text.
-    counts: Integers
-    used: Integers  # The index of each.
-    indices: pa.Array
-    size: int
-
-    @classmethod
-    def of(cls, values: pa.Array) -> "_Coded":
-        if isinstance(values, pa.DictionaryArray) and values.dictionary.null_count:
-            values = values.dictionary_decode()
-        coded = values if isinstance(values, pa.DictionaryArray) else pc.dictionary_encode(values)
-        tokens, size, indices = coded.dictionary, len(coded.dictionary), coded.indices
-        indices = indices if indices.type == pa.int32() else indices.cast(pa.int32())
-        _kernel.visit_indices(*_buffers_of_indices(indices), counts := np.zeros(size + 1, np.int64))
-        used = np.flatnonzero(counts[:size] > 0)
-        tokens = tokens.take(used)  # A copy, since a dictionary may lie in a buffer that holds a whole batch.
-        if pa.types.is_integer(tokens.type):
-            tokens = tokens.cast(pa.large_string())
-        return cls(tokens.cast(pa.large_binary()), counts[used], used, indices, size)
+def _coded(values: pa.Array) -> tuple[pa.Array, Integers, pa.Array]:
+    """Of integers or a dictionary: the tokens that occur, the count of each index, and the indices."""
+    if isinstance(values, pa.DictionaryArray) and values.dictionary.null_count:
+        values = values.dictionary_decode()
+    coded = values if isinstance(values, pa.DictionaryArray) else pc.dictionary_encode(values)
+    indices = coded.indices if coded.indices.type == pa.int32() else coded.indices.cast(pa.int32())
+    counts = np.zeros(len(coded.dictionary) + 1, np.int64)
+    _kernel.visit_indices(*_buffers_of_indices(indices), counts)
+    counts[-1] = 0  # That of the gaps.
+    # A copy, since a dictionary may lie in a buffer that holds a whole batch.
+    tokens = coded.dictionary.take(np.flatnonzero(counts > 0))
+    tokens = tokens.cast(pa.large_string()) if pa.types.is_integer(tokens.type) else tokens
+    return tokens.cast(pa.large_binary()), counts, indices
 
 
 def _buffers_of_indices(indices: pa.Array) -> tuple[Any, Any, int, int]:
@@ -127,16 +98,16 @@ def by_token(values: pa.Array, number: Callable[[pa.Array], Integers]) -> pa.Arr
     if _is_plain_text(values):
         numbers = number(values.cast(pa.large_binary())).astype(np.int64, copy=False)
     else:
-        coded, numbers = _Coded.of(values), np.empty(len(values), np.int64)
-        by_index, values = np.zeros(coded.size + 1, np.int64), coded.indices
-        by_index[coded.used] = number(coded.tokens)
+        tokens, by_index, values = _coded(values)
+        by_index[by_index > 0] = number(tokens)
+        numbers = np.empty(len(values), np.int64)
         _kernel.visit_indices(*_buffers_of_indices(values), by_index, numbers)
     return with_gaps_of(values, numbers)
 
 
 def crcs_of_tokens(tokens: pa.Array) -> npt.NDArray[np.uint32]:
     data, offsets = buffers_of(tokens)
-    return string_crcs(DecodedColumn(_NOTHING.astype(bool), _NOTHING, data, offsets))
+    return string_crcs(DecodedColumn(np.empty(0, bool), np.empty(0, np.int64), data, offsets))
 
 
 def to_lines(tokens: pa.Array) -> bytes:
@@ -149,26 +120,32 @@ def to_lines(tokens: pa.Array) -> bytes:
 
 
 def from_lines(lines: bytes) -> pa.Array:
-    ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
-    ends -= np.arange(len(ends))
-    buffers = [None, pa.py_buffer(np.append(0, ends)), pa.py_buffer(lines.replace(b"\n", b""))]
-    tokens = pa.Array.from_buffers(pa.large_binary(), len(ends), buffers)
+    offsets = line_ends(lines)
+    offsets -= np.arange(len(offsets))
+    tokens = from_bytes(pa.large_binary(), len(offsets) - 1, [None, offsets, lines.replace(b"\n", b"")], 0)
     for raw, escaped in reversed(_ESCAPES):
         if escaped in lines:
             tokens = pc.replace_substring(tokens, escaped, raw)
     return tokens
 
 
+def tokens_in(vocabulary: EncodedBy) -> pa.Array:
+    """The tokens in their own type. A token's id is its index + 2."""
+    tokens, type = from_lines(vocabulary.content.read()), vocabulary.figures["type"]
+    tokens = tokens if type == "bytes" else tokens.cast(pa.large_string())
+    return tokens.cast(pa.int64()) if type == "int64" else tokens
+
+
 @functools.lru_cache(maxsize=256)
 def _table_of_file(content: Content) -> TokenTable:
-    return TokenTable.of_lines(content.read())
+    return TokenTable.of(from_lines(content.read()))
 
 
 _loading, forget_loaded = threading.Lock(), _table_of_file.cache_clear
 
 
 class Lookup:
-    """Gives tokens their ids. It is pickled without its table, and a process reads each file once."""
+    """A vocabulary's table, made once it is needed. It is never pickled, and a process reads a file once."""
 
     def __init__(self, content: Content) -> None:
         self._content = content
@@ -177,17 +154,11 @@ class Lookup:
         return Lookup, (self._content,)
 
     @lazy
-    def _table(self) -> TokenTable:
+    def table(self) -> TokenTable:
         if isinstance(self._content.held, bytes):
-            return TokenTable.of_lines(self._content.held)
+            return TokenTable.of(from_lines(self._content.held))
         with _loading:
             return _table_of_file(self._content)
-
-    def many(self, values: pa.Array) -> pa.Array:
-        return by_token(values, lambda tokens: self._table.places(tokens) + FIRST_ID)
-
-    def one(self, value: Any) -> int:
-        return self._table.place(as_token(value)) + FIRST_ID
 
 
 @dataclass
@@ -203,10 +174,13 @@ class TokenCounts:
     _parts: list[tuple[pa.Array, Integers]] = field(default_factory=list)
     _length: int = 0
     _distinct: int = 0  # How many tokens there were when they were last added up.
-    _has_candidates: bool = False  # Each of those comes once, so they need no adding up.
 
     def count(self, values: pa.Array) -> None:
-        self.add(*count_tokens(values))
+        if _is_plain_text(values):
+            self.add(*_added_up(values.cast(pa.large_binary()), present(values).astype(np.int64)))
+        else:
+            tokens, by_index, _ = _coded(values)
+            self.add(tokens, by_index[by_index > 0])
 
     def add(self, tokens: pa.Array, counts: Integers) -> None:
         self._append(tokens, counts)
@@ -221,41 +195,42 @@ class TokenCounts:
 
     def drain(self) -> tuple[pa.Array, Integers]:
         """Each token once, with its count. None is left here."""
-        return added_up(*self._take_all())
+        tokens = pa.concat_arrays([pa.array([], pa.large_binary()), *(part[0] for part in self._parts)])
+        counts = np.concatenate([np.empty(0, np.int64), *(part[1] for part in self._parts)])
+        self._parts, self._length, self._distinct, self.nbytes = [], 0, 0, 0
+        return _added_up(tokens, counts)
 
     def candidates(self) -> tuple[pa.Array, Integers]:
         """Drains it of those that may be in the vocabulary. It must hold all the counts of its tokens."""
         tokens, counts = self.drain()
-        often = np.flatnonzero(counts >= self.min_count)
-        return self._best(tokens.take(often), counts[often])
+        best = np.flatnonzero(counts >= self.min_count)
+        if self.max_size and len(best) > self.max_size:
+            best = np.flatnonzero(counts >= np.partition(counts, -self.max_size)[-self.max_size])
+            best = best[_ranks(tokens.take(best), counts[best])[: self.max_size]]
+        return tokens.take(best), counts[best]
 
     def add_candidates(self, tokens: pa.Array, counts: Integers) -> None:
-        self._has_candidates = True
         self._append(tokens, counts)
         if self.max_size and self._length > 2 * self.max_size + _FEW:
-            self._append(*self._best(*self._take_all()))
+            self._append(*self.candidates())
 
     def ranked(self) -> pa.Array:
         """Drains it of the vocabulary."""
-        tokens, counts = self._take_all() if self._has_candidates else self.candidates()
-        return tokens.take(_ranks(tokens, counts)[: self.max_size])
-
-    def _best(self, tokens: pa.Array, counts: Integers) -> tuple[pa.Array, Integers]:
-        if self.max_size is None or len(tokens) <= self.max_size:
-            return tokens, counts
-        enough = np.flatnonzero(counts >= np.partition(counts, -self.max_size)[-self.max_size])
-        best = enough[_ranks(tokens.take(enough), counts[enough])[: self.max_size]]
-        return tokens.take(best), counts[best]
+        tokens, counts = self.candidates()
+        return tokens.take(_ranks(tokens, counts))
 
     def _append(self, tokens: pa.Array, counts: Integers) -> None:
         self._parts.append((tokens, counts))
         self._length += len(tokens)
         self.nbytes += tokens.nbytes + counts.nbytes
 
-    def _take_all(self) -> tuple[pa.Array, Integers]:
-        parts = self._parts or [(pa.array([], pa.large_binary()), np.empty(0, np.int64))]
-        self._parts, self._length, self._distinct, self.nbytes = [], 0, 0, 0
-        return pa.concat_arrays([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+def _added_up(tokens: pa.Array, counts: Integers) -> tuple[pa.Array, Integers]:
+    """Each token once, with the sum of its counts. Those with none are left out."""
+    sums = np.zeros(len(tokens), np.int64)
+    TokenTable(tokens, counts, sums)
+    firsts = np.flatnonzero(sums > 0)
+    return tokens.take(firsts), sums[firsts]
 
 
 def _ranks(tokens: pa.Array, counts: Integers) -> Integers:

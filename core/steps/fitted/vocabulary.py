@@ -4,7 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +13,13 @@ import pyarrow.compute as pc
 from shardwright.base.options import FLAG, integer, option
 from shardwright.base.vectors import bucket
 from shardwright.dataset.layout import tokens_path
+from shardwright.errors import counted
 from shardwright.records.frames import masked_crc
-from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.steps.fitted.fittable import (
-    TOKENS,
-    ColumnSummarizer,
-    Columnwise,
-    Encoding,
-    Fitted,
-    WithFit,
-    scalars_of,
-)
+from shardwright.steps.fitted.fittable import TOKENS, Columnwise, Encoding, Fitted, Fitting, scalars_of
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit, line_ends
 from shardwright.steps.fitted.tokens import (
+    FIRST_ID,
     UNKNOWN_ID,
     Lookup,
     TokenCounts,
@@ -34,6 +27,7 @@ from shardwright.steps.fitted.tokens import (
     as_token,
     by_token,
     crcs_of_tokens,
+    from_lines,
     to_lines,
 )
 from shardwright.steps.nodes import REQUIRED, Context, Keeper, Operator
@@ -58,24 +52,21 @@ class Vocabulary(Fitted):
         """If it grows, its limits bear only on the tokens to come, so a full one can be given more room."""
         return {name: value for name, value in settings.items() if name == "shared" or not self.grow}
 
-    def keys(self, schema: Schema) -> dict[str, str]:
-        keys = super().keys(schema)
-        if self.shared and len({f.type == "int64" for f in schema.features if f.name in keys}) > 1:
+    def bind(self, context: Context) -> Operator:
+        if self.shared and len({feature.type == "int64" for feature in self.chosen(context.schema)}) > 1:
             fix = "Declare the integers as string."
             raise self.error(f"a shared vocabulary cannot hold both integers and text. {fix}")
-        return keys
+        return _Counting(self, context) if self.is_fitting else super().bind(context)
 
-    def bind(self, context: Context) -> Operator:
-        return _Counting(self, context, None)
-
-    def bind_earlier(self, fit: StoredFit, earlier: WithFit, context: Context) -> Operator:
-        if earlier.grows:
-            return _Counting(self, context, earlier)
-        return super().bind_earlier(fit, earlier, context)
-
-    def changes(self, fit: StoredFit) -> dict[str, Lookup]:
+    def prepared(self, fit: StoredFit) -> dict[str, Lookup]:
         by_file = {path: Lookup(content) for path, content in fit.contents.items()}
         return {name: by_file[figures["file"]] for name, figures in fit.columns.items()}
+
+    def many(self, lookup: Lookup, values: pa.Array) -> pa.Array:
+        return by_token(values, lambda tokens: lookup.table.places(tokens) + FIRST_ID)
+
+    def one(self, lookup: Lookup, value: Any) -> int:
+        return lookup.table.place(as_token(value)) + FIRST_ID
 
     def remarks(self, figures: Mapping[str, Figures], counts: Mapping[str, int]) -> Sequence[str]:
         shares = defaultdict(list)
@@ -85,11 +76,11 @@ class Vocabulary(Fitted):
                 shares[name].append(f"{split} {_percent(counts.get(f'unknown/{split}/{name}', 0), values)}")
         lines = []
         for name in figures:
-            size, found = figures[name]["size"], shares[name]
+            size, found = counted(figures[name]["size"], "token"), shares[name]
             shown = ", ".join(found[:_MOST_SPLITS_SHOWN] + ["..."] * (len(found) > _MOST_SPLITS_SHOWN))
             added = f", {figures[name]['added']:,} added" if self.grow else ""
             unknown = f"; unknown in {shown}" * bool(found)
-            lines.append(f"{name}: {size:,} token{'s' * (size != 1)}{added}{unknown}")
+            lines.append(f"{name}: {size}{added}{unknown}")
         return lines
 
     def count(self, rows: Rows, keys: Mapping[str, str]) -> None:
@@ -113,17 +104,13 @@ class Vocabulary(Fitted):
                 rows.counts[f"unknown/{names[split]}/{name}"] += int(unknown[split])
 
 
-class _Counting(ColumnSummarizer):
+class _Counting(Fitting):
     """Counts the tokens of each vocabulary, and appends the new ones to the earlier fit or to an empty one.
 
     It needs only the commonest `max_size` tokens, since they hold all the new ones that have room.
     """
 
     step: Vocabulary
-
-    def __init__(self, step: Vocabulary, context: Context, earlier: WithFit | None) -> None:
-        super().__init__(step, context)
-        self._earlier, self._used = (earlier.fit, earlier.used) if earlier else (None, None)
 
     def token_counts(self, summary: dict[int, TokenCounts] | None) -> dict[int, TokenCounts]:
         numbers = range(1 if self.step.shared else len(self.keys))
@@ -138,17 +125,17 @@ class _Counting(ColumnSummarizer):
     def finish(self, summary: dict[int, TokenCounts], keep: Keeper | None) -> Encoding:
         fit = self._start()
         for number, path in enumerate(fit.contents):
-            fit = grown(fit, path, summary[number].ranked(), self.step.max_size, self._used, keep)
+            fit = grown(fit, path, summary[number].ranked(), self.step.max_size, self.step.earlier.used, keep)
         for figures in () if self.step.grow else fit.columns.values():
             del figures["added"]
-        return self.step.bind_fit(fit, self.context)
+        return Encoding(self.step, fit, self.context)
 
     def without_rows(self) -> Encoding | None:
-        return self.finish(self.token_counts(None), None) if self._earlier else None
+        return self.finish(self.token_counts(None), None) if self.step.earlier.fit else None
 
     def _start(self) -> StoredFit:
         """The earlier fit of just these columns. A new one has no tokens yet, or those that all share."""
-        earlier, empty = self._earlier or StoredFit({}, {}), Content.of(b"")
+        earlier, empty = self.step.earlier.fit or StoredFit({}, {}), Content.of(b"")
         types = {f.name: f.type for f in self.context.schema.features if f.name in self.keys}
         if self.step.shared and "bytes" in types.values():
             types = dict.fromkeys(types, "bytes")
@@ -170,17 +157,14 @@ def grown(
     """With those of the ranked tokens that the file lacks. `used` is what this day had in an earlier run."""
     if not (size := fit.figure(path, "size")):
         return fit.with_file(path, Content.of(to_lines(tokens), keep), len(tokens), len(tokens))
-    places = TokenTable.of_lines(lines := fit.contents[path].read()).places(tokens)
+    places = TokenTable.of(from_lines(lines := fit.contents[path].read())).places(tokens)
     if len(new := tokens.filter(places < 0)[: None if most is None else max(most - size, 0)]):
         return fit.with_file(path, Content.of(lines + to_lines(new), keep), size + len(new), len(new))
     # A day that is run again keeps the tokens that it had, though later days have added more.
-    if (
-        used
-        and path in used.contents
-        and places.max(initial=-1) < (then := used.figure(path, "size")) <= size
-    ):
-        content = Content.of(lines[: line_ends(lines)[then]], keep)
-        return fit.with_file(path, content, then, used.figure(path, "added"))
+    if used and path in used.contents:
+        then, added = used.figure(path, "size"), used.figure(path, "added")
+        if places.max(initial=-1) < then <= size:
+            return fit.with_file(path, Content.of(lines[: line_ends(lines)[then]], keep), then, added)
     return fit.with_file(path, fit.contents[path], size, 0)
 
 
@@ -211,15 +195,8 @@ class Hash(Columnwise):
     def given_figures(self) -> Figures:
         return {"buckets": self.buckets}
 
-    def changes(self, fit: StoredFit) -> dict[str, "_Buckets"]:
-        return dict.fromkeys(fit.columns, _Buckets(self.buckets))
-
-
-class _Buckets(NamedTuple):
-    buckets: int
-
-    def many(self, values: pa.Array) -> pa.Array:
+    def many(self, figures: Figures, values: pa.Array) -> pa.Array:
         return by_token(values, lambda tokens: bucket(crcs_of_tokens(tokens).astype(np.uint64), self.buckets))
 
-    def one(self, value: Any) -> int:
+    def one(self, figures: Figures, value: Any) -> int:
         return int(bucket(masked_crc(as_token(value)), self.buckets))

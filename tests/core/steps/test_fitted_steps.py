@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from shardwright.errors import UsageError
 from shardwright.plan.plan import plan_of
 from shardwright.records.frames import masked_crc
+from shardwright.steps import Vocabulary
 from shardwright.steps.fitted import numbers as numeric
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import Lookup, from_lines, to_lines
@@ -79,7 +80,9 @@ def test_tokens_with_one_crc_keep_their_own_ids():
     assert masked_crc(first) == masked_crc(second) == masked_crc(third)
     lookup = Lookup(Content.of(to_lines(pa.array([b"a", second, first], pa.large_binary()))))
     tokens = [first, second, third, b"a"]
-    assert lookup.many(pa.array(tokens)).to_pylist() == list(map(lookup.one, tokens)) == [4, 3, 1, 2]
+    step = Vocabulary("x")
+    assert step.many(lookup, pa.array(tokens)).to_pylist() == [4, 3, 1, 2]
+    assert [step.one(lookup, token) for token in tokens] == [4, 3, 1, 2]
 
 
 def test_a_large_vocabulary_travels_as_a_file_that_is_read_once(tmp_path):
@@ -87,9 +90,9 @@ def test_a_large_vocabulary_travels_as_a_file_that_is_read_once(tmp_path):
     lines = b"".join(b"token %d\n" % n for n in range(20_000))
     pickled = pickle.dumps(Lookup(Content.of(lines, lambda data: (path.write_bytes(data), str(path))[1])))
     assert len(pickled) < 1000
-    assert pickle.loads(pickled).one("token 7") == 9
+    assert Vocabulary("x").one(pickle.loads(pickled), "token 7") == 9
     path.unlink()
-    assert pickle.loads(pickled).one("token 19999") == 20_001
+    assert Vocabulary("x").one(pickle.loads(pickled), "token 19999") == 20_001
 
 
 def test_integers_tie_as_their_digits_and_keep_all_of_them():

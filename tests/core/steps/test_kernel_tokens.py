@@ -8,7 +8,7 @@ import pytest
 
 from shardwright import _kernel
 from shardwright.runtime.spill import SpillFile
-from shardwright.steps.fitted.tokens import ABSENT, TokenCounts, TokenTable, added_up, by_token, count_tokens
+from shardwright.steps.fitted.tokens import ABSENT, TokenCounts, TokenTable, by_token
 from shardwright.table.held import Piece
 from shardwright.table.rows import Rows
 
@@ -19,12 +19,20 @@ def alike_tokens(count):
     return [bytes(rng.choice(b"\0\0\0\0\0a") for _ in range(rng.randrange(20))) for _ in range(count)]
 
 
+def count_tokens(values):
+    counts = TokenCounts()
+    counts.count(values)
+    return counts.drain()
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 5000])
 def test_counts_are_added_up_for_equal_tokens_alone(count):
     tokens, expected = alike_tokens(count), Counter()
     for place, token in enumerate(tokens):
         expected[token] += place % 3
-    found, sums = added_up(pa.array(tokens, pa.large_binary()), np.arange(count) % 3)
+    counts = TokenCounts()
+    counts.add(pa.array(tokens, pa.large_binary()), np.arange(count) % 3)
+    found, sums = counts.drain()
     assert sorted(zip(found.to_pylist(), sums.tolist(), strict=True)) == sorted((+expected).items())
 
 
