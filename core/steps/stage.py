@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import cast
 
-from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.checks import check_schema
 from shardwright.schema.conform.rows import conform
@@ -25,22 +24,19 @@ class Conform(Step):
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
         if not self.is_surveyed:
-            _note_left_out(rows, self.target, rows.notices)
+            self._note_left_out(rows)
         yield rows if self.is_typed else conform(rows, self.target, rows.notices)
 
-
-def _note_left_out(rows: Rows, schema: Schema, notices: Notices) -> None:
-    unknown = rows.columns.keys() - schema.sources
-    if not unknown:
-        return
-    known = {name.casefold() for name in (*schema.sources, *schema.drop)}
-    for name in unknown:
-        folded = name.casefold()
-        related = (f"{folded}/".startswith(f"{each}/") or each.startswith(f"{folded}/") for each in known)
-        if not any(related):
-            top, is_nested, _ = name.partition("/")  # An object's keys may be data.
-            what = "keys of" if is_nested else "the column"
-            notices.add(f"The schema leaves out {what} {top!r}. List it under `drop` if that is meant.")
+    def _note_left_out(self, rows: Rows) -> None:
+        if not (unknown := rows.columns.keys() - self.target.sources):
+            return
+        known = {name.casefold() for name in (*self.target.sources, *self.target.drop)}
+        for name in unknown:
+            path = f"{name.casefold()}/"
+            if not any(path.startswith(f"{each}/") or each.startswith(path) for each in known):
+                top, is_nested, _ = name.partition("/")  # An object's keys may be data.
+                what = f"keys of {top!r}" if is_nested else f"the column {top!r}"
+                rows.notices.add(f"The schema leaves out {what}. List it under `drop` if that is meant.")
 
 
 @dataclass(frozen=True)

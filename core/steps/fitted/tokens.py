@@ -77,8 +77,7 @@ def _coded(values: pa.Array) -> tuple[pa.Array, Integers, pa.Array]:
         values = values.dictionary_decode()
     coded = values if isinstance(values, pa.DictionaryArray) else pc.dictionary_encode(values)
     indices = coded.indices if coded.indices.type == pa.int32() else coded.indices.cast(pa.int32())
-    counts = np.zeros(len(coded.dictionary) + 1, np.int64)
-    _kernel.visit_indices(*_buffers_of_indices(indices), counts)
+    _visit(indices, counts := np.zeros(len(coded.dictionary) + 1, np.int64))
     counts[-1] = 0  # That of the gaps.
     # A copy, since a dictionary may lie in a buffer that holds a whole batch.
     tokens = coded.dictionary.take(np.flatnonzero(counts > 0))
@@ -86,11 +85,11 @@ def _coded(values: pa.Array) -> tuple[pa.Array, Integers, pa.Array]:
     return tokens.cast(pa.large_binary()), counts, indices
 
 
-def _buffers_of_indices(indices: pa.Array) -> tuple[Any, Any, int, int]:
-    if not len(indices):
-        return b"", None, 0, 0
-    validity, data = indices.buffers()
-    return data, validity if indices.null_count else None, indices.offset, len(indices)
+def _visit(indices: pa.Array, *arrays: Integers) -> None:
+    if len(indices):
+        validity, data = indices.buffers()
+        gaps = validity if indices.null_count else None
+        _kernel.visit_indices(data, gaps, indices.offset, len(indices), *arrays)
 
 
 def by_token(values: pa.Array, number: Callable[[pa.Array], Integers]) -> pa.Array:
@@ -100,8 +99,7 @@ def by_token(values: pa.Array, number: Callable[[pa.Array], Integers]) -> pa.Arr
     else:
         tokens, by_index, values = _coded(values)
         by_index[by_index > 0] = number(tokens)
-        numbers = np.empty(len(values), np.int64)
-        _kernel.visit_indices(*_buffers_of_indices(values), by_index, numbers)
+        _visit(values, by_index, numbers := np.empty(len(values), np.int64))
     return with_gaps_of(values, numbers)
 
 
