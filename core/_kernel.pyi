@@ -9,6 +9,7 @@ _Marks: TypeAlias = tuple[int, int]  # The decimal mark, and a bit for each mark
 _Grammar: TypeAlias = tuple[int, int, int, bool, bool]  # Delimiter, quote, escape, trim, keep_blank.
 # Data, edges, rows, width, delimited, quote, escape, trim, markers of missing cells, columns.
 _Cells: TypeAlias = tuple[_Buffer, _Buffer, int, int, bool, int, int, bool, bool, bytes, _Buffer]
+_Records: TypeAlias = tuple[_Buffer, _Buffer, _Buffer]  # Data, starts, sizes.
 _DecodePlan = NewType("_DecodePlan", object)
 
 def masked_crc(data: _Buffer, use_table: bool = False, /) -> int:
@@ -20,31 +21,18 @@ def encode(
     """Gives how many rows fitted, and notes where each record ends."""
 
 def expand(
-    keys: list[tuple[bytes, int]],
-    signature: int,
-    source: _Buffer,
-    starts: _Buffer,
-    sizes: _Buffer,
-    out: _Buffer,
-    ends: _Buffer,
-    /,
+    keys: list[tuple[bytes, int]], signature: int, records: _Records, out: _Buffer, ends: _Buffer, /
 ) -> int:
     """Frames compact records, and gives how many fitted."""
 
 def gather(source: _Buffer, starts: _Buffer, sizes: _Buffer, out: _Buffer, /) -> None:
     """Copies records, one after another."""
 
-def mix_keys(keys: _Buffer, /) -> None:
-    """A step of SplitMix64 for each, in place."""
-
-def mix_values(keys: _Buffer, present: _Buffer, offsets: _Buffer, data: _Buffer, /) -> None:
-    """Hashes a column into the keys."""
+def mix_keys(keys: _Buffer, present: _Buffer = ..., offsets: _Buffer = ..., data: _Buffer = ..., /) -> None:
+    """A step of SplitMix64 for each, in place. The values of a column are hashed into them first."""
 
 def find_frames(data: bytes, check_payloads: bool, /) -> tuple[bytes, bytes]:
     """As int64s: the offsets of the leading whole frames and their end, and the numbers of the damaged."""
-
-def only_payload(data: bytes, check: bool, /) -> bytes | None:
-    """None unless `data` is exactly one sound frame."""
 
 def decode_plan(fields: tuple[tuple[str, int, int, str | None], ...], /) -> _DecodePlan:
     """Takes the key, dtype, length and flag of each field."""

@@ -5,40 +5,34 @@ enum { AS_TEXT, AS_INT64, AS_FLOAT64 };
 
 typedef struct {
     size_t column, kind, validity, values, text, room, used, present; /* Places are offsets in the arena. */
-    int flags;
+    int flags, markers;
+    Marks marks;
 } Output;
 
-/* What a backslash and this byte stand for in a dump, or -1 if they are no escape. */
-static int escaped_byte(int byte) {
+/* What two bytes of a cell stand for, or -1 if they are no escape. */
+static inline int escaped_byte(const Table *t, Cell cell, int first, int second) {
     static const char letters[] = "0bfnrtv", meanings[] = "\0\b\f\n\r\t\v";
-    const char *letter = byte ? strchr(letters, byte) : NULL;
+    if (first != t->quote && first != t->escape) return -1;
+    if (!t->dump) return second == t->quote || second == first ? second : -1;
+    if (first != '\\') return cell.wrapping == QUOTED && second == first ? second : -1;
+    const char *letter = second ? strchr(letters, second) : NULL;
     if (letter) return meanings[letter - letters];
-    return byte > 127 || is_digit(byte) || ((byte | 32) >= 'a' && (byte | 32) <= 'z') ? -1 : byte;
-}
-
-static size_t unescape_dump(const Table *t, Cell cell, uint8_t *to) {
-    const uint8_t *at = cell.at, *end = at + cell.size, *start = to;
-    while (at < end) {
-        int byte = *at++, meant;
-        if (at < end && byte == '\\' && (meant = escaped_byte(*at)) >= 0) byte = meant, at++;
-        else if (at < end && cell.wrapping == QUOTED && byte == t->quote && *at == byte) at++;
-        *to++ = (uint8_t)byte;
-    }
-    return (size_t)(to - start);
+    return second > 127 || is_digit(second) || ((second | 32) >= 'a' && (second | 32) <= 'z') ? -1 : second;
 }
 
 static size_t unescape(const Table *t, Cell cell, uint8_t *to) {
-    if (t->dump) return unescape_dump(t, cell, to);
     const uint8_t *at = cell.at, *end = at + cell.size, *start = to;
     while (at < end) {
-        const uint8_t *found = t->escape < 0 ? memchr(at, t->quote, (size_t)(end - at)) : at;
-        size_t plain = (size_t)((found ? found : end) - at);
-        memcpy(to, at, plain);
-        to += plain, at += plain;
-        if (at == end) break;
-        bool escapes = *at == t->quote || *at == t->escape;
-        at += escapes && at + 1 < end && (at[1] == t->quote || at[1] == *at);
-        *to++ = *at++;
+        if (t->escape < 0 && *at != t->quote) { /* All up to the next quote is plain. */
+            const uint8_t *found = memchr(at, t->quote, (size_t)(end - at));
+            size_t plain = (size_t)((found ? found : end) - at);
+            memcpy(to, at, plain);
+            to += plain, at += plain;
+        } else {
+            int byte = *at++, meant = at < end ? escaped_byte(t, cell, byte, *at) : -1;
+            if (meant >= 0) byte = meant, at++;
+            *to++ = (uint8_t)byte;
+        }
     }
     return (size_t)(to - start);
 }
@@ -83,43 +77,32 @@ static HOT uint64_t fill_text(const Table *t, size_t first, size_t last, Output 
 }
 
 /* Returns whether the cell has a value. One that fails is null with the bits of 1, a missing one with 0. */
-static inline bool convert(const Table *t, Cell cell, Marks marks, bool markers, Output *out,
-                           uint64_t *bits) {
-    *bits = 0;
-    if (!(cell = strip(cell)).size) return false;
+static NO_INLINE bool put_any_number(const Table *t, size_t row, Output *out, uint8_t *to) {
+    Cell cell = cell_at(t, row, out->column);
+    uint64_t digits;
+    if (short_digits(t, cell, &digits)) {
+        double value = (double)(int64_t)digits;
+        store64(to, out->kind == AS_INT64 ? digits : load64(&value));
+        return cell.size != 0;
+    }
+    if (!(cell = strip(cell)).size) return store64(to, 0), false;
     Number number;
-    int flags = read_cell(t, cell, marks, &number);
+    int flags = read_cell(t, cell, out->marks, &number);
     if (out->kind == AS_INT64) {
         int64_t value;
-        if (flags & FINITE && to_int64(&number, &value)) return *bits = (uint64_t)value, true;
+        if (flags & FINITE && to_int64(&number, &value)) return store64(to, (uint64_t)value), true;
     } else if (flags & (FINITE | NOT_A_NUMBER | INFINITE)) {
         double value = flags & FINITE ? to_double(&number) : flags & INFINITE ? INFINITY : NAN;
-        memcpy(bits, &value, sizeof value);
-        *bits |= (uint64_t)(number.negative & !(flags & NOT_A_NUMBER)) << 63;
+        store64(to, load64(&value) | (uint64_t)(number.negative & !(flags & NOT_A_NUMBER)) << 63);
         if (!(flags & FINITE && isinf(value))) return true;
     }
-    *bits = !(markers && flags & (MARKER | NOT_A_NUMBER));
-    out->flags |= *bits ? TEXT : MARKER;
+    bool is_missing = out->markers && flags & (MARKER | NOT_A_NUMBER);
+    out->flags |= is_missing ? MARKER : TEXT;
+    store64(to, !is_missing);
     return false;
 }
 
-static NO_INLINE bool put_any_number(const Table *t, size_t row, Marks marks, bool markers, Output *out,
-                                     uint8_t *to) {
-    Cell cell = cell_at(t, row, out->column);
-    uint64_t bits;
-    bool present = cell.size != 0;
-    if (!short_digits(t, cell, &bits)) {
-        present = convert(t, cell, marks, markers, out, &bits);
-    } else if (out->kind == AS_FLOAT64) {
-        double value = (double)(int64_t)bits;
-        memcpy(&bits, &value, sizeof bits);
-    }
-    store64(to, bits);
-    return present;
-}
-
-static HOT uint64_t fill_numbers(const Table *t, size_t first, size_t last, Marks marks, bool markers,
-                                 Output *out, uint8_t *arena) {
+static HOT uint64_t fill_numbers(const Table *t, size_t first, size_t last, Output *out, uint8_t *arena) {
     uint8_t *values = arena + out->values;
     uint64_t valid = 0, integer;
     Walk walk = walk_from(t, first, out->column);
@@ -128,7 +111,7 @@ static HOT uint64_t fill_numbers(const Table *t, size_t first, size_t last, Mark
         Cell cell;
         if (take_short(&walk, 7, &cell) && some_digits(cell.at, cell.size, &integer))
             store64(values + 8 * row, integer);
-        else cell.size = put_any_number(t, row, marks, markers, out, values + 8 * row);
+        else cell.size = put_any_number(t, row, out, values + 8 * row);
         valid |= (uint64_t)(cell.size != 0) << row % TILE;
     }
     return valid;
@@ -157,14 +140,13 @@ static HOT uint64_t lay_out(const Table *table, uint32_t *sizes, Output *outputs
     return total;
 }
 
-static void fill(const Table *t, Marks marks, bool markers, Output *outputs, size_t count, uint8_t *arena) {
+static void fill(const Table *t, Output *outputs, size_t count, uint8_t *arena) {
     for (Output *out = outputs; out < outputs + count; out++) store32(arena + out->values, 0);
     for (size_t first = 0; first < t->rows; first += TILE) {
         size_t last = first + TILE < t->rows ? first + TILE : t->rows;
         for (Output *out = outputs; out < outputs + count; out++) {
             prefetch_share(t, first, last, (size_t)(out - outputs), count);
-            uint64_t valid = out->kind == AS_TEXT ? fill_text(t, first, last, out, arena)
-                                                  : fill_numbers(t, first, last, marks, markers, out, arena);
+            uint64_t valid = (out->kind == AS_TEXT ? fill_text : fill_numbers)(t, first, last, out, arena);
             store64(arena + out->validity + first / 8, valid);
             out->present += count_bits(valid);
         }
@@ -185,14 +167,14 @@ EXPORTED(convert_cells, args) {
     MEMORY uint32_t *sizes = calloc(r.table.width, sizeof *sizes);
     if (!outputs || !sizes) return PyErr_NoMemory();
     for (size_t i = 0; i < r.count; i++) {
-        outputs[i] = (Output){.column = column_of(&r, i), .kind = span_of(&kinds).at[i]};
+        outputs[i] = (Output){column_of(&r, i), span_of(&kinds).at[i], .marks = marks, .markers = markers};
     }
     unsigned long long total;
     WITHOUT_GIL(total = lay_out(&r.table, sizes, outputs, r.count));
     REFERENCE *arena = PyObject_CallFunction(allocate, "K", total), *places = arena ? PyList_New(0) : NULL;
     if (!places || PyObject_GetBuffer(arena, &view, PyBUF_WRITABLE) < 0) return NULL;
     if ((uint64_t)view.len < total) return refuse("the arena is too small");
-    WITHOUT_GIL(fill(&r.table, marks, markers, outputs, r.count, view.buf));
+    WITHOUT_GIL(fill(&r.table, outputs, r.count, view.buf));
     for (const Output *out = outputs; out < outputs + r.count; out++) {
         if (!add_to(places, Py_BuildValue("nnnnni", out->validity, out->values, out->text, out->used,
                                           r.table.rows - out->present, out->flags)))

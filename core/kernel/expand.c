@@ -76,7 +76,7 @@ static Py_ssize_t expand(const Columns *columns, Scattered all, const Py_buffer 
     for (uint64_t used = 0; i < all.count; i++) {
         Span record;
         if (!record_at(all, i, &record) || span_size(record) < COMPACT_HEADER) return -1;
-        uint64_t framed = (uint64_t)load32(record.at) + FRAME_HEADER + FRAME_FOOTER;
+        uint64_t framed = (uint64_t)load32(record.at) + FRAME_BYTES;
         if (used + framed + REACH > (uint64_t)out->len) break;
         uint8_t *to = (uint8_t *)out->buf + used;
         if (load32(record.at + 4)) {
@@ -95,7 +95,7 @@ EXPORTED(expand, args) {
     PyObject *keys;
     uint32_t signature;
     VIEW data = {0}, starts = {0}, sizes = {0}, out = {0}, ends = {0};
-    if (!PyArg_ParseTuple(args, "O!Iy*y*y*w*w*", &PyList_Type, &keys, &signature, &data, &starts, &sizes,
+    if (!PyArg_ParseTuple(args, "O!I(y*y*y*)w*w*", &PyList_Type, &keys, &signature, &data, &starts, &sizes,
                           &out, &ends))
         return NULL;
     Py_ssize_t count = PyList_Size(keys), done = -1;

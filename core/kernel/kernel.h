@@ -26,7 +26,7 @@
 #endif
 
 /* A TFRecord is: length (8 bytes), its CRC (4), the payload, its CRC (4). */
-enum { FRAME_HEADER = 12, FRAME_FOOTER = 4 };
+enum { FRAME_HEADER = 12, FRAME_FOOTER = 4, FRAME_BYTES = FRAME_HEADER + FRAME_FOOTER };
 
 /* A function of the module. module.c lists them all, and _kernel.pyi says what each does. */
 #define EXPORTED(name, argument) PyObject *py_##name(PyObject *Py_UNUSED(module), PyObject *argument)

@@ -5,7 +5,7 @@
 #define FUNCTIONS(TUPLE, ONE) \
     TUPLE(add_tokens) TUPLE(arrange_pairs) TUPLE(convert_cells) TUPLE(decode_columns) TUPLE(decode_row) \
     TUPLE(encode) TUPLE(expand) TUPLE(fill_strings) TUPLE(find_frames) TUPLE(find_tokens) TUPLE(gather) \
-    TUPLE(is_utf8) TUPLE(masked_crc) TUPLE(mix_keys) TUPLE(mix_values) TUPLE(only_payload) TUPLE(row_at) \
+    TUPLE(is_utf8) TUPLE(masked_crc) TUPLE(mix_keys) TUPLE(row_at) \
     TUPLE(scan_json) TUPLE(scan_records) TUPLE(split_spans) TUPLE(string_crcs) TUPLE(survey_keys) \
     TUPLE(tally_cells) TUPLE(transposed) TUPLE(visit_indices) TUPLE(weigh_backslashes) \
     ONE(decode_plan) ONE(plain_column) ONE(plain_size)

@@ -172,7 +172,42 @@ static inline bool float32_changes(int64_t value) {
     return size > 1 << 24 && (uint64_t)(float)size != size;
 }
 
-static inline double to_double(const Number *number);
+/* With no decimal mark in its input, strtod does not depend on the locale. */
+static double to_double_slowly(const Number *number) {
+    char text[LONGEST_NUMBER + 8], *to = text;
+    for (const uint8_t *at = number->first; at < number->last; at++) {
+        if (is_digit(*at)) *to++ = (char)*at;
+    }
+    int power = number->exponent - number->dropped;
+    *to++ = 'e', *to++ = power < 0 ? '-' : '+';
+    for (int unit = 10000; unit; unit /= 10) *to++ = (char)('0' + abs(power) / unit % 10);
+    *to = 0;
+    return strtod(text, NULL);
+}
+
+/* The nearest double to the number's size. */
+static inline double to_double(const Number *number) {
+    static const double tens[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
+                                  1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
+    int power = number->exponent;
+    if (number->truncated || abs(power) > 22) return to_double_slowly(number);
+    if (number->mantissa <= 1ULL << 53) { /* Both factors are exact, so there is one rounding. */
+        double size = (double)(int64_t)number->mantissa;
+        return power < 0 ? size / tens[-power] : size * tens[power];
+    }
+#if defined(__SIZEOF_INT128__) && !defined(SHARDWRIGHT_PORTABLE)
+    if (power < 0) { /* Divide by the power of five to 62 bits, and let the last bit stand for the rest. */
+        uint64_t fives = (uint64_t)(tens[-power] / (double)(1 << -power));
+        int shift = 62 + __builtin_clzll(number->mantissa) - __builtin_clzll(fives);
+        __uint128_t scaled = (__uint128_t)number->mantissa << shift;
+        uint64_t quotient = (uint64_t)(scaled / fives), bits = (uint64_t)(1023 + power - shift) << 52;
+        double scale;
+        memcpy(&scale, &bits, sizeof scale);
+        return (double)(int64_t)(quotient | ((__uint128_t)quotient * fives != scaled)) * scale;
+    }
+#endif
+    return to_double_slowly(number);
+}
 
 /* FRACTION, with INEXACT where float32 would round away a unit or more, or give 0 or infinity. */
 static inline int fraction_flags(const Number *number) {
@@ -219,41 +254,4 @@ static int read_number(const uint8_t *start, const uint8_t *end, Marks marks, Nu
     if (number->mantissa && (magnitude > 309 || magnitude < -323)) flags |= CODE;
     if (!has_mark && !has_sign && (magnitude > 38 || !number->mantissa)) flags |= CODE;
     return flags | fraction_flags(number);
-}
-
-/* With no decimal mark in its input, strtod does not depend on the locale. */
-static double to_double_slowly(const Number *number) {
-    char text[LONGEST_NUMBER + 8], *to = text;
-    for (const uint8_t *at = number->first; at < number->last; at++) {
-        if (is_digit(*at)) *to++ = (char)*at;
-    }
-    int power = number->exponent - number->dropped;
-    *to++ = 'e', *to++ = power < 0 ? '-' : '+';
-    for (int unit = 10000; unit; unit /= 10) *to++ = (char)('0' + abs(power) / unit % 10);
-    *to = 0;
-    return strtod(text, NULL);
-}
-
-/* The nearest double to the number's size. */
-static inline double to_double(const Number *number) {
-    static const double tens[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,
-                                  1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
-    int power = number->exponent;
-    if (number->truncated || abs(power) > 22) return to_double_slowly(number);
-    if (number->mantissa <= 1ULL << 53) { /* Both factors are exact, so there is one rounding. */
-        double size = (double)(int64_t)number->mantissa;
-        return power < 0 ? size / tens[-power] : size * tens[power];
-    }
-#if defined(__SIZEOF_INT128__) && !defined(SHARDWRIGHT_PORTABLE)
-    if (power < 0) { /* Divide by the power of five to 62 bits, and let the last bit stand for the rest. */
-        uint64_t fives = (uint64_t)(tens[-power] / (double)(1 << -power));
-        int shift = 62 + __builtin_clzll(number->mantissa) - __builtin_clzll(fives);
-        __uint128_t scaled = (__uint128_t)number->mantissa << shift;
-        uint64_t quotient = (uint64_t)(scaled / fives), bits = (uint64_t)(1023 + power - shift) << 52;
-        double scale;
-        memcpy(&scale, &bits, sizeof scale);
-        return (double)(int64_t)(quotient | ((__uint128_t)quotient * fives != scaled)) * scale;
-    }
-#endif
-    return to_double_slowly(number);
 }

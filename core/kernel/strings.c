@@ -1,4 +1,4 @@
-/* A decoded column's strings, as Python objects or as hashes for buckets. */
+/* A column's strings, as Python objects or as hashes. */
 #include "bytes.h"
 
 /* Categories repeat, so a value that was seen lately shares the object made for it. */
@@ -44,4 +44,35 @@ EXPORTED(string_crcs, args) {
         store32(out + 4 * i, masked_crc32c(value.at, span_size(value)));
     }
     return Py_XNewRef(crcs);
+}
+
+/* One step of SplitMix64. */
+static inline uint64_t mixed(uint64_t key) {
+    key += SPREAD;
+    key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9;
+    key = (key ^ key >> 27) * 0x94d049bb133111eb;
+    return key ^ key >> 31;
+}
+
+static bool mix_keys(uint8_t *keys, size_t count, const uint8_t *present, const Strings values) {
+    for (size_t i = 0; i < count; i++) {
+        uint64_t key = load64(keys + 8 * i), last = 0;
+        if (present && present[i]) {
+            Span value;
+            if (!string_at(&values, i, &value)) return false;
+            key = mixed(key ^ (span_size(value) + 1));
+            for (; span_size(value) >= 8; value.at += 8) key = mixed(key ^ load64(value.at));
+            for (; value.at < value.end; value.at++) last = last << 8 | *value.at;
+        }
+        store64(keys + 8 * i, mixed(key ^ last));
+    }
+    return true;
+}
+
+EXPORTED(mix_keys, args) {
+    VIEW keys = {0}, present = {0}, offsets = {0}, data = {0};
+    if (!PyArg_ParseTuple(args, "w*|y*y*y*", &keys, &present, &offsets, &data)) return NULL;
+    bool fits = !present.obj || (keys.len == 8 * present.len && offsets.len == keys.len + 8);
+    WITHOUT_GIL(fits = fits && mix_keys(keys.buf, keys.len / 8, present.buf, strings_of(&data, &offsets)));
+    return fits ? Py_NewRef(Py_None) : refuse("the buffers do not fit the keys");
 }

@@ -9,19 +9,6 @@ typedef struct {
     uint8_t example[48];
 } Tally;
 
-static inline void tally_cell(const Table *t, Tally *tally, Cell cell, Marks marks) {
-    Number number;
-    int flags = read_cell(t, cell, marks, &number);
-    if (flags & (TEXT | CODE)) {
-        uint8_t example[sizeof tally->example] = {0};
-        memcpy(example, cell.at, cell.size < sizeof example ? cell.size : sizeof example);
-        if (!tally->texts++ || memcmp(example, tally->example, sizeof example) < 0)
-            memcpy(tally->example, example, sizeof example);
-    } else {
-        tally->flags |= (uint32_t)flags, tally->numbers += (flags & FINITE) != 0;
-    }
-}
-
 static inline bool is_code(Cell digits) { return (digits.size > 1) & (digits.at[0] == '0'); }
 
 /* Returns 1 for a short integer, which is left to the caller to count. */
@@ -31,8 +18,18 @@ static NO_INLINE size_t tally_any(const Table *t, size_t row, size_t column, con
     Cell cell = cell_at(t, row, column);
     if (short_digits(t, cell, &value) && !is_code(cell)) return cell.size != 0;
     cell = strip(cell);
-    for (int i = 0; cell.size && i < 2; i++) {
-        if (tallies[i].texts <= FEW_TEXTS) tally_cell(t, &tallies[i], cell, marks[i]);
+    for (Tally *tally = tallies; cell.size && tally < tallies + 2; tally++, marks++) {
+        if (tally->texts > FEW_TEXTS) continue;
+        Number number;
+        int flags = read_cell(t, cell, *marks, &number);
+        if (flags & (TEXT | CODE)) {
+            uint8_t example[sizeof tally->example] = {0};
+            memcpy(example, cell.at, cell.size < sizeof example ? cell.size : sizeof example);
+            if (!tally->texts++ || memcmp(example, tally->example, sizeof example) < 0)
+                memcpy(tally->example, example, sizeof example);
+        } else {
+            tally->flags |= (uint32_t)flags, tally->numbers += (flags & FINITE) != 0;
+        }
     }
     return 0;
 }

@@ -1,5 +1,6 @@
 """Reads one shard by its index: all that was asked for, or an error that names the record."""
 
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,19 +13,14 @@ from numpy.typing import NDArray
 from shardwright import _kernel
 from shardwright.base import lazy
 from shardwright.errors import DatasetError
-from shardwright.records.files import (
-    DIGEST_DIGITS,
-    PAGE_BYTES,
-    ReadableFile,
-    Shard,
-    checksum_of,
-    read_pieces,
-    short_digest,
-)
+from shardwright.records import files, frames
+from shardwright.records.files import ReadableFile, Shard
 from shardwright.records.frames import BAD_PAYLOAD, CUT_SHORT, BrokenStreamError, gunzip, scan_frames
 from shardwright.records.payloads import Payloads, Stretch, record_error
 from shardwright.storage import is_local, join
 from shardwright.storage.base import Stat
+
+_ONE_FRAME = struct.Struct("<qq")  # Its offset and its end, as the kernel gives them.
 
 
 class Extent(NamedTuple):
@@ -103,7 +99,7 @@ class ShardIndex:
         return pairs[:, 0].copy(), pairs[:, 1].copy()
 
     def _read(self, start: int, end: int) -> bytes:
-        size = PAGE_BYTES if self._stored.index_pages else self._size
+        size = files.PAGE_BYTES if self._stored.index_pages else self._size
         pages = range(start // size, -(-end // size))
         begin = pages.start * size
         if all(page in self._kept for page in pages):
@@ -123,8 +119,8 @@ class ShardIndex:
 
     def _is_sound(self, page: int, content: bytes) -> bool:
         if digests := self._stored.index_pages:
-            return short_digest(content) == digests[page * DIGEST_DIGITS : (page + 1) * DIGEST_DIGITS]
-        return checksum_of(xxhash.xxh3_64(content)) == self._stored.index.checksum
+            return digests.startswith(files.short_digest(content), page * files.DIGEST_DIGITS)
+        return files.checksum_of(xxhash.xxh3_64(content)) == self._stored.index.checksum
 
     def _damaged(self, problem: str) -> DatasetError:
         advice = "Without that file the shard is scanned instead."
@@ -186,13 +182,12 @@ class ShardReader:
         else:
             begin, end = self._scanned_offsets[record : record + 2].tolist()
         data = self._file.read(begin, end)
-        payload = _kernel.only_payload(data, self.check_crcs)
-        if payload is None:
-            is_frame = _kernel.only_payload(data, False) is not None
-            raise record_error(
-                self.url, record, BAD_PAYLOAD if is_frame else "it is not where the index says"
-            )
-        return payload
+        offsets, damaged = _kernel.find_frames(data, self.check_crcs)
+        if offsets != _ONE_FRAME.pack(0, len(data)):
+            raise record_error(self.url, record, "it is not where the index says")
+        if damaged:
+            raise record_error(self.url, record, BAD_PAYLOAD)
+        return data[frames.HEADER_BYTES : -frames.FOOTER_BYTES]
 
     def unzipped_bytes(self) -> int:
         return self._index.unzipped_bytes() if self._index else int(self._scanned_offsets[-1])
@@ -228,13 +223,13 @@ class ShardReader:
     def _stretches(self, extent: Extent) -> Iterator[Stretch]:
         """The last stretch comes only once the extent has been found whole."""
         hasher = xxhash.xxh3_64() if self.stored and self.check_crcs and extent == self._whole else None
-        pieces = read_pieces(self._file, extent.begin, extent.end, hasher)
+        pieces = files.read_pieces(self._file, extent.begin, extent.end, hasher)
         record, last = extent.first, None
         try:
-            for frames in scan_frames(gunzip(pieces) if self.is_gzip else pieces, self.check_crcs):
-                if frames.damaged:
-                    raise record_error(self.url, record + frames.damaged[0], BAD_PAYLOAD)
-                stretch, record = Stretch(self.url, record, frames), record + frames.records
+            for run in scan_frames(gunzip(pieces) if self.is_gzip else pieces, self.check_crcs):
+                if run.damaged:
+                    raise record_error(self.url, record + run.damaged[0], BAD_PAYLOAD)
+                stretch, record = Stretch(self.url, record, run), record + run.records
                 if record > extent.stop:
                     raise record_error(self.url, extent.stop, "the metadata leaves no place for it")
                 if last:
@@ -244,7 +239,7 @@ class ShardReader:
             raise record_error(self.url, record, error) from None
         if last is None or record < extent.stop:
             raise record_error(self.url, record, f"it is missing, though there should be {self.records:,}")
-        if self.stored and hasher and checksum_of(hasher) != self.stored.file.checksum:
+        if self.stored and hasher and files.checksum_of(hasher) != self.stored.file.checksum:
             raise DatasetError(
                 f"{self.url} was altered: records 0 to {self.records - 1} pass their CRC checks, but the "
                 "file's checksum is not the manifest's. Restore it from a copy, or write the dataset again."

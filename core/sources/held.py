@@ -217,7 +217,7 @@ def _mix_in(keys: Keys, column: pa.Array) -> Integers:
     is_there, count = present(column), len(column)
     if not is_there.any() or isinstance(column, pa.BooleanArray):
         flags = to_mask(column) if is_there.any() else is_there
-        _kernel.mix_values(keys, is_there, np.arange(count + 1), flags)
+        _kernel.mix_keys(keys, is_there, np.arange(count + 1), flags)
         return is_there.astype(np.int64)
     if isinstance(column, pa.StructArray):
         members, sizes = hash_rows(column.flatten(), count)
@@ -233,5 +233,5 @@ def _mix_in(keys: Keys, column: pa.Array) -> Integers:
         else:
             offsets = np.arange(column.offset, column.offset + count + 1) * column.type.byte_width
         sizes = np.diff(offsets)
-    _kernel.mix_values(keys, is_there, offsets, b"" if data is None else data)
+    _kernel.mix_keys(keys, is_there, offsets, b"" if data is None else data)
     return sizes * is_there

@@ -42,15 +42,8 @@ def find_frames(data: bytes, check_payloads: bool) -> tuple[bytes, bytes]:
     return np.array(offsets, np.int64).tobytes(), np.array(damaged, np.int64).tobytes()
 
 
-def only_payload(data: bytes, check: bool) -> bytes | None:
-    """None unless `data` is exactly one sound frame."""
-    offsets, damaged = find_frames(data, check)
-    is_one = np.frombuffer(offsets, np.int64).tolist() == [0, len(data)]
-    return data[HEADER_BYTES:-FOOTER_BYTES] if is_one and not damaged else None
-
-
-def expand(keys, _signature, source, starts, sizes, out, ends) -> int:
-    used = 0
+def expand(keys, _signature, records, out, ends) -> int:
+    (source, starts, sizes), used = records, 0
     for count, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         framed = _framed(keys, source[start : start + size].tobytes())
         if used + len(framed) > len(out):

@@ -100,7 +100,7 @@ def test_any_damage_is_expanded_within_bounds_or_refused(data):
     memory = np.full(room + 300, 0xEE, np.uint8)
     source = (records.data, records.starts, records.sizes)
     try:
-        done = _kernel.expand(keys, encode.signature_of(*keys), *source, memory[:room], ends)
+        done = _kernel.expand(keys, encode.signature_of(*keys), source, memory[:room], ends)
         assert (np.diff(ends[:done], prepend=0) >= 16).all() and ends.max() <= room
     except ValueError as error:
         assert "does not fit" in str(error)
