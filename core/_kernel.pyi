@@ -20,13 +20,10 @@ def encode(
 ) -> int:
     """Gives how many rows fitted, and notes where each record ends."""
 
-def expand(
-    keys: list[tuple[bytes, int]], signature: int, records: _Records, out: _Buffer, ends: _Buffer, /
+def gather(
+    records: _Records, out: _Buffer, ends: _Buffer, keys: list[tuple[bytes, int]] = ..., signature: int = 0, /
 ) -> int:
-    """Frames compact records, and gives how many fitted."""
-
-def gather(source: _Buffer, starts: _Buffer, sizes: _Buffer, out: _Buffer, /) -> None:
-    """Copies records, one after another."""
+    """Copies records into a run, and gives how many fitted. With a signature, it frames the compact ones."""
 
 def mix_keys(keys: _Buffer, present: _Buffer = ..., offsets: _Buffer = ..., data: _Buffer = ..., /) -> None:
     """A step of SplitMix64 for each, in place. The values of a column are hashed into them first."""

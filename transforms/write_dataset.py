@@ -26,8 +26,7 @@ from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.conform.stored import without_overflows
 from shardwright.schema.model import Schema
-from shardwright.shuffle.blocks import Block, blocks_of, carrying
-from shardwright.shuffle.merge import RUN_BYTES, Merger, Sorter
+from shardwright.shuffle.blocks import RUN_BYTES, Block, Merger, Sorter, blocks_of, carrying
 from shardwright.sources.options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner

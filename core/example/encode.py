@@ -81,7 +81,7 @@ class RecordFramer:
         bounds = np.zeros(len(records) + 1, np.int64)
         while records:
             source = (records.data, records.starts, records.sizes)
-            if count := _kernel.expand(self._keys, self._signature, source, self._buffer, bounds[1:]):
+            if count := _kernel.gather(source, self._buffer, bounds[1:], self._keys, self._signature):
                 yield Records.between(self._buffer[: bounds[count]], bounds[: count + 1])
                 records = records[count:]
             else:

@@ -53,7 +53,7 @@ static inline bool take_feature(Span *features, const Names *plan, const Field *
     if (!(*field = find_name(plan, NULL, key, features->end))) return true;
     if ((*is_gap = values->at == values->end)) return true;
     int dtype = (*field)->dtype;
-    uint8_t tag = dtype == AS_INT64 ? TAG_THIRD : dtype == AS_FLOAT32 ? TAG_SECOND : TAG_FIRST;
+    uint8_t tag = dtype == AS_INT64 ? INT64_LIST : dtype == AS_FLOAT32 ? FLOAT_LIST : BYTES_LIST;
     if (!unwrap(values, tag)) return false;
     *is_gap = values->at == values->end && (*field)->length != VARIABLE && (*field)->length != 0;
     return dtype >= AS_STRING || unwrap(values, TAG_FIRST);
@@ -282,15 +282,15 @@ typedef struct {
 static inline bool survey_feature(Key *key, Span in) {
     if (in.at == in.end) return true;
     uint8_t tag = *in.at;
-    if ((tag != TAG_FIRST && tag != TAG_SECOND && tag != TAG_THIRD) || !unwrap(&in, tag)) return false;
-    if (tag != TAG_FIRST && !unwrap(&in, TAG_FIRST)) return false;
+    if ((tag != BYTES_LIST && tag != FLOAT_LIST && tag != INT64_LIST) || !unwrap(&in, tag)) return false;
+    if (tag != BYTES_LIST && !unwrap(&in, TAG_FIRST)) return false;
     size_t count = 0;
-    if (tag == TAG_FIRST) {
+    if (tag == BYTES_LIST) {
         for (Span value; in.at < in.end; count++) {
             if (!take_field(&in, TAG_FIRST, &value)) return false;
             key->is_binary = key->is_binary || !is_utf8(value);
         }
-    } else if (tag == TAG_SECOND) {
+    } else if (tag == FLOAT_LIST) {
         if (span_size(in) % 4) return false;
         count = span_size(in) / 4;
     } else {

@@ -1,5 +1,5 @@
 /* Arrow columns to tf.train.Example records, framed or compact. */
-#include "entries.h"
+#include "wire.h"
 
 enum { TILE = 32 }; /* Rows whose cells are prepared together. */
 enum { VALIDITY, LIST_OFFSETS, INDICES, VALUE_OFFSETS, VALUES, KEY, BUFFERS };

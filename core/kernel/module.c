@@ -4,7 +4,7 @@
 /* Each function takes a tuple of arguments, or just one argument. */
 #define FUNCTIONS(TUPLE, ONE) \
     TUPLE(add_tokens) TUPLE(arrange_pairs) TUPLE(convert_cells) TUPLE(decode_columns) TUPLE(decode_row) \
-    TUPLE(encode) TUPLE(expand) TUPLE(fill_strings) TUPLE(find_frames) TUPLE(find_tokens) TUPLE(gather) \
+    TUPLE(encode) TUPLE(fill_strings) TUPLE(find_frames) TUPLE(find_tokens) TUPLE(gather) \
     TUPLE(is_utf8) TUPLE(masked_crc) TUPLE(mix_keys) TUPLE(row_at) \
     TUPLE(scan_json) TUPLE(scan_records) TUPLE(split_spans) TUPLE(string_crcs) TUPLE(survey_keys) \
     TUPLE(tally_cells) TUPLE(transposed) TUPLE(visit_indices) TUPLE(weigh_backslashes) \

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -55,17 +54,15 @@ class Records:
 
     def words_at(self, offsets: Integers) -> npt.NDArray[np.uint32]:
         words = np.empty(len(offsets), np.uint32)  # NumPy takes unaligned ones several times slower.
-        sizes = np.full(len(offsets), 4, np.int64)
-        _kernel.gather(self.data, np.ascontiguousarray(offsets), sizes, words)
+        source = (self.data, np.ascontiguousarray(offsets), np.full(len(offsets), 4, np.int64))
+        _kernel.gather(source, words, np.empty(len(offsets), np.int64))
         return words
 
     def pieces(self, piece_bytes: int = PIECE_BYTES) -> Iterator[Records]:
         """The records, copied into runs of about `piece_bytes`. Each is valid until the next is made."""
-        offsets = np.concatenate([[0], np.cumsum(self.sizes)])
-        cuts = np.unique(np.searchsorted(offsets, [*range(0, offsets[-1], piece_bytes), offsets[-1]]))
-        buffer = np.empty(np.diff(offsets[cuts]).max(initial=0), np.uint8)
-        for first, last in pairwise(cuts.tolist()):
-            starts, sizes = offsets[first:last] - offsets[first], self.sizes[first:last]
-            run = buffer[: offsets[last] - offsets[first]]
-            _kernel.gather(self.data, self.starts[first:last], sizes, run)
-            yield Records(run, starts, sizes)
+        buffer = np.empty(self.sizes.max(initial=min(piece_bytes, self.nbytes)), np.uint8)
+        rest, bounds = self, np.zeros(len(self) + 1, np.int64)
+        while rest:
+            count = _kernel.gather((rest.data, rest.starts, rest.sizes), buffer, bounds[1:])
+            yield Records.between(buffer[: bounds[count]], bounds[: count + 1])
+            rest = rest[count:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,29 +20,20 @@ def keys_by_place(rows: Rows, seed: int, shuffle: bool) -> Keys | None:
         return None
     if shuffle:
         return shuffled_keys(seed, ids, rows.parts)
-    if rows.file:
-        return ordered_keys(rows.file.key_range, rows.file_rows, rows.numbers, rows.parts)
-    return ordered_keys(range(KEY_SPACE), len(rows.origins) << ROW_BITS, rows.numbers, rows.parts)
+    # In input order, with a file's rows spread evenly over its share of the keys.
+    share = rows.file.key_range if rows.file else range(KEY_SPACE)
+    count = rows.file_rows if rows.file else len(rows.origins) << ROW_BITS
+    stride = (share.stop - share.start - 1) // max(count, 1)
+    if stride <= (0 if rows.parts is None else int(rows.parts.max(initial=0))):
+        raise DataError("This input has too many rows for its size to be kept in order. Drop --no-shuffle.")
+    keys = rows.numbers.astype(np.uint64) * np.uint64(stride) + np.uint64(share.start)
+    return keys if rows.parts is None else keys + rows.parts.astype(np.uint64)
 
 
 def shuffled_keys(seed: int, ids: Keys, parts: Integers | None) -> Keys:
     """From each row's place in the input, so that equal rows are parted and chunking plays no part."""
-    keys = splitmix(splitmix(ids) ^ _mixed(seed))
+    keys = splitmix(splitmix(ids) ^ splitmix(splitmix(np.array([seed], np.uint64))))
     return keys if parts is None else np.where(parts == 0, keys, splitmix(keys + parts.astype(np.uint64)))
-
-
-@functools.lru_cache(maxsize=16)
-def _mixed(seed: int) -> Keys:
-    return splitmix(splitmix(np.array([seed], np.uint64)))
-
-
-def ordered_keys(file_keys: range, file_rows: int, rows: Integers, parts: Integers | None) -> Keys:
-    """In input order, with a file's rows spread evenly over its share of the keys."""
-    stride = (file_keys.stop - file_keys.start - 1) // max(file_rows, 1)
-    if stride <= (0 if parts is None else int(parts.max(initial=0))):
-        raise DataError("This input has too many rows for its size to be kept in order. Drop --no-shuffle.")
-    keys = rows.astype(np.uint64) * np.uint64(stride) + np.uint64(file_keys.start)
-    return keys if parts is None else keys + parts.astype(np.uint64)
 
 
 def in_key_order(keys: Keys, records: Records) -> tuple[Keys, Records]:

@@ -13,9 +13,8 @@ from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema
 from shardwright.shuffle import keys
-from shardwright.shuffle.blocks import Block, blocks_of
+from shardwright.shuffle.blocks import Block, Run, Sorter, blocks_of
 from shardwright.shuffle.keys import KeyHistogram
-from shardwright.shuffle.merge import Run, Sorter
 from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions

@@ -42,10 +42,11 @@ def find_frames(data: bytes, check_payloads: bool) -> tuple[bytes, bytes]:
     return np.array(offsets, np.int64).tobytes(), np.array(damaged, np.int64).tobytes()
 
 
-def expand(keys, _signature, records, out, ends) -> int:
-    (source, starts, sizes), used = records, 0
+def gather(records, out, ends, keys=(), signature=0) -> int:
+    (source, starts, sizes), out, used = records, out.view(np.uint8), 0
     for count, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        framed = _framed(keys, source[start : start + size].tobytes())
+        record = source[start : start + size].tobytes()
+        framed = _framed(keys, record) if signature else record
         if used + len(framed) > len(out):
             return count
         ends[count] = used + len(framed)

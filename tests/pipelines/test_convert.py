@@ -15,7 +15,7 @@ from shardwright import DataError, UsageError, _kernel
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import local
-from shardwright.shuffle import merge
+from shardwright.shuffle import blocks
 from shardwright.sources import model
 from shardwright.steps import Step
 from shardwright.transforms import read_table, write_dataset
@@ -64,8 +64,8 @@ def test_the_bytes_do_not_depend_on_how_the_work_is_cut(tmp_path, monkeypatch, o
     assert as_multiset(rows_in(tmp_path / "plain")) == as_multiset(rows)
 
     monkeypatch.setattr(model, "CHUNK_BYTES", 4001)
-    monkeypatch.setattr(merge, "RUN_BYTES", 9000)
-    monkeypatch.setattr(merge, "WINDOW_BYTES", 20_000)
+    monkeypatch.setattr(blocks, "RUN_BYTES", 9000)
+    monkeypatch.setattr(blocks, "WINDOW_BYTES", 20_000)
     convert(tmp_path / "in", tmp_path / "small", workers=2, **options)
     monkeypatch.setattr(write_dataset, "MOST_SHARDS_IN_ONE_ROUND", 0)
     monkeypatch.setattr(plan, "RANGES", 2)
@@ -106,7 +106,7 @@ def test_a_step_of_ones_own_may_reuse_the_buffer_that_it_yields(tmp_path):
 def test_the_kernels_oracles_give_the_same_bytes(tmp_path, table, monkeypatch):
     fast = convert(table, tmp_path / "fast", split="a=1,b=1")
     text_oracles.replace_kernel(monkeypatch)
-    monkeypatch.setattr(_kernel, "expand", record_oracles.expand)
+    monkeypatch.setattr(_kernel, "gather", record_oracles.gather)
     slow = convert(table, tmp_path / "slow", split="a=1,b=1")
     assert shards_in(tmp_path / "fast") == shards_in(tmp_path / "slow")
     assert fast.notices == slow.notices == []

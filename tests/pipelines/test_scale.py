@@ -9,8 +9,7 @@ import pytest
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.running import Conversion
 from shardwright.runtime.runtime import Runtime
-from shardwright.shuffle import merge
-from shardwright.shuffle.blocks import CarriedBlock
+from shardwright.shuffle import blocks
 from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
 from shardwright.storage.local import LocalStore
@@ -41,15 +40,15 @@ def observe(tmp_path, monkeypatch, rows_per_file, **options):
 
         for owner, name, value in [
             (model, "CHUNK_BYTES", CHUNK),
-            (merge, "RUN_BYTES", RUN),
+            (blocks, "RUN_BYTES", RUN),
             (write_dataset, "RUN_BYTES", RUN),
             (plan, "RANGES", RANGES),
             (write_dataset, "MOST_SHARDS_IN_ONE_ROUND", RANGES),
         ]:
             patch.setattr(owner, name, value)
         spy(read_table, "survey_chunk", lambda *_: 1)
-        spy(CarriedBlock, "cut", lambda _, parts: [part.nbytes for _, part in parts])
-        spy(merge.Merger, "merge", lambda _, merged: merged[1].nbytes)
+        spy(blocks.CarriedBlock, "cut", lambda _, parts: [part.nbytes for _, part in parts])
+        spy(blocks.Merger, "merge", lambda _, merged: merged[1].nbytes)
         spy(write_dataset, "stage_metadata", lambda args, _: len(pickle.dumps(args[1:])))
         for operation in ("open_write", "copy"):
             spy(LocalStore, operation, lambda args, _: args[-1])
@@ -64,15 +63,15 @@ def test_tasks_blocks_shuffle_bytes_requests_and_memory(tmp_path, monkeypatch):
     summary, seen = observe(tmp_path, monkeypatch, 4000, shard_size=SHARD)
     size, shards = summary.splits["train"]["bytes"], summary.splits["train"]["shards"]
     compact = summary.rows["written"] * max(12 + 2 + 3 + 31, 64)  # Two keys, an id and a text.
-    blocks = [block for parts in seen["cut"] for block in parts]
+    sizes = [block for parts in seen["cut"] for block in parts]
     shards_in_range = math.ceil(shards / max(RANGES, math.isqrt(shards)))
     ranges = math.ceil(shards / shards_in_range)
 
     assert len(seen["survey_chunk"]) == FILES * math.ceil(summary.details["input_bytes"] / FILES / CHUNK)
     assert shards == math.ceil(size / SHARD) > 8 * RANGES
-    assert sum(blocks) == 2 * compact
-    assert len(blocks) == pytest.approx(compact / RUN * (ranges + shards_in_range), rel=0.15)
-    assert max(blocks) <= RUN
+    assert sum(sizes) == 2 * compact
+    assert len(sizes) == pytest.approx(compact / RUN * (ranges + shards_in_range), rel=0.15)
+    assert max(sizes) <= RUN
     assert max(seen["merge"]) <= 1.25 * RUN
 
     def is_data(url):

@@ -29,12 +29,12 @@ def compacted(batch, rows, room=1 << 20):
     return Records.in_a_run(records.data[: records.nbytes].copy(), records.sizes)  # With nothing to spare.
 
 
-def expanded(records, schema, expand=_kernel.expand):
-    with mock.patch.object(_kernel, "expand", expand):
+def expanded(records, schema, expand=_kernel.gather):
+    with mock.patch.object(_kernel, "gather", expand):
         return b"".join(piece.data.tobytes() for piece in RecordFramer(schema).pieces(records))
 
 
-both_expanders = pytest.mark.parametrize("expand", [_kernel.expand, oracle.expand], ids=["kernel", "python"])
+both_expanders = pytest.mark.parametrize("expand", [_kernel.gather, oracle.gather], ids=["kernel", "python"])
 
 
 @settings(max_examples=120)
@@ -45,7 +45,7 @@ def test_both_expanders_give_back_the_frames(data):
     schema = load_schema({"features": {key: entry for key, (_, _, entry) in drawn.items()}})
     batch = {key: array for key, (array, _, _) in drawn.items()}
     records, expected = compacted(batch, rows), framed(batch, rows)
-    assert expanded(records, schema) == expanded(records, schema, oracle.expand) == expected
+    assert expanded(records, schema) == expanded(records, schema, oracle.gather) == expected
     assert records.nbytes <= len(expected)
 
 
@@ -100,7 +100,7 @@ def test_any_damage_is_expanded_within_bounds_or_refused(data):
     memory = np.full(room + 300, 0xEE, np.uint8)
     source = (records.data, records.starts, records.sizes)
     try:
-        done = _kernel.expand(keys, encode.signature_of(*keys), source, memory[:room], ends)
+        done = _kernel.gather(source, memory[:room], ends, keys, encode.signature_of(*keys))
         assert (np.diff(ends[:done], prepend=0) >= 16).all() and ends.max() <= room
     except ValueError as error:
         assert "does not fit" in str(error)

@@ -35,12 +35,16 @@ def test_pieces_hold_the_chosen_records_in_order(piece_bytes):
     assert gathered == [frames[i] for i in order]
 
 
-@pytest.mark.parametrize(
-    ("start", "size", "room"), [(8, 3, 9), (-1, 2, 9), (0, -1, 9), (11, 0, 9), (0, 5, 4)]
-)
-def test_gather_refuses_what_lies_outside(start, size, room):
-    with pytest.raises(ValueError, match="outside"):
-        _kernel.gather(bytes(10), np.array([start]), np.array([size]), bytearray(room))
+@pytest.mark.parametrize(("start", "size"), [(8, 3), (-1, 2), (0, -1), (11, 0)])
+def test_gather_refuses_what_lies_outside(start, size):
+    with pytest.raises(ValueError, match="does not fit"):
+        _kernel.gather((bytes(10), np.array([start]), np.array([size])), bytearray(9), bytearray(8))
+
+
+def test_gather_stops_before_a_record_that_has_no_room():
+    out, ends = bytearray(b"......"), np.zeros(2, np.int64)
+    assert _kernel.gather((b"abcde", np.array([3, 0]), np.array([2, 3])), memoryview(out)[:4], ends) == 1
+    assert (out, ends.tolist()) == (b"de....", [2, 0])
 
 
 @pytest.mark.parametrize("count", [0, 1, 24, 25, 3000, 70_000])

@@ -7,8 +7,7 @@ import pytest
 
 from shardwright.records.records import Records
 from shardwright.runtime.spill import SpillFile
-from shardwright.shuffle import keys, merge
-from shardwright.shuffle.blocks import blocks_of
+from shardwright.shuffle import blocks, keys
 from shardwright.shuffle.keys import MOST_BINS, KeyHistogram
 from tests.oracles.records import frame
 
@@ -77,21 +76,23 @@ def test_cuts_give_even_parts(count, slack):
 @pytest.mark.parametrize(("window", "least"), [(10**9, 10**8), (10**9, 3000), (3000, 10**8)])
 @pytest.mark.parametrize("is_spilled", [False, True])
 def test_blocks_that_are_cut_and_merged_give_key_order(monkeypatch, is_spilled, window, least):
-    monkeypatch.setattr(merge, "_LEAST_WINDOW_BYTES", least)
-    monkeypatch.setattr(merge, "_LEAST_READ_BYTES", 0)
-    monkeypatch.setattr(merge, "WINDOW_BYTES", window)
+    monkeypatch.setattr(blocks, "_LEAST_WINDOW_BYTES", least)
+    monkeypatch.setattr(blocks, "_LEAST_READ_BYTES", 0)
+    monkeypatch.setattr(blocks, "WINDOW_BYTES", window)
     rng, spill = random.Random(2), SpillFile(None) if is_spilled else None
     by_key = {rng.getrandbits(64): rng.randbytes(rng.randrange(60)) for _ in range(900)}
     cuts = np.array([2**60, 2**60 + 1, 2**63], np.uint64)
     parts = [[], [], [], []]
     for start in range(0, 900, 100):
         run = sorted(list(by_key)[start : start + 100])
-        for block in blocks_of(np.array(run, np.uint64), records_of([by_key[key] for key in run]), spill):
+        for block in blocks.blocks_of(
+            np.array(run, np.uint64), records_of([by_key[key] for key in run]), spill
+        ):
             for number, part in block.cut(cuts):
                 parts[number].append(pickle.loads(pickle.dumps(part)))
 
     merged, largest = [], 0
-    for run in (run for blocks in parts for run in merge.Merger().merge_all(blocks)):
+    for run in (run for part in parts for run in blocks.Merger().merge_all(part)):
         merged += map(bytes, run.payloads())
         largest = max(largest, run.nbytes)
     assert merged == [by_key[key] for key in sorted(by_key)]

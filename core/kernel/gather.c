@@ -1,5 +1,4 @@
 /* Copies scattered records into one run: as they are, or from their compact form back to frames. */
-#include "entries.h"
 #include "wire.h"
 
 /* Bounds are checked after so many states, so buffers need room to spare. */
@@ -8,7 +7,7 @@ enum { UNCHECKED = 64, REACH = UNCHECKED * SHORT_REACH };
 typedef struct {
     const Head *heads;
     size_t count;
-    uint32_t signature;
+    uint32_t signature; /* 0 where records are copied as they are. */
 } Columns;
 
 /* False unless the values fill the entries exactly. */
@@ -59,46 +58,40 @@ typedef struct {
     size_t count;
 } Scattered;
 
-static Scattered scattered(const Py_buffer *data, const Py_buffer *starts, const Py_buffer *sizes) {
-    return (Scattered){span_of(data), starts->buf, sizes->buf, (size_t)starts->len / 8};
-}
-
-/* False if it lies outside the buffer. Also asks for the record that will be wanted AHEAD steps later. */
-static inline bool record_at(Scattered all, size_t i, Span *record) {
-    size_t next = i + AHEAD < all.count ? 8 * (i + AHEAD) : 8 * i, start = load64(all.starts + 8 * i);
-    prefetch_lines(all.data.at, load64(all.starts + next), load64(all.sizes + next) + CACHE_LINE);
-    return take_part(all.data, start, start + load64(all.sizes + 8 * i), record);
-}
-
 /* Goes on until `out` is full, and notes where each record ends. Gives their count, or -1. */
-static Py_ssize_t expand(const Columns *columns, Scattered all, const Py_buffer *out, uint8_t *ends) {
+static Py_ssize_t gather(const Columns *columns, Scattered all, const Py_buffer *out, uint8_t *ends) {
     size_t i = 0;
     for (uint64_t used = 0; i < all.count; i++) {
+        size_t next = i + AHEAD < all.count ? 8 * (i + AHEAD) : 8 * i;
+        prefetch_lines(all.data.at, load64(all.starts + next), load64(all.sizes + next) + CACHE_LINE);
+        uint64_t start = load64(all.starts + 8 * i), size = load64(all.sizes + 8 * i);
         Span record;
-        if (!record_at(all, i, &record) || span_size(record) < COMPACT_HEADER) return -1;
-        uint64_t framed = (uint64_t)load32(record.at) + FRAME_BYTES;
-        if (used + framed + REACH > (uint64_t)out->len) break;
+        if (!take_part(all.data, start, start + size, &record)) return -1;
+        if (columns->signature && size < COMPACT_HEADER) return -1;
+        if (columns->signature) size = (uint64_t)load32(record.at) + FRAME_BYTES;
+        bool is_compact = columns->signature && load32(record.at + 4);
+        if (used + size + (is_compact ? REACH : 0) > (uint64_t)out->len) break;
         uint8_t *to = (uint8_t *)out->buf + used;
-        if (load32(record.at + 4)) {
+        if (is_compact) {
             bool has_room = all.data.end - record.end >= REACH;
             if (!(has_room ? put_record : put_padded_record)(columns, record, to)) return -1;
         } else {
-            if (span_size(record) != framed) return -1;
-            memcpy(to, record.at, framed);
+            if (span_size(record) != size) return -1;
+            memcpy(to, record.at, size);
         }
-        store64(ends + 8 * i, used += framed);
+        store64(ends + 8 * i, used += size);
     }
     return (Py_ssize_t)i;
 }
 
-EXPORTED(expand, args) {
-    PyObject *keys;
-    uint32_t signature;
+EXPORTED(gather, args) {
+    PyObject *keys = NULL;
+    uint32_t signature = 0;
     VIEW data = {0}, starts = {0}, sizes = {0}, out = {0}, ends = {0};
-    if (!PyArg_ParseTuple(args, "O!I(y*y*y*)w*w*", &PyList_Type, &keys, &signature, &data, &starts, &sizes,
-                          &out, &ends))
+    if (!PyArg_ParseTuple(args, "(y*y*y*)w*w*|O!I", &data, &starts, &sizes, &out, &ends, &PyList_Type, &keys,
+                          &signature))
         return NULL;
-    Py_ssize_t count = PyList_Size(keys), done = -1;
+    Py_ssize_t count = keys ? PyList_Size(keys) : 0, done = -1;
     MEMORY Head *heads = calloc(count + 1, sizeof *heads);
     if (!heads) return PyErr_NoMemory();
     for (Py_ssize_t i = 0, size; i < count; i++) {
@@ -109,26 +102,9 @@ EXPORTED(expand, args) {
         make_head(&heads[i], key, size, kind);
     }
     Columns columns = {heads, count, signature};
+    Scattered all = {span_of(&data), starts.buf, sizes.buf, (size_t)starts.len / 8};
     if (starts.len == sizes.len && starts.len <= ends.len) {
-        WITHOUT_GIL(done = expand(&columns, scattered(&data, &starts, &sizes), &out, ends.buf));
+        WITHOUT_GIL(done = gather(&columns, all, &out, ends.buf));
     }
     return done < 0 ? refuse("a record does not fit its buffer or its columns") : PyLong_FromSsize_t(done);
-}
-
-static bool gather(Scattered all, uint8_t *out, size_t room) {
-    for (size_t i = 0, used = 0; i < all.count; i++) {
-        Span record;
-        if (!record_at(all, i, &record) || span_size(record) > room - used) return false;
-        memcpy(out + used, record.at, span_size(record));
-        used += span_size(record);
-    }
-    return true;
-}
-
-EXPORTED(gather, args) {
-    VIEW data = {0}, starts = {0}, sizes = {0}, out = {0};
-    if (!PyArg_ParseTuple(args, "y*y*y*w*", &data, &starts, &sizes, &out)) return NULL;
-    bool fits = starts.len == sizes.len;
-    WITHOUT_GIL(fits = fits && gather(scattered(&data, &starts, &sizes), out.buf, (size_t)out.len));
-    return fits ? Py_NewRef(Py_None) : refuse("a record lies outside its buffer");
 }
