@@ -212,12 +212,11 @@ class Dataset:
         from shardwright.reading.training.plan import Batching, TrainingSource
         from shardwright.reading.training.shares import ShareOrder
 
-        remainder = (equal_batches, drop_remainder, every_record)
-        plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes, *remainder)
-        tensors = self._tensors(columns, shaping)
+        ending = (equal_batches, drop_remainder, every_record)
+        plan = Batching.of(batch_size, global_batch_size, seed, buffer_bytes, host, worker, epochs, *ending)
         source = TrainingSource(self._shards, self._info(split))
         order = ShareOrder(source, plan) if global_batch_size is None else ElasticOrder([source], None, plan)
-        return TrainingBatches(order, tensors, epochs)
+        return TrainingBatches(order, self._tensors(columns, shaping))
 
     def source(
         self,

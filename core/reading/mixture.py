@@ -56,7 +56,7 @@ class MixedBatches(TrainingBatches):
     @property
     def drawn(self) -> list[int]:
         """For each source, the records that it has given to all hosts together."""
-        return self._order.drawn(self._place)
+        return list(map(int, self._order.draw_order.drawn_before([self._order.step_at(self._place)])[0]))
 
     @property
     def restarts(self) -> list[int]:
@@ -96,14 +96,14 @@ class Mixture:
         many for each host. A source that runs out starts again, so by default the batches never end; an
         epoch is as many full batches as the sources' records together would make.
         """
-        plan = Batching.of(batch_size, global_batch_size, seed, host, worker, buffer_bytes)
+        plan = Batching.of(batch_size, global_batch_size, seed, buffer_bytes, host, worker, epochs)
         keys = choose_keys(columns, [field.key for dataset in self._datasets for field in dataset.fields])
         groups = [dataset._folders for dataset in self._datasets]
         lineage_of(folders := list(chain(*groups)), keys)  # It refuses ids that mean different things.
         common_fields(groups, set(keys))
         gaps = {key for dataset in self._datasets for key in dataset.missing}
         tensors = Tensors(self._datasets[0]._select(keys), gaps, pad_values(folders), shaping)
-        return MixedBatches(ElasticOrder(self._records(split), self._shares, plan), tensors, epochs)
+        return MixedBatches(ElasticOrder(self._records(split), self._shares, plan), tensors)
 
     def _records(self, split: Split | None) -> list[TrainingSource]:
         if (split is None) == any(isinstance(source, Dataset) for source in self._sources):

@@ -33,17 +33,13 @@ _REMEDY = "Give host=(rank, count), or host=(0, 1) to read every record."
 class TrainingBatches(Iterator[Batch]):
     """An iterator of NumPy batches that can say where it is, and go on from there."""
 
-    def __init__(
-        self, order: Order, tensors: Tensors, epochs: int | None, first: int = 0, at: Position | None = None
-    ) -> None:
+    def __init__(self, order: Order, tensors: Tensors, first: int = 0, at: Position | None = None) -> None:
         """`first` is the number of the first of the epochs."""
-        require(1, epochs=1 if epochs is None else epochs)
-        self._tensors, self._epochs = tensors, epochs
-        self._end_epoch = None if epochs is None else first + epochs
+        self._tensors = tensors
+        self._end_epoch = None if order.plan.epochs is None else first + order.plan.epochs
         self._origin = self._place = at or Position(first, 0)
         self._running: tuple[int, Iterator[tuple[Position, Batch]]] | None = None
         self._order = for_this_host(order, self._place, may_wait=True)
-        check_repeatable(self._order, epochs)
 
     @property
     def batches_per_epoch(self) -> int:
@@ -103,10 +99,11 @@ class TrainingBatches(Iterator[Batch]):
 
     def for_tensorflow(self) -> Any:
         """The same batches as a `tf.data.Dataset`. Each pass over it goes on to new epochs."""
-        passes, epochs = Passes(self), self._epochs
+        passes = Passes(self)
         order = passes._hosts_order()
-        hosts, workers = order.plan.host[1], order.plan.worker[1]
-        is_whole = passes._start == (passes._first_epoch, 0) and not (order.is_elastic and workers > 1)
+        epochs, hosts, workers = order.plan.epochs, order.plan.host[1], order.plan.worker[1]
+        takes_turns = isinstance(order, ElasticOrder) and workers > 1
+        is_whole = passes._start == (passes._first_epoch, 0) and not takes_turns
         length = INFINITE if epochs is None else epochs * order.batches_per_epoch if is_whole else UNKNOWN
         return batch_dataset(lambda: passes._next_pass(order), self._tensors, length, hosts * workers > 1)
 
@@ -116,7 +113,6 @@ class TrainingBatches(Iterator[Batch]):
 
     def _hosts_order(self) -> Order:
         if (order := for_this_host(self._order, self._place)) is not self._order:
-            check_repeatable(order, self._epochs)
             self._order, self._running = order, None
         return order
 
@@ -124,14 +120,6 @@ class TrainingBatches(Iterator[Batch]):
         order = self._hosts_order()
         found = {"hosts": order.plan.host[1]} if order.plan.finds_host and not order.plan.is_global else {}
         return {"epoch": place.epoch, "position": place.position, "order": order.name, **found}
-
-
-def check_repeatable(order: Order, epochs: int | None) -> None:
-    if epochs is None and not order.batches_per_epoch:
-        raise UsageError(
-            f"This share has {order.epoch_end:,} records and so no batch to repeat. "
-            "Use fewer hosts or workers, or a smaller batch."
-        )
 
 
 class Passes:
@@ -143,7 +131,7 @@ class Passes:
     def __init__(self, batches: TrainingBatches) -> None:
         self._batches, self._order = batches, batches._order
         self._origin = self._start = batches._origin
-        epoch, epochs = self._start.epoch, batches._epochs
+        epoch, epochs = self._start.epoch, self._order.plan.epochs
         self._first_epoch = epoch - epoch % epochs if epochs else epoch
 
     def _hosts_order(self) -> Order:
@@ -151,12 +139,11 @@ class Passes:
         return self._order
 
     def _next_pass(self, order: Order) -> TrainingBatches:
-        batches = self._batches
-        if batches._origin != self._origin:
+        if self._batches._origin != self._origin:
             raise UsageError("Call load_state_dict() before for_torch() or for_tensorflow(), not after.")
-        this = TrainingBatches(order, batches._tensors, batches._epochs, self._first_epoch, self._start)
-        if batches._epochs:
-            self._begin_at(self._first_epoch + batches._epochs)
+        this = TrainingBatches(order, self._batches._tensors, self._first_epoch, self._start)
+        if this._end_epoch is not None:
+            self._begin_at(this._end_epoch)
         return this
 
     def _begin_at(self, epoch: int) -> None:

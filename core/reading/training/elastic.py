@@ -11,19 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
-from itertools import chain, count, islice, pairwise
-from typing import Any, NamedTuple
+from itertools import count, pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
+from shardwright.base.vectors import Integers
 from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads
-
-Numbers = NDArray[np.int64]
 
 _FEW_IN_A_STRIPE = 16
 _FEISTEL_ROUNDS = 6
@@ -32,14 +30,6 @@ _BLOCK_BYTES = 1_000_000  # Stripes double in number rather than let blocks grow
 _LEAST_PART_OF_BUFFER = Fraction(1, 8)  # So that a light source's blocks are still worth a request.
 _SPANS_IN_BUFFER = 4  # A span is the steps that are worked out together.
 _MOST_IN_SPAN = 1 << 17
-
-
-class Block(NamedTuple):
-    """`length` records from `start`, going on from the source's first record after its last."""
-
-    start: int
-    length: int
-    seed: tuple[int, ...]  # Of the order of its records.
 
 
 @dataclass(frozen=True)
@@ -58,14 +48,15 @@ class Stripes:
         longest = -(-records // count)
         return Stripes(records, drawn, count, -(-longest // -(-longest // most_in_block)), seed)
 
-    def locate(self, draws: Numbers) -> tuple[Numbers, Numbers]:
+    def locate(self, draws: Integers) -> tuple[Integers, Integers]:
         """Each draw's block, and its place in the block's shuffled order."""
         epochs, positions = np.divmod(draws, self.drawn)
         depths, stripes = np.divmod(positions, self.count)
         rounds, places = np.divmod(depths, self.block_records)
         return (epochs * self._rounds + rounds) * self.count + stripes, places
 
-    def block(self, number: int) -> Block:
+    def block(self, number: int) -> tuple[range, tuple[int, ...]]:
+        """Its records, which may reach past the source's last one, and the seed of their order."""
         serial, stripe = divmod(number, self.count)
         epoch, turn = divmod(serial, self._rounds)
         length = -(-(self.records - stripe) // self.count)
@@ -73,7 +64,8 @@ class Stripes:
         which = _permuted(turn, full, (*self.seed, epoch, stripe)) if turn < full else full
         offset = which * self.block_records
         start = (_stripe_starts(self, epoch)[stripe] + offset) % self.records
-        return Block(start, min(self.block_records, length - offset), (*self.seed, epoch, stripe, turn))
+        stop = start + min(self.block_records, length - offset)
+        return range(start, stop), (*self.seed, epoch, stripe, turn)
 
     @property
     def _rounds(self) -> int:
@@ -88,7 +80,7 @@ class DrawOrder:
     shares: tuple[Fraction, ...]
     groups: int  # Draws that are equal modulo this stand together in a batch.
 
-    def drawn_before(self, steps: Sequence[int]) -> Numbers:
+    def drawn_before(self, steps: Sequence[int]) -> Integers:
         """For each step and source. Each source takes its share of what those before it left."""
         left, share_left, counts = [step * self.batch_size for step in steps], sum(self.shares), []
         for share in self.shares:
@@ -98,7 +90,7 @@ class DrawOrder:
             share_left -= share
         return np.array(counts, np.int64).T
 
-    def draws(self, steps: range, start: int, stop: int) -> tuple[Numbers, Numbers]:
+    def draws(self, steps: range, start: int, stop: int) -> tuple[Integers, Integers]:
         """The source and the draw at places `start` to `stop` of each of the steps."""
         begins = self.drawn_before(steps)[:, None, :]
         ends = self.drawn_before([step + 1 for step in steps])[:, None, :]
@@ -132,7 +124,7 @@ def _stripe_starts(stripes: Stripes, epoch: int) -> list[int]:
 
 
 @lru_cache(16)
-def _scattered(count: int) -> Numbers:
+def _scattered(count: int) -> Integers:
     """0 to `count` by their reversed bits, so that any run of draws falls evenly on the hosts."""
     return np.array(sorted(range(count), key=lambda number: f"{number:032b}"[::-1]), np.int64)
 
@@ -153,8 +145,6 @@ def _permuted(index: int, size: int, seed: tuple[int, ...]) -> int:
 class ElasticOrder:
     """Positions count steps. Without `shares` there is one source, and no batch spans two of its epochs."""
 
-    is_elastic = True
-
     def __init__(
         self, sources: Sequence[TrainingSource], shares: Sequence[Fraction] | None, plan: Batching
     ) -> None:
@@ -172,16 +162,17 @@ class ElasticOrder:
 
         doublings = (plan.buffer_bytes // (_FEWEST_STRIPES * _BLOCK_BYTES)).bit_length() - 1
         stripes = _FEWEST_STRIPES << max(0, doublings)
-        self._draws = DrawOrder(size, tuple(shares or [Fraction(1)]), groups=min(size, stripes))
-        stripes += -stripes % self._draws.groups  # So that a stripe stays in one group.
-        loads = [share * each.record_bytes() for share, each in zip(self._draws.shares, sources, strict=True)]
+        shares, groups = tuple(shares or [Fraction(1)]), min(size, stripes)
+        self.draw_order = DrawOrder(size, shares, groups)
+        stripes += -stripes % groups  # So that a stripe stays in one group.
+        loads = [share * each.record_bytes for share, each in zip(shares, sources, strict=True)]
         self._stripes = [
             self._stripes_of(number, stripes, max(load / sum(loads), _LEAST_PART_OF_BUFFER))
             for number, load in enumerate(loads)
         ]
         in_span = min(plan.buffer_bytes // sum(loads) // _SPANS_IN_BUFFER, _MOST_IN_SPAN, records)
         self._span = max(1, in_span // (size * plan.worker[1]))
-        order: list[object] = [size, *self._draws.shares]
+        order: list[object] = [size, *shares]
         for source, each in zip(sources, self._stripes, strict=True):
             order += [source.fingerprint, each.drawn, each.count, each.block_records, *each.seed]
         self.name = name_of("elastic", *order)
@@ -189,14 +180,14 @@ class ElasticOrder:
     def batches(self, start: Position, end_epoch: int | None) -> Iterator[tuple[Position, Payloads]]:
         """Workers take the steps in turn. Those that have given as many batches are at the same place."""
         (worker, workers), size = self.plan.worker, self._size // self.plan.host[1]
-        step, end = self._step_at(start), None if end_epoch is None else end_epoch * self.epoch_end
+        step, end = self.step_at(start), None if end_epoch is None else end_epoch * self.epoch_end
         for span in in_background(self._spans(step + worker, end), _SPANS_IN_BUFFER):
             for at in range(0, len(span), size):
                 step += workers
                 yield self._place_at(step if end is None else min(step, end)), span[at : at + size]
 
     def after(self, start: Position, batches: int) -> Position:
-        return self._place_at(self._step_at(start) + batches * self.plan.worker[1])
+        return self._place_at(self.step_at(start) + batches * self.plan.worker[1])
 
     def replanned(self, **changes: Any) -> "ElasticOrder":
         return ElasticOrder(self.sources, self._shares, replace(self.plan, **changes))
@@ -210,19 +201,14 @@ class ElasticOrder:
             "global_batch_size and buffer_bytes must be those that it was saved with."
         )
 
-    def drawn(self, place: Position) -> list[int]:
-        """The records of each source that all hosts have had."""
-        counts: list[int] = self._draws.drawn_before([self._step_at(place)])[0].tolist()
-        return counts
-
     def _stripes_of(self, number: int, stripes: int, part_of_buffer: Fraction) -> Stripes:
         source, plan = self.sources[number], self.plan
         drawn = source.records if self._shares else self.epoch_end * self._size
-        in_block = max(1, plan.buffer_bytes * part_of_buffer // (stripes * source.record_bytes()))
+        in_block = max(1, plan.buffer_bytes * part_of_buffer // (stripes * source.record_bytes))
         stripes = 1 if source.records <= in_block else stripes
         return Stripes.of(source.records, drawn, stripes, in_block, (plan.seed, number))
 
-    def _step_at(self, place: Position) -> int:
+    def step_at(self, place: Position) -> int:
         return place.epoch * self.epoch_end + place.position
 
     def _place_at(self, step: int) -> Position:
@@ -235,7 +221,7 @@ class ElasticOrder:
         readers = [_BlockReader(*each) for each in zip(self.sources, self._stripes, strict=True)]
         for start in count(first, stride) if end is None else range(first, end, stride):
             steps = range(start, start + stride if end is None else min(start + stride, end), workers)
-            sources, draws = self._draws.draws(steps, host * size, (host + 1) * size)
+            sources, draws = self.draw_order.draws(steps, host * size, (host + 1) * size)
             if len(readers) == 1:
                 yield readers[0].take(draws)
             else:
@@ -250,33 +236,25 @@ class _BlockReader:
     def __init__(self, source: TrainingSource, stripes: Stripes) -> None:
         self._source, self._stripes = source, stripes
         self._held: dict[int, Payloads] = {}
-        self._whole: Payloads | None = None
+        self._whole: list[Payloads] = []
 
-    def take(self, draws: Numbers) -> Payloads:
+    def take(self, draws: Integers) -> Payloads:
         numbers, places = self._stripes.locate(draws)
         groups, rows = _grouped(numbers)
         oldest = min(groups) // self._stripes.count * self._stripes.count
         self._held = {number: block for number, block in self._held.items() if number >= oldest}
         lacking = {number: self._stripes.block(number) for number in groups if number not in self._held}
-        for (number, block), records in zip(lacking.items(), self._read(list(lacking.values())), strict=True):
-            self._held[number] = records[permutation(block.length, *block.seed)]
+        if self._stripes.count == 1:  # The source is one block, which is read once however often it repeats.
+            self._whole = self._whole or self._source.read([range(self._source.records)])
+            read = self._whole * len(lacking)
+        else:
+            read = self._source.read([block for block, _ in lacking.values()])
+        for (number, (block, seed)), records in zip(lacking.items(), read, strict=True):
+            self._held[number] = records[permutation(len(block), *seed)]
         return Payloads.join([self._held[number][places[where]] for number, where in groups.items()])[rows]
 
-    def _read(self, blocks: Sequence[Block]) -> list[Payloads]:
-        source = self._source
-        if self._stripes.count == 1:  # The source is one block, which is read once however often it repeats.
-            if self._whole is None:
-                self._whole = source.read_joined(source.between(0, source.records))
-            return [self._whole] * len(blocks)
-        parts = [
-            [*source.between(start, start + length), *source.between(0, start + length - source.records)]
-            for start, length, _ in blocks
-        ]
-        runs = iter(source.read(list(chain(*parts))))
-        return [Payloads.join(list(chain(*islice(runs, len(each))))) for each in parts]
 
-
-def _grouped(keys: Numbers) -> tuple[dict[int, Numbers], Numbers]:
+def _grouped(keys: Integers) -> tuple[dict[int, Integers], Integers]:
     """Where each key stands; and for each place, its row among those groups laid end to end."""
     least = keys.min()
     # NumPy sorts narrow integers in linear time.

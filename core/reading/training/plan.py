@@ -1,6 +1,6 @@
 """What a training reader is asked for, and the records that it draws from."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from shardwright.base import lazy
 from shardwright.dataset.shards import Shards
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
@@ -23,6 +22,7 @@ ALONE = (0, 1)
 _LOCAL_READS_AT_ONCE = 4
 _REMOTE_READS_AT_ONCE = 16
 _SHARDS_MEASURED = 8
+_ASSUMED_GZIP_RATIO = 4  # The first release took this for every gzip shard.
 
 
 class Position(NamedTuple):
@@ -37,31 +37,31 @@ class Batching:
     batch_size: int
     is_global: bool  # Whether that is the size for all hosts together.
     seed: int
-    host: Share
-    worker: Share
     buffer_bytes: int
     finds_host: bool  # Whether `host` stands in for that of the running framework.
+    host: Share
+    worker: Share
+    epochs: int | None  # Of one pass. None never ends.
     equal_batches: bool | None = None  # None makes the hosts' shares equal, but not their workers'.
     drop_remainder: bool = False
     every_record: bool = False
     whole_batches: bool = False  # Whether workers divide the host's batches, and so give as many as it would.
 
     @classmethod
-    def of(
-        cls, size: Any, global_size: Any, seed: int, host: Any, worker: Share, buffer_bytes: int, *others: Any
-    ) -> Self:
-        """From the user's arguments."""
+    def of(cls, size: Any, global_size: Any, seed: int, buffer_bytes: int, host: Any, *others: Any) -> Self:
+        """From the user's arguments. `others` are the fields that follow `host`."""
         if (size is None) == (global_size is None):
             raise UsageError("Give either batch_size, for this host, or global_batch_size, for all together.")
         sizes = {"global_batch_size": global_size} if size is None else {"batch_size": size}
         require(1, **sizes, buffer_bytes=buffer_bytes)
         require(0, seed=seed)
-        host, finds_host = (ALONE, True) if host is None else (host, False)
+        finds_host, host = (True, ALONE) if host is None else (False, host)
         # As plain integers, since NumPy's would change the order's name.
         batch_size, seed, buffer_bytes = int(size or global_size), int(seed), int(buffer_bytes)
-        return cls(batch_size, size is None, seed, host, worker, buffer_bytes, finds_host, *others)
+        return cls(batch_size, size is None, seed, buffer_bytes, finds_host, host, *others)
 
     def __post_init__(self) -> None:
+        require(1, epochs=1 if self.epochs is None else self.epochs)
         if self.every_record and (self.is_global or self.equal_batches or self.drop_remainder):
             raise UsageError("every_record needs batch_size, and neither equal_batches nor drop_remainder.")
         for name, share in (("host", self.host), ("worker", self.worker)):
@@ -74,52 +74,52 @@ class TrainingSource:
         shards.check_random_access(info.file_instructions)
         self.name, self.records = info.name, info.num_examples
         self.fingerprint = shards.fingerprint(info.file_instructions)
+        self.record_bytes, self.assumed_record_bytes = _mean_sizes(shards, info)
         self._shards, self._info = shards, info
 
-    def between(self, start: int, stop: int) -> Iterator[FileInstruction]:
-        return instructions_between(self._info, start, stop)
+    def read(self, ranges: Iterable[range]) -> list[Payloads]:
+        """The records of each range. One that reaches past the last record goes on from the first."""
 
-    def read(self, parts: Sequence[FileInstruction]) -> list[list[Payloads]]:
         def read(part: FileInstruction) -> list[Payloads]:
             return list(self._shards.read([part]))
 
-        on_disk = all(is_local(part.filename) for part in parts)
-        at_once = _LOCAL_READS_AT_ONCE if on_disk else _REMOTE_READS_AT_ONCE
+        wanted = [self._parts_of(each) for each in ranges]
+        # One part of each file goes first, so that threads do not race to open it.
+        openers = {part.filename: part for part in chain(*wanted)}
+        at_once = _LOCAL_READS_AT_ONCE if all(map(is_local, openers)) else _REMOTE_READS_AT_ONCE
         with ThreadPoolExecutor(at_once, "shardwright-read") as threads:
-            # One part of each file goes first, so that threads do not race to open it.
-            openers = list({part.filename: part for part in parts}.values())
-            done = dict(zip(openers, threads.map(read, openers), strict=True))
-            return list(threads.map(lambda part: done.get(part) or read(part), parts))
+            runs = dict(zip(openers.values(), threads.map(read, openers.values()), strict=True))
+            others = [part for part in chain(*wanted) if part not in runs]
+            runs.update(zip(others, threads.map(read, others), strict=True))
+        return [Payloads.join([run for part in parts for run in runs[part]]) for parts in wanted]
 
-    def read_joined(self, parts: Iterable[FileInstruction]) -> Payloads:
-        return Payloads.join(list(chain(*self.read(list(parts)))))
+    def _parts_of(self, records: range) -> list[FileInstruction]:
+        info, size, start, stop = self._info, self.records, records.start, records.stop
+        beyond = instructions_between(info, max(0, start - size), stop - size)
+        return [*instructions_between(info, start, stop), *beyond]
 
-    def record_bytes(self, gzip_ratio: int | None = None) -> int:
-        """The mean size in memory; with `gzip_ratio`, as if that were how much gzip had shrunk the shards."""
-        plain, zipped, unzipped, records = self._sizes
-        return max(1, (plain + (gzip_ratio * zipped if gzip_ratio else unzipped)) // max(1, records))
 
-    @lazy
-    def _sizes(self) -> tuple[int, int, int, int]:
-        """The bytes of the plain shards, of the gzip shards and of their content, and the records of all."""
-        plain = zipped = unzipped = records = 0
-        untold: list[tuple[FileInstruction, int]] = []
-        for part in self._info.file_instructions:
-            folder, stored = self._shards.find(part.filename)
-            if records and not stored:  # Without a manifest, the first shard's mean stands for the others.
-                continue
-            records += part.examples_in_shard
-            if stored and folder.compression:
-                zipped += stored.file.bytes
-                unzipped += stored.unzipped_bytes or 0
-                untold += [(part, stored.file.bytes)] if stored.unzipped_bytes is None else []
-            else:
-                plain += stored.file.bytes if stored else self._shards.reader(part).size
-        if untold:  # The first release did not store unzipped sizes, so a sample of shards is measured.
-            sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
-            measured = sum(self._shards.reader(part).unzipped_bytes() for part, _ in sample)
-            unzipped += sum(size for _, size in untold) * measured // sum(size for _, size in sample)
-        return plain, zipped, unzipped, records
+def _mean_sizes(shards: Shards, info: BaseSplitInfo) -> tuple[int, int]:
+    """Of a record in memory: as it is, and as the first release assumed."""
+    plain = zipped = unzipped = records = 0
+    untold: list[tuple[FileInstruction, int]] = []
+    for part in info.file_instructions:
+        folder, stored = shards.find(part.filename)
+        if records and not stored:  # Without a manifest, the first shard's mean stands for the others.
+            continue
+        records += part.examples_in_shard
+        if stored and folder.compression:
+            zipped += stored.file.bytes
+            unzipped += stored.unzipped_bytes or 0
+            untold += [(part, stored.file.bytes)] if stored.unzipped_bytes is None else []
+        else:
+            plain += stored.file.bytes if stored else shards.reader(part).size
+    if untold:  # The first release did not store unzipped sizes, so a sample of shards is measured.
+        sample = untold[:: -(-len(untold) // _SHARDS_MEASURED)]
+        measured = sum(shards.reader(part).unzipped_bytes() for part, _ in sample)
+        unzipped += sum(size for _, size in untold) * measured // sum(size for _, size in sample)
+    true, assumed = ((plain + size) // max(1, records) for size in (unzipped, _ASSUMED_GZIP_RATIO * zipped))
+    return max(1, true), max(1, assumed)
 
 
 def checked_position(state: Mapping[str, Any], last: int) -> Position:

@@ -10,13 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.tensors import Batch, Tensors
-from shardwright.reading.training.batches import (
-    Order,
-    Passes,
-    TrainingBatches,
-    check_repeatable,
-    for_this_host,
-)
+from shardwright.reading.training.batches import Order, Passes, TrainingBatches, for_this_host
+from shardwright.reading.training.elastic import ElasticOrder
 from shardwright.reading.training.plan import ALONE, Position, checked_position, name_of
 
 _MOST_LOCAL_HOSTS, _MOST_WORKERS = 64, 256
@@ -67,16 +62,15 @@ class TorchLoader(DataLoader):  # type: ignore[misc]
                 "This state is not of this loader. The data, split, seed, batch size and buffer_bytes must "
                 "be as they were, and without global_batch_size the counts of hosts and workers too."
             )
-        self.dataset.resume(checked_position(state, self.dataset.longest))
+        self.dataset.resume(state)
 
     def _name(self) -> str:
         order = self.dataset.order
-        if order.is_elastic:
-            return str(order.name)
-        plan = order.plan
-        first = order.replanned(host=(0, plan.host[1]))
-        deciding = [first.name, plan.host[1], max(1, self.num_workers), plan.batch_size, plan.drop_remainder]
-        return name_of(*deciding)
+        if isinstance(order, ElasticOrder):
+            return order.name
+        hosts, workers = order.plan.host[1], max(1, self.num_workers)
+        first = order.replanned(host=(0, hosts))
+        return name_of(first.name, hosts, workers, order.plan.batch_size, order.plan.drop_remainder)
 
 
 class LoaderPasses(IterableDataset):  # type: ignore[misc]
@@ -84,7 +78,7 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
 
     def __init__(self, batches: TrainingBatches) -> None:
         _check_divisible(batches)
-        self._order, self._tensors, self.epochs = batches._order, batches._tensors, batches._epochs
+        self._order, self._tensors, self.epochs = batches._order, batches._tensors, batches._order.plan.epochs
         self.place = self._origin = batches._origin
         self._is_under_way, self._is_resumed = False, any(self.place)
 
@@ -93,15 +87,11 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
         self._order = for_this_host(self._order, self._origin)
         return self._order
 
-    @property
-    def longest(self) -> int:
-        """The most batches that any host has in an epoch."""
-        return self.order.replanned(host=(0, self.order.plan.host[1])).batches_per_epoch
-
-    def resume(self, place: Position) -> None:
-        self.place, self._is_resumed = place, True
-        is_last_epoch = self.epochs and (place.epoch + 1) % self.epochs == 0
-        self._is_under_way = bool(is_last_epoch and place.position == self.longest)
+    def resume(self, state: Mapping[str, Any]) -> None:
+        most = self.order.replanned(host=(0, self.order.plan.host[1])).batches_per_epoch  # Of any host.
+        self.place, self._is_resumed = checked_position(state, most), True
+        is_last_epoch = self.epochs and (self.place.epoch + 1) % self.epochs == 0
+        self._is_under_way = bool(is_last_epoch and self.place.position == most)
 
     def next_start(self) -> Position:
         return Position(self._end_epoch(), 0) if self._is_under_way and self.epochs else self.place
@@ -121,8 +111,8 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
 
     def next_pass(self, options: Mapping[str, Any]) -> Iterator[Any]:
         self.place, self._is_under_way, self._is_resumed = self.next_start(), True, False
-        order, end = self.order, self.epochs and self._end_epoch()
-        check_repeatable(order, self.epochs)
+        order = self.order.replanned(epochs=1, whole_batches=True, finds_host=False)
+        end = self.epochs and self._end_epoch()
         while self.place.epoch != end:
             epoch, done = self.place
             loader = DataLoader(_Epoch(order, self._tensors, self.place), **options)
@@ -155,9 +145,9 @@ class _Epoch(IterableDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Batch]:
         (index, workers), (epoch, done) = _worker(), self._start
         worker = (index + done) % workers
-        order = self._order.replanned(worker=(worker, workers), whole_batches=True, finds_host=False)
+        order = self._order.replanned(worker=(worker, workers))
         start = order.after(Position(epoch, 0), len(range(worker, done, workers)))
-        return TrainingBatches(order, self._tensors, 1, epoch, start)
+        return TrainingBatches(order, self._tensors, epoch, start)
 
 
 class _InTransit(Batch):
@@ -207,9 +197,9 @@ class TorchBatches(Passes, IterableDataset):  # type: ignore[misc]
     def __len__(self) -> int:
         """The batches in a whole pass."""
         order, workers = self._hosts_order(), int(self._earlier_workers)
-        is_whole = order.is_elastic or not workers
+        is_whole = isinstance(order, ElasticOrder) or not workers
         shares = [order] if is_whole else [order.replanned(worker=(each, workers)) for each in range(workers)]
-        return _passes_epochs(self._batches._epochs) * sum(share.batches_per_epoch for share in shares)
+        return _passes_epochs(order.plan.epochs) * sum(share.batches_per_epoch for share in shares)
 
     def __bool__(self) -> bool:
         return True
@@ -272,7 +262,7 @@ def _passes_epochs(epochs: int | None) -> int:
 def _check_divisible(batches: TrainingBatches) -> None:
     if batches._order.plan.worker[1] != 1:
         raise UsageError("A loader divides the batches among its workers itself, so leave out worker=.")
-    if batches._origin.position and not batches._order.is_elastic:
+    if batches._origin.position and not isinstance(batches._order, ElasticOrder):
         raise UsageError(
             "A loader divides the records among its workers from an epoch's start. To resume within one, "
             "use global_batch_size, or save and load the state of a torch_loader()."

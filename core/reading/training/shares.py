@@ -17,22 +17,16 @@ from shardwright.errors import UsageError
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
 from shardwright.records.payloads import Payloads, in_batches
 from shardwright.splits.expression import even_share
-from shardwright.splits.info import FileInstruction
 
 _BLOCKS_IN_BUFFER = 16
-# The first release took this for every gzip shard. Its order is kept wherever that is near the truth.
-_ASSUMED_GZIP_RATIO = 4
-_MOST_UNDERESTIMATE = 2
+_MOST_UNDERESTIMATE = 2  # Up to this factor, the first release's size of a record stands, and so its order.
 
 
 class ShareOrder:
     """Positions count records."""
 
-    is_elastic = False
-
     def __init__(self, source: TrainingSource, plan: Batching, record_bytes: int | None = None) -> None:
-        self.plan, self._source = plan, source
-        self.sources: Sequence[TrainingSource] = [source]
+        self.plan, self._source, self.sources = plan, source, [source]
         (host, hosts), is_equal = plan.host, bool(plan.equal_batches)
         least, extra = divmod(source.records, hosts)
         self._left_out = extra if plan.equal_batches is None and not plan.every_record else 0
@@ -49,7 +43,7 @@ class ShareOrder:
         else:
             self._start, self._stop = even_share(self._start, self._stop, *plan.worker, is_equal)
         if record_bytes is None:
-            assumed, true = source.record_bytes(_ASSUMED_GZIP_RATIO), source.record_bytes()
+            assumed, true = source.assumed_record_bytes, source.record_bytes
             record_bytes = true if true > _MOST_UNDERESTIMATE * assumed else assumed
         # Small data gets small blocks, so that the shares still differ from epoch to epoch.
         share = source.records // (plan.host[1] * plan.worker[1])
@@ -59,11 +53,17 @@ class ShareOrder:
         self.name = name_of(*order, self._left_out) if self._left_out else name_of(*order)
         self.epoch_end = self._stop - self._start
         self.batches_per_epoch = self._batches_in(self.epoch_end)
+        if plan.epochs is None and not self.batches_per_epoch:
+            raise UsageError(
+                f"This share has {self.epoch_end:,} records and so no batch to repeat. "
+                "Use fewer hosts or workers, or a smaller batch."
+            )
 
     def batches(self, start: Position, end_epoch: int | None) -> Iterator[tuple[Position, Payloads]]:
         plan, position = self.plan, start.position
         for epoch in count(start.epoch) if end_epoch is None else range(start.epoch, end_epoch):
-            for records in in_batches(self._shuffled(epoch, position), plan.batch_size, plan.drop_remainder):
+            buffers = in_background(self._buffers(epoch, position), 1)
+            for records in in_batches(buffers, plan.batch_size, plan.drop_remainder):
                 if self._is_short and position + plan.batch_size == self.epoch_end:
                     yield Position(epoch, self.epoch_end - 1), records[:-1]
                     position, records = self.epoch_end - 1, records[-1:]
@@ -86,8 +86,7 @@ class ShareOrder:
     def named(self, name: object, hosts: Sequence[Share]) -> "ShareOrder":
         """The order that a state was saved in, as one of these hosts. Raises if there is none."""
         # A state overrides what was left to the defaults, since earlier releases had others.
-        equal = self.plan.equal_batches
-        sizes = (None, self._source.record_bytes(_ASSUMED_GZIP_RATIO))
+        equal, sizes = self.plan.equal_batches, (None, self._source.assumed_record_bytes)
         for host, equal_batches, record_bytes in product(hosts, (equal, bool(equal)), sizes):
             plan = replace(self.plan, host=host, equal_batches=equal_batches)
             if (order := ShareOrder(self._source, plan, record_bytes)).name == name:
@@ -110,32 +109,18 @@ class ShareOrder:
         full, rest = divmod(records + (self._is_short and records > 0), self.plan.batch_size)
         return full + (rest > 0 and not self.plan.drop_remainder)
 
-    def _between(self, epoch: int, start: int, stop: int) -> Iterator[FileInstruction]:
-        """Of an epoch's records, which start after those that it leaves out and go round to them."""
-        source = self._source
-        turn = (self.plan.seed + epoch + 1) * self._left_out % source.records
-        yield from source.between(start + turn, min(stop + turn, source.records))
-        yield from source.between(max(0, start + turn - source.records), stop + turn - source.records)
-
-    def _shuffled(self, epoch: int, position: int) -> Iterator[Payloads]:
-        """The share's records from `position` on, a buffer at a time."""
+    def _buffers(self, epoch: int, position: int) -> Iterator[Payloads]:
+        """The share's records from `position` on, shuffled a buffer at a time."""
         seed, size, source = self.plan.seed, self._block * _BLOCKS_IN_BUFFER, self._source
-        kept = source.records - self._left_out
+        kept, resume = source.records - self._left_out, self._start + position
         blocks = permutation(-(-kept // self._block), seed, epoch, 0)
-        lengths = np.minimum(self._block, kept - blocks * self._block)
-        ends = np.cumsum(lengths)
-
-        def parts_between(start: int, stop: int) -> Iterator[FileInstruction]:
-            for at in range(ends.searchsorted(start, "right"), ends.searchsorted(stop, "left") + 1):
-                begin, end = int(ends[at] - lengths[at]), int(ends[at])
-                shift = int(blocks[at]) * self._block - begin
-                yield from self._between(epoch, max(start, begin) + shift, min(stop, end) + shift)
-
-        def buffers() -> Iterator[Payloads]:
-            resume = self._start + position
-            for start in range(resume - position % size, self._stop if resume < self._stop else 0, size):
-                stop = min(start + size, self._stop)
-                records = source.read_joined(parts_between(start, stop))
-                yield records[permutation(stop - start, seed, epoch, start + 1)[max(0, resume - start) :]]
-
-        return in_background(buffers(), 1)
+        bounds = np.append(0, np.minimum(self._block, kept - blocks * self._block).cumsum())
+        # The blocks start after the records that this epoch leaves out, and go round to them.
+        turn = (seed + epoch + 1) * self._left_out % max(1, source.records)
+        for start in range(resume - position % size, self._stop if resume < self._stop else 0, size):
+            stop, ranges = min(start + size, self._stop), []
+            for at in range(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop, "left")):
+                shift = turn + blocks[at] * self._block - bounds[at]
+                ranges.append(range(max(start, bounds[at]) + shift, min(stop, bounds[at + 1]) + shift))
+            records = Payloads.join(source.read(ranges))
+            yield records[permutation(stop - start, seed, epoch, start + 1)[max(0, resume - start) :]]

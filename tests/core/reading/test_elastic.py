@@ -101,7 +101,8 @@ def test_an_epoch_is_a_permutation(records, count, most_in_block, epoch):
     numbers, places = stripes.locate(np.arange(records) + epoch * records)
     seen = []
     for number in set(numbers.tolist()):
-        start, length, seed = stripes.block(number)
+        block, seed = stripes.block(number)
+        start, length = block.start, len(block)
         assert length <= most_in_block
         seen += ((start + permutation(length, *seed)[places[numbers == number]]) % records).tolist()
     assert sorted(seen) == list(range(records))
@@ -121,7 +122,7 @@ def test_steps_take_each_draw_once_and_keep_to_the_shares(weights, size, first):
 def test_the_end_of_a_vast_epoch_takes_no_array_of_its_size():
     stripes = Stripes.of(10**17, 10**17, 64, 1000, (0,))
     numbers, _ = stripes.locate(np.arange(10**17 - 64, 10**17))
-    assert len({stripes.block(number).start for number in numbers.tolist()}) == 64
+    assert len({stripes.block(number)[0].start for number in numbers.tolist()}) == 64
 
 
 def test_the_order_is_permanent(dataset):

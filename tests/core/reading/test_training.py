@@ -157,7 +157,7 @@ def test_the_buffer_holds_its_bytes_of_gzip_shards_that_compress_well(tmp_path, 
         shutil.rmtree(tmp_path / "index")
     read, taken = TrainingSource.read, []
     monkeypatch.setattr(
-        TrainingSource, "read", lambda *args: taken.append(sum(p.take for p in args[1])) or read(*args)
+        TrainingSource, "read", lambda *args: taken.append(sum(map(len, args[1]))) or read(*args)
     )
     batches = dataset.training_batches("train", buffer_bytes=300_000, **{size: 10})
     assert sorted(flat(batches)) == list(range(1000))
