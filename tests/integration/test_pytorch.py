@@ -227,6 +227,10 @@ def test_our_loader_goes_on_for_ever_and_from_the_batches_state(numbers):
 
     (resumed := start()).load_state_dict(start().state_after(2))
     assert lists(islice(resumed.torch_loader(2), 6)) == lists(islice(start(), 2, 8))
+    loader = (late := start()).torch_loader()
+    late.load_state_dict(late.state_after(2))
+    with pytest.raises(shardwright.UsageError, match="before torch_loader"):
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])

@@ -78,7 +78,7 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
 
     def __init__(self, batches: TrainingBatches) -> None:
         _check_divisible(batches)
-        self._order, self._tensors, self.epochs = batches._order, batches._tensors, batches._order.plan.epochs
+        self._batches, self._order, self.epochs = batches, batches._order, batches._order.plan.epochs
         self.place = self._origin = batches._origin
         self._is_under_way, self._is_resumed = False, any(self.place)
 
@@ -110,12 +110,14 @@ class LoaderPasses(IterableDataset):  # type: ignore[misc]
         self._is_under_way = False
 
     def next_pass(self, options: Mapping[str, Any]) -> Iterator[Any]:
+        if self._batches._origin != self._origin:
+            raise UsageError("Call load_state_dict() of the batches before torch_loader(), not after.")
         self.place, self._is_under_way, self._is_resumed = self.next_start(), True, False
         order = self.order.replanned(epochs=1, whole_batches=True, finds_host=False)
         end = self.epochs and self._end_epoch()
         while self.place.epoch != end:
             epoch, done = self.place
-            loader = DataLoader(_Epoch(order, self._tensors, self.place), **options)
+            loader = DataLoader(_Epoch(order, self._batches._tensors, self.place), **options)
             for position, batch in enumerate(loader, 1):
                 self.place = Position(epoch, done + position)
                 yield batch
@@ -154,14 +156,12 @@ class _InTransit(Batch):
     """Arrives as tensors. PyTorch would send each tensor through a shared file of its own, which is slow."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _tensors_of, (dict(self),)
+        return _to_tensors, (dict(self),)
 
 
 def _to_tensors(batch: Batch) -> Any:
-    return _InTransit(batch) if get_worker_info() else _tensors_of(batch)
-
-
-def _tensors_of(batch: Batch) -> dict[str, Any]:
+    if get_worker_info():
+        return _InTransit(batch)
     return {key: each if each.dtype.hasobject else torch.from_numpy(each) for key, each in batch.items()}
 
 
