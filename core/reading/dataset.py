@@ -6,19 +6,21 @@ import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, pad_values
-from shardwright.errors import DatasetError, UsageError, first_few, suggest
+from shardwright.dataset.folder import Folder, find_folder, load_folder, pad_values
+from shardwright.errors import DatasetError, UsageError, excerpt, first_few, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
-from shardwright.reading.window import Window, load_folders
 from shardwright.schema.model import Feature, Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
+from shardwright.storage.dated import LATEST, Pattern, is_dated, parse_spans, span_label
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,6 +35,21 @@ if TYPE_CHECKING:
 Split = str | Expression | BaseSplitInfo
 
 _DEFAULT_BATCH = 8192
+_FIRST_DAY = -719162  # 0001-01-01
+_LONGEST_WINDOW = 100_000
+
+
+@dataclass(frozen=True)
+class Window:
+    """What a pattern resolved to. Days are written YYYY-MM-DD, and spans as numbers."""
+
+    pattern: str
+    folders: dict[str, str]  # By day, oldest first.
+    missing: list[str]
+
+    def __str__(self) -> str:
+        days = list(self.folders)
+        return f"{days[0]}..{days[-1]}" + f", without {first_few(self.missing, 10)}" * bool(self.missing)
 
 
 def load(
@@ -59,6 +76,75 @@ def load(
         Check each record's CRC, that each shard is the one named, and the checksum of one that is read whole.
     """
     return Dataset(*load_folders(folders, date, span, last, allow_missing), check_crcs)
+
+
+def load_folders(
+    locations: Sequence[str | os.PathLike[str]],
+    date: str | datetime.date | None,
+    span: str | int | None,
+    last: int | None,
+    allow_missing: bool,
+) -> tuple[list[Folder], Window | None]:
+    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
+        given = excerpt(locations)
+        raise UsageError(f"Give one or more folders, each as an argument of its own, not {given}.")
+    urls = [storage.normalize(location) for location in locations]
+    if any(map(is_dated, urls)):
+        if len(urls) > 1:
+            raise UsageError("A dated pattern is loaded alone, without other folders or patterns.")
+        date, span = (None if choice is None else str(choice) for choice in (date, span))
+        return _load_window(urls[0], date, span, last, allow_missing)
+    if (date, span, last) != (None, None, None) or allow_missing:
+        example = "out/{YYYY}-{MM}-{DD}"
+        raise UsageError(f"A window needs a dated pattern such as {example!r}, not {urls[0]}.")
+    if len(set(urls)) < len(urls):
+        twice = max(urls, key=urls.count)
+        raise UsageError(f"{twice} is given twice. To read records twice, use a split like train+train.")
+    return [load_folder(url) for url in urls], None
+
+
+def _load_window(
+    location: str, date: str | None, span: str | None, last: int | None, allow_missing: bool
+) -> tuple[list[Folder], Window]:
+    pattern = Pattern(location)
+    flag, chosen, other = ("--date", date, span) if pattern.by_date else ("--span", span, date)
+    if other is not None:
+        raise UsageError(f"{location} is chosen from with {flag}.")
+    if chosen is None and last is None:
+        raise UsageError(
+            f"{location} is a pattern, so say what to read: {flag} FIRST..LAST, {flag} latest or "
+            f"--last N ({flag[2:]}= or last= in Python)."
+        )
+    if last is not None and last not in range(1, _LONGEST_WINDOW + 1):
+        raise UsageError(f"--last must lie between 1 and {_LONGEST_WINDOW:,}, and is {last!r}.")
+    if last is not None and ".." in (chosen or ""):
+        raise UsageError(f"With --last (last=), {flag} names only the end of the window, not a range.")
+
+    folder_at = cache(find_folder)  # A version that is still being staged is not there yet.
+    if chosen is None or chosen == LATEST:
+        newest = next((found.span for found in pattern.newest_first() if folder_at(found.location)), None)
+        if newest is None:
+            raise DatasetError(f"No dataset fits {location}.")
+        spans = range(newest, newest + 1)
+    else:
+        spans = parse_spans(chosen, pattern.by_date)
+    if last is not None:
+        spans = range(spans.stop - int(last), spans.stop)
+        if spans.start < (_FIRST_DAY if pattern.by_date else 0):
+            start = "the year 1" if pattern.by_date else "span 0"
+            raise UsageError(f"--last {last} reaches back before {start}.")
+
+    latest: dict[int, Folder] = {}
+    for found in reversed(pattern.find(spans)):  # Each span's greatest version comes first.
+        if found.span not in latest and (folder := folder_at(found.location)):
+            latest[found.span] = folder
+    present = {span_label(span, pattern.by_date): latest[span] for span in spans if span in latest}
+    missing = [span_label(span, pattern.by_date) for span in spans if span not in latest]
+    if missing and not (present and allow_missing):
+        advice = " To read the rest, pass --allow-missing (allow_missing=True)." if present else ""
+        raise DatasetError(f"{location} has no dataset for {first_few(missing, 10)}.{advice}")
+    urls = {day: folder.url for day, folder in present.items()}
+    return list(present.values()), Window(location, urls, missing)
 
 
 class Dataset:
@@ -142,7 +228,7 @@ class Dataset:
         """
         from shardwright.reading.huggingface import cached_dataset
 
-        info = self._named(split)
+        info = self._info(split)
         # Only a manifest has the checksums that tell one content from another.
         versions = [folder.witness.stat for folder in self._folders if folder.manifest is None]
         identity = [self._shards.fingerprint(info.file_instructions), self._check_crcs, self.schema]
@@ -247,7 +333,7 @@ class Dataset:
             )
         elif form == "rows":
             decode = Decoder(self._select(columns)).row
-        return RandomAccess(self._shards, self._named(split), decode)
+        return RandomAccess(self._shards, self._info(split), decode)
 
     def feature_spec(self, *, columns: Columns = None) -> dict[str, Any]:
         """For `tf.io.parse_example`. Lists and keys with gaps are VarLenFeatures; float64 stays as bytes."""
@@ -266,7 +352,7 @@ class Dataset:
         """A `tf.data.Dataset` of serialized Examples; with `batch_size`, of batches as in `numpy_batches`."""
         from shardwright.reading.tensors import batch_dataset, serialized_dataset
 
-        info = self._named(split)
+        info = self._info(split)
         if batch_size is not None:
             require(1, batch_size=batch_size)
             tensors, count = self._tensors(columns, shaping), -(-info.num_examples // batch_size)
@@ -316,16 +402,15 @@ class Dataset:
 
         return Shards(self._folders, self._check_crcs)
 
-    def _info(self, split: Split) -> BaseSplitInfo:
-        return split if isinstance(split, BaseSplitInfo) else self.splits[split]
-
-    def _named(self, split: Split | None) -> BaseSplitInfo:
+    def _info(self, split: Split | None) -> BaseSplitInfo:
+        if isinstance(split, BaseSplitInfo):
+            return split
         if split is None and len(self.splits) > 1:
             raise UsageError(
                 f"Name the split, so that no model trains on its test records: {', '.join(self.splits)}, "
                 f"or {ALL!r} for every one."
             )
-        return self._info(ALL if split is None else split)
+        return self.splits[ALL if split is None else split]
 
     def _runs(self, split: Split) -> Iterator[Payloads]:
         from shardwright.dataset.shards import in_background

@@ -1,29 +1,41 @@
-"""Checks every byte of a dataset against its metadata, and names each fault."""
+"""The checks of `verify`: every byte of a dataset against its metadata, and no value in two splits."""
 
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from shardwright import storage
 from shardwright.dataset.folder import Folder, PinnedFile
-from shardwright.errors import StorageError
+from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.proto import Example
+from shardwright.reading.arguments import choose_keys
+from shardwright.reading.dataset import Dataset
+from shardwright.reading.decoding import Viewer, columns_of, plain_values
 from shardwright.records import files
 from shardwright.records.files import PAGE_BYTES, Shard, StoredFile, read_pieces, short_digest
 from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
 from shardwright.records.payloads import Payloads, Stretch
+from shardwright.schema.model import Feature
+from shardwright.steps.fitted.lineage import VOCABULARY
+from shardwright.steps.fitted.tokens import UNKNOWN_ID
+from shardwright.steps.sql.engine import message_of
 
 _FILES_AT_ONCE = 4
 _MOST_RECORDS_NAMED = 100  # In one shard.
 _SAMPLED_FOR_KEYS = 8  # Of each stretch. Only protobuf sees undeclared keys, and it is slow.
+_MEMORY = "256MB"  # For the values of --disjoint. The rest go to disk.
+_VALUES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,15 @@ class Damage:
     check: str  # presence, size, checksum, crc, count, index, mark, schema, gaps or stray.
     problem: str
     record: int | None = None
+
+
+@dataclass
+class Overlap:
+    columns: Sequence[str]
+    values: int  # How many lie in two splits or more.
+    examples: list[dict[str, Any]]  # Each has the `value` of each column, and two of its `splits`.
+    unknown: int  # Values that were not compared, since their id is the one for unknown.
+    is_certain: bool = True  # False where some of those may lie in two splits.
 
 
 def verify_folder(folder: Folder) -> list[Damage]:
@@ -54,7 +75,7 @@ def verify_folder(folder: Folder) -> list[Damage]:
     for file in folder.manifest.side_files if folder.manifest else ():
         faults += _FileCheck(folder, storage.join(folder.url, file.path), file).finish()
     if not folder.is_adopted:  # What else lies beside adopted files is their owner's business.
-        faults += _strays(set(stored))
+        faults += _strays(stored)
     folder.witness.confirm()
     return faults
 
@@ -101,12 +122,6 @@ class _ShardCheck(_FileCheck):
         self._unfit, self._gaps = list[Damage](), Counter[str]()
 
     def run(self) -> tuple[list[Damage], Counter[str]]:
-        offsets = self._scan()
-        of_index = self._check_index(self._stored, offsets) if self._stored else []
-        return [*self.faults, *self._unfit, *of_index], self._gaps
-
-    def _scan(self) -> NDArray[np.int64]:
-        """Gives the offsets of the records."""
         sizes, damaged, records, broken = [np.zeros(1, np.int64)], [], 0, ""
         decoder = Decoder(self.folder.manifest.fields) if self.folder.manifest else None
         seen_keys = {field.key for field in decoder.fields} if decoder else set()
@@ -129,7 +144,8 @@ class _ShardCheck(_FileCheck):
                 self.add("crc", broken, records)
             if records != self._records:
                 self.add("count", f"{records:,} records were found, and there should be {self._records:,}")
-        return np.cumsum(np.concatenate(sizes))
+        of_index = self._check_index(self._stored, np.cumsum(np.concatenate(sizes))) if self._stored else []
+        return [*self.faults, *self._unfit, *of_index], self._gaps
 
     def _check_fields(self, stretch: Stretch, decoder: Decoder, seen_keys: set[str]) -> None:
         """Holds records to the manifest's fields. Those that fail their CRC are passed over."""
@@ -199,9 +215,64 @@ def _members_match(shard: PinnedFile, members: NDArray[Any], offsets: NDArray[An
     return True
 
 
-def _strays(shards: set[str]) -> Iterator[Damage]:
+def _strays(shards: Collection[str]) -> Iterator[Damage]:
     """A trainer that globs for shards would read these too."""
     for parent in sorted({storage.parent(url) for url in shards}):
         for name in storage.store_for(parent).list_names(parent):
             if re.search(r"tfrecord-\d+-of-\d+", name) and (url := storage.join(parent, name)) not in shards:
                 yield Damage(url, "stray", "it is named like a shard, but is no part of the dataset")
+
+
+def overlap_of(dataset: Dataset, names: Sequence[str]) -> Overlap:
+    """Several columns are one key. Each item of a list counts, and a missing value does not."""
+    import duckdb
+
+    known = columns_of(dataset)
+    columns, splits = [known[name] for name in choose_keys(names, known)], list(dataset.splits)
+    if len(columns) > 1 and (lists := [each.name for each in columns if each.shape]):
+        raise UsageError(f"--disjoint: {lists[0]!r} holds lists, so it can only be checked by itself.")
+    found, keys = Overlap(names, 0, [], 0), ", ".join(f"c{at}" for at in range(len(columns)))
+    ids = [at for at, each in enumerate(columns) if each.encodings and each.encodings[-1].step == VOCABULARY]
+    is_known = " AND ".join(["true", *(f"c{at} <> {UNKNOWN_ID}" for at in ids)])
+    with tempfile.TemporaryDirectory(prefix="shardwright-") as scratch:
+        settings: Any = {"memory_limit": _MEMORY, "temp_directory": scratch, "threads": 1}
+        with duckdb.connect(config=settings) as database:
+            try:
+                for at, table in enumerate(_keys(dataset, columns, ids, found)):
+                    verb = "INSERT INTO seen" if at else "CREATE TABLE seen AS"
+                    database.register("batch", table).execute(f"{verb} SELECT DISTINCT * FROM batch")
+                if not dataset.splits["all"].num_examples:
+                    return found
+                database.execute(
+                    f"CREATE TABLE shared AS SELECT {keys}, min(split) AS one, max(split) AS other FROM seen "
+                    "GROUP BY ALL HAVING one < other"
+                )
+                ((hidden,),) = database.execute(f"DELETE FROM shared WHERE NOT ({is_known})").fetchall()
+                shared = database.sql(f"FROM shared ORDER BY ALL LIMIT {_VALUES_SHOWN}").to_arrow_table()
+                ((found.values,),) = database.execute("SELECT count(*) FROM shared").fetchall()
+            except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+                raise StorageError(f"--disjoint: {message_of(error)}. Set TMPDIR to a larger disk.") from None
+    # A token that is unknown on one day may have an id on another, where the vocabulary has grown.
+    fits = [folder.manifest.fits or {} for folder in dataset._folders if folder.manifest]
+    has_grown = any(len({each.get(columns[at].name) for each in fits}) > 1 for at in ids)
+    found.is_certain = not (hidden or (found.unknown and has_grown and len(splits) > 1))
+    if found.values:
+        examples = {each.name: shared[at].combine_chunks() for at, each in enumerate(columns)}
+        values = map(plain_values, Viewer(columns, decode=names).shown(examples).values())
+        for row, *value in zip(shared.select(["one", "other"]).to_pylist(), *values, strict=True):
+            found.examples.append({"value": value, "splits": [splits[row["one"]], splits[row["other"]]]})
+    return found
+
+
+def _keys(dataset: Dataset, columns: list[Feature], ids: list[int], found: Overlap) -> Iterator[pa.Table]:
+    """With the number of their split. The columns at `ids` hold a vocabulary's ids."""
+    viewer = Viewer(columns)
+    for number, split in enumerate(dataset.splits.values()):
+        for records in dataset._batched(split):
+            arrays = viewer.arrays(records).values()
+            flat = (pc.list_flatten(each, recursive=True) if columns[0].shape else each for each in arrays)
+            table = pa.table({f"c{at}": array for at, array in enumerate(flat)}).drop_null()
+            for at in ids:
+                found.unknown += pc.sum(pc.equal(table[at], UNKNOWN_ID), min_count=0).as_py()
+                table = table.filter(pc.greater_equal(table[at], UNKNOWN_ID))
+            yield table.append_column("split", pa.repeat(pa.scalar(number, pa.int16()), len(table)))

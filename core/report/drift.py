@@ -22,7 +22,7 @@ from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
 from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
 from shardwright.records.payloads import Payloads, Stretch, record_error
-from shardwright.report.distributions import Floats, Frequencies, Numbers, Tally, capacity_for, top_values
+from shardwright.report.statistics import Floats, Frequencies, Numbers, Tally, capacity_for, top_values
 from shardwright.schema.model import FETCHED, TEMPORAL, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.steps.fitted.tokens import crcs_of_tokens

@@ -20,18 +20,10 @@ from shardwright.dataset import layout
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import counted, first_few, format_bytes
-from shardwright.reading.dataset import Dataset
+from shardwright.reading.dataset import Dataset, Window
 from shardwright.reading.decoding import plain_float
 from shardwright.reading.summary import declared_types, summarize
-from shardwright.reading.window import Window
-from shardwright.report.distributions import Distribution
-from shardwright.report.statistics import (
-    APPROXIMATE,
-    FeatureStatistics,
-    Statistics,
-    describe_difference,
-    figure_table,
-)
+from shardwright.report.statistics import APPROXIMATE, Distribution, FeatureStatistics, Statistics
 from shardwright.report.wording import between, describe_step, format_share, format_value, visible
 from shardwright.schema.model import Field
 from shardwright.splits.info import BaseSplitInfo, first_records
@@ -39,6 +31,7 @@ from shardwright.storage import join
 from shardwright.table import VARIABLE
 
 Child = Element | str | None
+Summary = dict[str, Any]  # What `summarize` gives, or a part of that.
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _RECORDS = 10
@@ -55,12 +48,9 @@ _MOST_BARS = 120
 def render_page(dataset: Dataset, statistics: Statistics) -> str:
     splits = {expression: dataset.splits[expression] for expression in statistics.records}
     summary, folders = summarize(dataset), dataset._folders
-    fields = {field.key: field for field in dataset.fields}
-    anchors = {key: f"feature-{number}" for number, key in enumerate(fields)}
-    cards = (
-        _feature_card(feature, fields[feature.key], summary, statistics, anchors[feature.key])
-        for feature in statistics.features
-    )
+    features, records = summary["features"], statistics.records
+    anchors = {key: f"feature-{number}" for number, key in enumerate(features)}
+    cards = (_feature_card(f, features[f.key], records, anchors[f.key]) for f in statistics.features)
     code = loading_code(dataset, next(iter(splits), "all"))
     snippets = (tag("div.card", tag("h3", framework), tag("pre", lines)) for framework, lines in code.items())
     sections = {
@@ -90,7 +80,7 @@ def render_page(dataset: Dataset, statistics: Statistics) -> str:
     return f"<!doctype html>\n{tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
 
 
-def _header(name: str, summary: dict[str, Any], window: Window | None) -> Element:
+def _header(name: str, summary: Summary, window: Window | None) -> Element:
     origins = summary["folders"]
     folders = (visible(origin["folder"]) for origin in origins)
     place = f"{visible(window.pattern)} · {window}" if window else first_few(folders, 1)
@@ -118,7 +108,7 @@ def _splits_card(splits: Mapping[str, BaseSplitInfo], total: int) -> Element:
     return tag("div.card", table(header, rows, numeric=(1, 3, 4, 5)))
 
 
-def _schema_card(summary: dict[str, Any], anchors: Mapping[str, str]) -> Element:
+def _schema_card(summary: Summary, anchors: Mapping[str, str]) -> Element:
     entries = []
     for key, each in summary["features"].items():
         name, gaps = tag("span.value", visible(key), title=visible(key)), each["missing"]
@@ -129,35 +119,31 @@ def _schema_card(summary: dict[str, Any], anchors: Mapping[str, str]) -> Element
 
 
 def _features_lead(statistics: Statistics) -> Element:
-    differing = sum(bool(each.difference and each.difference.beyond_chance) for each in statistics.features)
+    differing = sum(bool(each.verdict) for each in statistics.features)
     verdict = f"{differing:,} features differ" if differing > 1 else f"{differing or 'No'} feature differs"
     order = f"{verdict} between the splits by more than chance. The greatest differences come first. "
     return tag("p.lead", order * (len(statistics.records) > 1), tag("span.quiet", APPROXIMATE))
 
 
-def _feature_card(
-    feature: FeatureStatistics, field: Field, summary: dict[str, Any], statistics: Statistics, anchor: str
-) -> Element:
-    kind, difference = visible(summary["features"][feature.key]["type"]), feature.difference
-    title = tag("h3", tag("span.key", visible(feature.key)), tag("span.type", kind))
-    if difference and difference.beyond_chance:
-        title.append(tag("span.differs", visible(describe_difference(difference))))
+def _feature_card(feature: FeatureStatistics, stored: Summary, records: dict[str, int], id: str) -> Element:
+    kind = tag("span.type", visible(stored["type"]))
+    verdict = tag("span.differs", visible(feature.verdict)) if feature.verdict else None
+    title = tag("h3", tag("span.key", visible(feature.key)), kind, verdict)
     header: list[Child] = ["", *(split_label(name, number) for number, name in enumerate(feature.splits))]
-    rows = ([name, *texts] for name, texts in figure_table(feature, statistics.records).items())
-    figures = table(header, rows, numeric=range(1, len(header)))
+    figures = table(header, feature.table(records), numeric=range(1, len(header)))
     charts = []
     if (values := feature.values) and values.values:
         charts.append(top_values_chart(values, feature.type))
-    elif values and field.dtype in ("string", "bytes"):
+    elif values and stored["dtype"] in ("string", "bytes"):
         charts.append(histogram_chart("Size of each value", values, format_bytes, whole=True))
     elif values:
-        whole = field.dtype == "int64"
+        whole = stored["dtype"] == "int64"
         charts.append(histogram_chart("Values", values, partial(format_value, kind=feature.type), whole))
-    if feature.lengths and field.shape[0] < 0:
+    if feature.lengths and stored["shape"] == [VARIABLE]:
         charts.append(histogram_chart("List length", feature.lengths, "{:,.0f}".format, whole=True))
     content = tag("div.charts", *charts or [tag("p.quiet", "There are no values to draw.")])
     wide = ".wide" * (len(feature.splits) > 3)
-    return tag(f"article.card{wide}", title, tag("div.figures", figures), content, id=anchor)
+    return tag(f"article.card{wide}", title, tag("div.figures", figures), content, id=id)
 
 
 def _sample_table(dataset: Dataset, splits: Mapping[str, BaseSplitInfo]) -> Element:

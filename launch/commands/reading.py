@@ -20,8 +20,7 @@ from shardwright.report.wording import format_share, format_value, visible
 
 if TYPE_CHECKING:
     from shardwright.dataset.folder import Folder
-    from shardwright.reading.dataset import Dataset
-    from shardwright.reading.window import Window
+    from shardwright.reading.dataset import Dataset, Window
     from shardwright.report.statistics import Statistics
 
 # JSON lets these through, but a terminal would obey them or a reader would take them for a line's end.
@@ -47,7 +46,7 @@ _CHOOSING = (
 
 
 def _folders(chosen: dict[str, Any]) -> tuple[list["Folder"], "Window | None"]:
-    from shardwright.reading.window import load_folders
+    from shardwright.reading.dataset import load_folders
 
     folders, window = load_folders(**chosen)
     if window:
@@ -120,16 +119,14 @@ def _print_features(summary: dict[str, Any]) -> None:
 
 
 def _print_statistics(summary: dict[str, Any], statistics: "Statistics") -> None:
-    from shardwright.report.statistics import APPROXIMATE, describe_difference, figure_table
+    from shardwright.report.statistics import APPROXIMATE
 
     splits = list(statistics.records)
     for feature in statistics.features:
         title = f"{visible(feature.key)}: {visible(summary['features'][feature.key]['type'])}"
         click.secho(f"\n{title}", bold=True, nl=False)
-        difference = feature.difference
-        differs = difference and difference.beyond_chance and describe_difference(difference)
-        click.secho(f"  ({visible(differs)})" if differs else "", fg="yellow")
-        rows = [[name, *texts] for name, texts in figure_table(feature, statistics.records).items()]
+        click.secho(f"  ({visible(feature.verdict)})" if feature.verdict else "", fg="yellow")
+        rows = feature.table(statistics.records)
         if top := feature.values:
             for at, value in enumerate(top.values[:_TOP_VALUES]):
                 shares = ("≈ " * top.approximate + format_share(top.shares(split)[at]) for split in splits)
@@ -269,7 +266,8 @@ def verify(disjoint: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
       shardwright verify 'out/{YYYY}-{MM}-{DD}' --last 30 --disjoint user_id
     """
     from shardwright.dataset.folder import REMEDY
-    from shardwright.reading.verify import verify_folder
+    from shardwright.reading.dataset import Dataset
+    from shardwright.reading.verify import overlap_of, verify_folder
 
     (folders, window), faults = _folders(chosen), []
     for folder in folders:
@@ -280,9 +278,6 @@ def verify(disjoint: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     shards = sum(split.num_shards for folder in folders for split in folder.splits)
     overlaps = []
     for key in () if faults else disjoint:
-        from shardwright.reading.dataset import Dataset
-        from shardwright.reading.disjoint import overlap_of
-
         overlaps.append(overlap_of(Dataset(folders, window, check_crcs=True), key.split(",")))
     leaks = [each for each in overlaps if each.values]
     doubts = [each for each in overlaps if not each.is_certain]

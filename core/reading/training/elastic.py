@@ -94,7 +94,9 @@ class DrawOrder:
         """The source and the draw at places `start` to `stop` of each of the steps."""
         begins = self.drawn_before(steps)[:, None, :]
         ends = self.drawn_before([step + 1 for step in steps])[:, None, :]
-        firsts = begins + (_scattered(self.groups)[:, None] - begins) % self.groups
+        # The groups go by their reversed bits, so that any run of draws falls evenly on the hosts.
+        scattered = np.argsort([f"{group:032b}"[::-1] for group in range(self.groups)])
+        firsts = begins + (scattered[:, None] - begins) % self.groups
         counts = -((firsts - ends) // self.groups).reshape(len(steps), -1)
         afters = counts.cumsum(axis=1)
         befores = afters - counts
@@ -121,12 +123,6 @@ def _stripe_starts(stripes: Stripes, epoch: int) -> list[int]:
         starts[stripe] = at
         at += -(-(stripes.records - stripe) // count)
     return starts
-
-
-@lru_cache(16)
-def _scattered(count: int) -> Integers:
-    """0 to `count` by their reversed bits, so that any run of draws falls evenly on the hosts."""
-    return np.array(sorted(range(count), key=lambda number: f"{number:032b}"[::-1]), np.int64)
 
 
 def _permuted(index: int, size: int, seed: tuple[int, ...]) -> int:

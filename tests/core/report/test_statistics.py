@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shardwright
-from shardwright.report import distributions, statistics
+from shardwright.report import statistics
 from shardwright.report.page import loading_code, render_page
 from shardwright.report.statistics import gather_statistics
 from shardwright.report.wording import format_share, format_value
@@ -51,7 +51,7 @@ def test_figures_are_those_of_the_rows(tmp_path, monkeypatch):
 
 
 def test_what_outgrows_memory_is_marked(tmp_path, monkeypatch):
-    monkeypatch.setattr(distributions, "_MOST_KEPT_FOR_ONE", 200)
+    monkeypatch.setattr(statistics, "_MOST_KEPT_FOR_ONE", 200)
     monkeypatch.setattr(statistics, "_BATCH_CELLS", 900)
     rows = [
         {"n": i, "word": "common" if i % 4 == 0 else f"w{i}", "text": "x" * (90 + i % 99)}

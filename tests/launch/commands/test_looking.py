@@ -11,7 +11,7 @@ import pytest
 import shardwright
 from shardwright.dataset.shards import Shards
 from shardwright.launch.cli import run
-from shardwright.reading import disjoint
+from shardwright.reading import verify
 from tests.support import tokenizers
 
 SCHEMA = {"features": {"kind": {"type": "label", "names": ["cab", "bus"]}}, "infer_others": True}
@@ -194,9 +194,9 @@ def test_the_lines_of_two_joins_name_their_tables(tmp_path, convert, command):
 
 
 def test_disjoint_holds_more_values_than_its_memory(convert, monkeypatch):
-    monkeypatch.setattr(disjoint, "_MEMORY", "48MB")
+    monkeypatch.setattr(verify, "_MEMORY", "48MB")
     rng = random.Random(0)
     keys = [rng.randbytes(100).hex() for _ in range(300_000)]
     splits = {"train": keys[:200_007], "test": [*keys[200_000:], None], "more": [keys[0], None]}
     folder = convert({name: pa.table({"key": values}) for name, values in splits.items()})
-    assert disjoint.overlap_of(shardwright.load(folder), ["key"]).values == 8
+    assert verify.overlap_of(shardwright.load(folder), ["key"]).values == 8
