@@ -10,6 +10,8 @@ _Grammar: TypeAlias = tuple[int, int, int, bool, bool]  # Delimiter, quote, esca
 # Data, edges, rows, width, delimited, quote, escape, trim, markers of missing cells, columns.
 _Cells: TypeAlias = tuple[_Buffer, _Buffer, int, int, bool, int, int, bool, bool, bytes, _Buffer]
 _Records: TypeAlias = tuple[_Buffer, _Buffer, _Buffer]  # Data, starts, sizes.
+_Tokens: TypeAlias = tuple[_Buffer, int, _Buffer, _Buffer]  # A hash table: slots, seed, values, offsets.
+_Indices: TypeAlias = tuple[_Buffer, _Buffer | None, int, int]  # Data, validity, first, count.
 _DecodePlan = NewType("_DecodePlan", object)
 
 def masked_crc(data: _Buffer, use_table: bool = False, /) -> int:
@@ -47,32 +49,13 @@ def fill_strings(objects: _Buffer, values: _Buffer, offsets: _Buffer, as_text: b
 def string_crcs(values: _Buffer, offsets: _Buffer, /) -> bytearray:
     """Each value's masked CRC-32C, as uint32."""
 
-def add_tokens(
-    slots: _Buffer, seed: int, values: _Buffer, offsets: _Buffer, counts: _Buffer, sums: _Buffer, /
-) -> None:
+def add_tokens(table: _Tokens, counts: _Buffer, sums: _Buffer, /) -> None:
     """Adds each count to the first of its equals."""
 
-def visit_indices(
-    indices: _Buffer,
-    validity: _Buffer | None,
-    first: int,
-    count: int,
-    by_index: _Buffer,
-    out: _Buffer = ...,
-    /,
-) -> None:
+def visit_indices(indices: _Indices, by_index: _Buffer, out: _Buffer = ..., /) -> None:
     """Counts each index or, with `out`, looks each up."""
 
-def find_tokens(
-    slots: _Buffer,
-    seed: int,
-    values: _Buffer,
-    offsets: _Buffer,
-    sought_values: _Buffer,
-    sought_offsets: _Buffer,
-    places: _Buffer,
-    /,
-) -> None:
+def find_tokens(table: _Tokens, values: _Buffer, offsets: _Buffer, places: _Buffer, /) -> None:
     """A place is -1 where the token is not there."""
 
 def is_utf8(data: _Buffer, /) -> bool: ...

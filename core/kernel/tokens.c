@@ -38,7 +38,8 @@ static HOT bool add_all(const Table table, const uint8_t *counts, uint8_t *sums)
 EXPORTED(add_tokens, args) {
     VIEW slots = {0}, values = {0}, offsets = {0}, counts = {0}, sums = {0};
     unsigned long long seed;
-    if (!PyArg_ParseTuple(args, "w*Ky*y*y*w*", &slots, &seed, &values, &offsets, &counts, &sums)) return NULL;
+    if (!PyArg_ParseTuple(args, "(w*Ky*y*)y*w*", &slots, &seed, &values, &offsets, &counts, &sums))
+        return NULL;
     Table table = {strings_of(&values, &offsets), slots.buf, (size_t)slots.len / 4, seed};
     bool fits = counts.len == sums.len && (size_t)sums.len / 8 == table.tokens.count;
     WITHOUT_GIL(fits = fits && add_all(table, counts.buf, sums.buf));
@@ -57,7 +58,7 @@ static HOT bool find_all(const Table table, const Strings sought, uint8_t *place
 EXPORTED(find_tokens, args) {
     VIEW slots = {0}, values = {0}, offsets = {0}, sought_values = {0}, sought_offsets = {0}, places = {0};
     unsigned long long seed;
-    if (!PyArg_ParseTuple(args, "y*Ky*y*y*y*w*", &slots, &seed, &values, &offsets, &sought_values,
+    if (!PyArg_ParseTuple(args, "(y*Ky*y*)y*y*w*", &slots, &seed, &values, &offsets, &sought_values,
                           &sought_offsets, &places))
         return NULL;
     Table table = {strings_of(&values, &offsets), slots.buf, (size_t)slots.len / 4, seed};
@@ -84,7 +85,7 @@ static bool visit_all(const uint8_t *indices, const uint8_t *validity, size_t fi
 EXPORTED(visit_indices, args) {
     VIEW indices = {0}, validity = {0}, by_index = {0}, out = {0};
     Py_ssize_t first, count;
-    if (!PyArg_ParseTuple(args, "y*z*nnw*|w*", &indices, &validity, &first, &count, &by_index, &out))
+    if (!PyArg_ParseTuple(args, "(y*z*nn)w*|w*", &indices, &validity, &first, &count, &by_index, &out))
         return NULL;
     size_t end = (size_t)first + (size_t)count, size = (size_t)by_index.len / 8 - 1;
     bool fits = first >= 0 && count >= 0 && by_index.len >= 8 && end <= (size_t)indices.len / 4 &&

@@ -146,6 +146,7 @@ class ShardReader:
         self._last_member: tuple[int, list[bytes]] = (0, [])
         self._file = self.open_file(self.url)
         self.size = self._file.stat.size
+        self._whole = Extent(0, self.size, 0, self.records)
         if self.stored and self.size != (expected := self.stored.file.bytes):
             sizes = f"the file has {self.size:,} bytes, and the manifest says {expected:,}"
             if self.size < expected and self._index:
@@ -191,10 +192,6 @@ class ShardReader:
 
     def unzipped_bytes(self) -> int:
         return self._index.unzipped_bytes() if self._index else int(self._scanned_offsets[-1])
-
-    @property
-    def _whole(self) -> Extent:
-        return Extent(0, self.size, 0, self.records)
 
     @lazy
     def _index(self) -> ShardIndex | None:

@@ -15,10 +15,8 @@ import pyarrow as pa
 
 from shardwright.base.vectors import splitmix
 from shardwright.runtime.spill import AnySpill, in_loads_of
-from shardwright.schema.model import Schema
-from shardwright.sources.model import Chunk
 from shardwright.table.batches import as_usual, joined, reordered
-from shardwright.table.held import HeldChunk, Piece, at_hand
+from shardwright.table.held import Piece, at_hand
 from shardwright.table.rows import Rows
 
 LOAD_BYTES = 48 << 20
@@ -30,16 +28,6 @@ _SUBPARTS = 16
 
 def parts_for(size: int, is_local: bool) -> int:
     return min(size // LOAD_BYTES + 1, MOST_PARTS, _MOST_LOCAL_PARTS if is_local else MOST_PARTS)
-
-
-def likely_bytes(chunk: Chunk | HeldChunk, schema: Schema) -> int:
-    """A guess at its rows' size in memory. A part that turns out too large is cut again."""
-    if isinstance(chunk, HeldChunk):
-        # With room to spare, since a few large groups fill the parts unevenly.
-        return 2 * sum(piece.nbytes for piece in chunk.pieces)
-    return int(
-        chunk.rows * max(32 + 11 * len(schema.features), 1.5 * chunk.file.size / max(chunk.file_rows, 1))
-    )
 
 
 def in_loads(batches: Iterable[Rows]) -> Iterator[Rows]:

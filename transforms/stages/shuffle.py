@@ -53,7 +53,12 @@ def _regrouped(scan: Scan, at: int) -> Scan:
 
 
 def _likely_bytes(chunk: Any, scan: Scan, at: int) -> int:
-    return groups.likely_bytes(chunk, scan.schema_before(at))
+    """A guess at its rows' size in memory. A part that turns out too large is cut again."""
+    if isinstance(chunk, HeldChunk):
+        # With room to spare, since a few large groups fill the parts unevenly.
+        return 2 * sum(piece.nbytes for piece in chunk.pieces)
+    in_memory = 32 + 11 * len(scan.schema_before(at).features)
+    return int(chunk.rows * max(in_memory, 1.5 * chunk.file.size / max(chunk.file_rows, 1)))
 
 
 def _in_parts(scan: Scan, size: int, is_local: bool) -> Scan:

@@ -45,7 +45,7 @@ class TokenTable:
         """Holds the tokens whose count is not 0, and adds each count to `sums` at the first equal token."""
         slots = np.zeros(1 << (3 * len(tokens) // 2).bit_length(), np.uint32)
         self._table = (slots, _SEED, *buffers_of(tokens))
-        _kernel.add_tokens(*self._table, np.ascontiguousarray(counts), sums)
+        _kernel.add_tokens(self._table, np.ascontiguousarray(counts), sums)
 
     @classmethod
     def of(cls, distinct: pa.Array) -> "TokenTable":
@@ -54,12 +54,12 @@ class TokenTable:
 
     def places(self, tokens: pa.Array) -> Integers:
         places = np.empty(len(tokens), np.int64)
-        _kernel.find_tokens(*self._table, *buffers_of(tokens), places)
+        _kernel.find_tokens(self._table, *buffers_of(tokens), places)
         return places
 
     def place(self, token: bytes) -> int:
         places = np.empty(1, np.int64)
-        _kernel.find_tokens(*self._table, token, np.array([0, len(token)], np.int64), places)
+        _kernel.find_tokens(self._table, token, np.array([0, len(token)], np.int64), places)
         return places.item()
 
 
@@ -89,7 +89,7 @@ def _visit(indices: pa.Array, *arrays: Integers) -> None:
     if len(indices):
         validity, data = indices.buffers()
         gaps = validity if indices.null_count else None
-        _kernel.visit_indices(data, gaps, indices.offset, len(indices), *arrays)
+        _kernel.visit_indices((data, gaps, indices.offset, len(indices)), *arrays)
 
 
 def by_token(values: pa.Array, number: Callable[[pa.Array], Integers]) -> pa.Array:

@@ -58,7 +58,7 @@ def test_a_gap_is_no_token_whatever_bytes_lie_under_it():
 def test_a_table_that_is_not_sound_is_refused(slots, offsets):
     table = (np.array(slots, np.uint32), 1, b"ab", np.array([0, 1]))
     with pytest.raises(ValueError, match="do not fit"):
-        _kernel.find_tokens(*table, b"ab", np.array(offsets), np.empty(1, np.int64))
+        _kernel.find_tokens(table, b"ab", np.array(offsets), np.empty(1, np.int64))
 
 
 @pytest.mark.parametrize("width", [np.int8, np.int32])
@@ -77,7 +77,7 @@ def test_a_dictionary_is_counted_and_looked_up_whatever_index_lies_under_a_gap(w
 @pytest.mark.parametrize(("indices", "first", "count"), [([0, 2], 0, 2), ([-1], 0, 1), ([0, 1], 1, 2)])
 def test_an_index_beyond_its_dictionary_or_its_buffer_is_refused(indices, first, count):
     with pytest.raises(ValueError, match="do not fit"):
-        _kernel.visit_indices(np.array(indices, np.int32), None, first, count, np.zeros(3, np.int64))
+        _kernel.visit_indices((np.array(indices, np.int32), None, first, count), np.zeros(3, np.int64))
 
 
 def test_counts_do_not_keep_the_buffer_of_the_batch_that_they_saw():
