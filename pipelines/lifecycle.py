@@ -173,7 +173,7 @@ class Run(ABC, Generic[T]):
         if not submission.finished:
             return Summary("submitted", self.folder, details=dict(submission.details))
         self._tidy()
-        if reused := self.runtime.scratch and self.runtime.scratch.reused():
+        if reused := self.runtime.reused():
             work = ", ".join(counted(count, noun) for noun, count in reused.items())
             self.notices.add(f"Resumed an earlier run of this job, and reused its work: {work}.")
         return self._outcome(submission)
@@ -194,8 +194,8 @@ class Run(ABC, Generic[T]):
         existed = self.target.store.is_folder(self.folder)
         try:
             with self.target.in_use():
-                if self.runtime.scratch and self._checkpoints.take():
-                    self.runtime.scratch.resumable = self._checkpoints.path, self._checkpoints.key
+                if self.runtime.is_local and self._checkpoints.take():
+                    self.runtime.resumable = self._checkpoints.path, self._checkpoints.key
                 return self.runner.run(self.build)
         except BaseException as error:
             if isinstance(self.runner, LocalRunner) or not self.runner.may_be_running:

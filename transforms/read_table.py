@@ -109,10 +109,10 @@ class ScanInput(beam.PTransform):
 
 def _within_reach(spec: InputSpec, setting: Setting, pipeline: beam.Pipeline) -> InputSpec:
     """A database's rows are held on this machine, so a cluster needs a copy."""
-    if scratch := setting.runtime.scratch:
+    if setting.runtime.is_local:
         for database in spec.files.held:
-            scratch.keep(database)
-    if scratch or not spec.files.held:
+            setting.runtime.keep(database)
+    if setting.runtime.is_local or not spec.files.held:
         return spec
     folder = pipeline.options.get_all_options().get("temp_location")
     if not (setting.output or folder):
@@ -188,7 +188,7 @@ class _SurveyFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         self._small, self._waiting = _SmallFiles(), list[InputFile]()
-        self._delegate = Delegate(self._runtime.executor.pool, lambda: partial(call, reading=self._reading))
+        self._delegate = Delegate(self._runtime.pool, lambda: partial(call, reading=self._reading))
 
     def process(self, part: InputFile | Chunk) -> Iterator[tuple[int, Any]]:
         self._delegate.stop_unless_local((part.file if isinstance(part, Chunk) else part).url)

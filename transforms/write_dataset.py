@@ -227,10 +227,9 @@ def _described(
 
 
 def _committed(staged: StagedDataset, scan: Scan, target: Output, runtime: Runtime) -> str:
-    if runtime.scratch:
-        if not all(each.is_whole for each in runtime.scratch.passes):
-            raise DataError("This run has other chunks than the one that it resumed. Run it again.")
-        runtime.scratch.release(target.run)
+    if not all(each.is_whole for each in runtime.passes):
+        raise DataError("This run has other chunks than the one that it resumed. Run it again.")
+    runtime.release(target.run)
     scan.before_commit()
     runtime.progress.commit(lambda: commit(target, staged))
     return target.folder
@@ -267,7 +266,7 @@ class _WriteShardFn(_MergingFn):
     def start_bundle(self) -> None:
         super().start_bundle()
         self._writer = ShardWriter(self.output, self._checkpoints)
-        self._delegate = Delegate(self.runtime.executor.pool if self._checkpoints else None, self._twin)
+        self._delegate = Delegate(self.runtime.pool if self._checkpoints else None, self._twin)
         self._delegate.stop_unless_local(self.output.folder)
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: ShardPlan, scan: Scan) -> Iterator[Any]:

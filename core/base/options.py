@@ -184,13 +184,10 @@ def number_or_nan(text: str) -> float:
         return math.nan
 
 
-def share_of(text: str) -> float:
-    """From 0.05 or 5%."""
-    return float(Decimal(text[:-1]) / 100) if re.fullmatch(r"\d*\.?\d+%", text) else number_or_nan(text)
-
-
 def _share(value: Any) -> float:
-    if not 0 < (share := share_of(str(value).strip())) <= 1:
+    text = str(value).strip()
+    share = float(Decimal(text[:-1]) / 100) if re.fullmatch(r"\d*\.?\d+%", text) else number_or_nan(text)
+    if not 0 < share <= 1:
         raise ValueError("expected a share above 0 and up to 1, such as 0.05 or 5%")
     return share
 
@@ -234,9 +231,6 @@ class Fingerprint(str):
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers get the plain text, which is what a manifest can hold."""
         return str, (str(self),)
-
-    def between(self, before: str, after: str = "") -> Self:
-        return type(self)(before + self + after, self.doubt)
 
 
 def are_same_settings(stored: Any, now: Any) -> bool:

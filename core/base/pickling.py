@@ -4,14 +4,15 @@ import functools
 import io
 import os
 import pickle
-import random
 import weakref
+from pkgutil import resolve_name
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 _REMEMBERED = 16
+# The generators behind `random.seed` and `numpy.random.seed`, by the module of their class.
+_SHARED_GENERATORS = {"random": "random:_inst", "numpy.random.mtrand": "numpy.random.mtrand:_rand"}
 
 living: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -34,27 +35,17 @@ def _unpickled(data: bytes) -> Any:
     return kind(**fields)
 
 
-def shared_generator(library: str) -> Any:
-    """The one behind `random.seed` or `numpy.random.seed`."""
-    return vars(random)["_inst"] if library == "random" else vars(np.random.mtrand)["_rand"]
-
-
-def library_sharing(value: Any) -> str | None:
-    """Whose shared generator it is, if it is one."""
-    library = {"random": "random", "numpy.random.mtrand": "numpy"}.get(type(value).__module__)
-    return library if library and value is shared_generator(library) else None
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         """Shared generators go by name: a copy, as `from random import choice` makes, would miss the seed."""
-        library = library_sharing(value)
-        return (shared_generator, (library,)) if library else super().reducer_override(value)
+        if (name := _SHARED_GENERATORS.get(type(value).__module__)) and value is resolve_name(name):
+            return resolve_name, (name,)
+        return super().reducer_override(value)
 
 
-def dumps_by_value(value: Any) -> bytes:
+def dumps_by_value(value: Any, pickler: type[ValuePickler] = ValuePickler) -> bytes:
     stream = io.BytesIO()
-    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+    pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
     return stream.getvalue()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from shardwright import storage
 from shardwright.base import lazy
 from shardwright.base.notices import Notices
+from shardwright.base.options import Fingerprint
 from shardwright.base.pickling import SharedInProcess
 from shardwright.dataset.manifest import JobRecord
 from shardwright.plan.pinned_rules import PinnedRules
@@ -122,7 +123,7 @@ class InputSpec:
             recipe["depends_on"] = versions_of(options.depends_on)
         if function := options.map or options.map_batches:
             row_map = RowMap.load(function, bool(options.map_batches), str(recipe.get("depends_on", "")))
-            fingerprint = row_map.fingerprint.between(f"{row_map.name} (", ")")
+            fingerprint = Fingerprint(f"{row_map.name} ({row_map.fingerprint})", row_map.code.doubt)
             recipe["map" if options.map else "map_batches"] = fingerprint
         elif isinstance(options, StepOptions):
             declared = with_whole(declared, whole_columns(options.steps))
@@ -178,11 +179,11 @@ class InputSpec:
     @property
     def may_read(self) -> bool:
         """Whether a run may read other files than its inputs."""
-        return self.fetches or bool(self.row_map and self.row_map.calls.code.may_read)
+        return self.fetches or bool(self.row_map and self.row_map.code.may_read)
 
     @property
     def known_reads(self) -> frozenset[bytes]:
-        return self.row_map.calls.code.reads if self.row_map else frozenset()
+        return self.row_map.code.reads if self.row_map else frozenset()
 
     @property
     def profiles_map(self) -> bool:
@@ -266,7 +267,7 @@ class InputSpec:
         fetching = (Stage(Fetch(held, self.file_roots), fetched(held)),) if has_files else ()
         nodes = (typing, (), fetching) if self.fetches else (typing + fetching,)
         reads = Reads(set(self.known_reads)).merge((mapped or findings).reads)
-        is_listed = self.row_map.calls.code.watch is not None if self.row_map else has_files
+        is_listed = self.row_map.code.watch is not None if self.row_map else has_files
         origin = Origin(
             self.listing,
             self.files,
@@ -277,7 +278,7 @@ class InputSpec:
             input_rows,
             map_input,
             reads if is_listed else None,
-            self.row_map.fingerprint_text if self.row_map else None,
+            self.row_map.fingerprint if self.row_map else None,
             findings.decimal_mark(map_input or held) or (self.fitted.decimal_mark if self.fitted else None),
             self.rules and self.rules.seeing(map_input, findings.profile),
         )

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -31,17 +32,14 @@ _READ_BYTES = 1 << 20
 class Checkpoint:
     names: Sequence[str]
     stretches: Sequence[Stretch]
-    log: SpillFile
-    start: int
-    size: int
+    read: Callable[[], bytes]  # Gives its entry in the log.
     identity: int
     is_sound: bool | None = None  # None until it is first wanted.
     unmet: set[str] = field(default_factory=set)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def value(self) -> Any:
-        self.log.read_into(self.start, data := bytearray(self.size))
-        return pickle.loads(pickle.loads(data)[2])
+        return pickle.loads(pickle.loads(self.read())[2])
 
 
 class Checkpoints(SharedInProcess):
@@ -132,18 +130,14 @@ def has_checkpoints(folder: str) -> bool:
 
 def _read(log: SpillFile) -> Iterator[Checkpoint]:
     """As far as the first that is torn."""
-    start, head = _HEAD.size, bytearray(_HEAD.size)
-    while start <= log.size:
-        log.read_into(start - _HEAD.size, head)
-        size, checksum = _HEAD.unpack(head)
-        if start + size > log.size:
-            return
-        log.read_into(start, data := bytearray(size))
-        if xxhash.xxh3_64_intdigest(data) != checksum:
+    end = 0
+    while (start := end + _HEAD.size) <= log.size:
+        size, checksum = _HEAD.unpack(log.reader.read(end, start))
+        read = partial(log.reader.read, start, end := start + size)
+        if xxhash.xxh3_64_intdigest(data := read()) != checksum:
             return
         names, stretches = pickle.loads(data)[:2]
-        yield Checkpoint(names, stretches, log, start, size, checksum)
-        start += size + _HEAD.size
+        yield Checkpoint(names, stretches, read, checksum)
 
 
 def _values(found: Sequence[Checkpoint]) -> Iterator[Any]:

@@ -4,7 +4,6 @@ Threads come first, since they need no start and no second Python. A task that f
 reason, is done again in its thread, so results and errors are the same either way.
 """
 
-import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from shardwright import storage
-from shardwright.base.pickling import ByValue, dumps_by_value
 from shardwright.runtime.machine import default_workers, seconds_waited_for_a_core
 from shardwright.runtime.progress import StoppedError
 from shardwright.runtime.worker import Check, Worker
@@ -69,7 +67,7 @@ class StandbyPool(Pool):
 
     def __init__(self, size: int, prepare: Callable[[], object]) -> None:
         super().__init__(size)
-        self._prepare = _Function(prepare)
+        self._prepare = prepare
         self._most_cores = _MOST_SHARE_OF_CORES * min(size, default_workers())
         self._seconds = self._cpu_seconds = 0.0
 
@@ -91,7 +89,7 @@ class StandbyPool(Pool):
     def _welcome(self, worker: Worker) -> None:
         def prepare() -> None:
             with suppress(Exception):
-                self._prepare.call_in(worker, (), lambda: None)
+                list(worker.call(_once, self._prepare, ()))
                 self.give_back(worker)
 
         threading.Thread(target=prepare, daemon=True).start()
@@ -108,7 +106,7 @@ class Delegate:
     def __init__(self, pool: StandbyPool | None, make_function: Callable[[], Callable[..., Any]]) -> None:
         self._pool, self._make_function = pool, make_function
         self._worker: Worker | None = None
-        self._function: _Function | None = None
+        self._function: Callable[..., Any] | None = None
 
     def stop_unless_local(self, *urls: str) -> None:
         """Only this process may know how to reach another store."""
@@ -130,8 +128,9 @@ class Delegate:
         if not (self.is_ready() and (worker := self._worker)):
             return None
         try:
-            self._function = self._function or _Function(self._make_function())
-            return self._function.call_in(worker, arguments, check)
+            self._function = self._function or self._make_function()
+            (result,) = worker.call(_once, self._function, arguments, check)
+            return result
         except BaseException as error:
             self._pool = self._worker = None
             worker.reap(deadline=0)  # At once, so that it writes nothing more.
@@ -146,15 +145,5 @@ class Delegate:
         self._worker = self._function = None
 
 
-class _Function(ByValue):
-    """A function as a worker's work. It, its arguments and its result may hold objects of a user's script."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    def call_in(self, worker: Worker, arguments: tuple[Any, ...], check: Check) -> Any:
-        (result,) = worker.call(self, "run", dumps_by_value(arguments), check)
-        return pickle.loads(result)
-
-    def run(self, arguments: bytes, check: Check) -> Iterator[bytes]:
-        yield dumps_by_value(self._function(*pickle.loads(arguments)))
+def _once(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[Any]:
+    yield function(*arguments)

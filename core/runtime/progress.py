@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 from shardwright import storage
 from shardwright.base.options import Option, naming_arguments
-from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError, StorageError
 
 # Is told a phase's name, how much of it is done, and how much there is.
@@ -49,12 +48,11 @@ class Progress:
         publish()
 
 
-class SupervisedProgress(Progress, SharedInProcess):
+class SupervisedProgress(Progress):
     """Shows progress, stops all threads at a failure, and keeps the error as it was raised."""
 
     def __init__(self, on_progress: OnProgress | None = None) -> None:
-        Progress.__init__(self)
-        SharedInProcess.__init__(self)
+        super().__init__()
         self._on_progress = on_progress
         self._lock = threading.Lock()
         self._committing = threading.Lock()
@@ -72,9 +70,8 @@ class SupervisedProgress(Progress, SharedInProcess):
         with self._lock:
             self._done[phase] += amount
             if self._on_progress and self.failure is None:
-                self._on_progress(
-                    phase, self._done[phase], self._expected[phase] or self._expected[CONVERTING]
-                )
+                expected = self._expected[phase] or self._expected[CONVERTING]
+                self._on_progress(phase, self._done[phase], expected)
 
     @contextmanager
     def step(self, place: Place | None = None) -> Iterator[None]:

@@ -50,8 +50,8 @@ class SpillFile(SharedInProcess):
                 self._file = open_private(self.path)
             else:
                 self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        self._reader = LocalRangeReader(self._place, self._file)
-        self.size = self._sealed = self._reader.stat.size
+        self.reader = LocalRangeReader(self._place, self._file)
+        self.size = self._sealed = self.reader.stat.size
         self._hash = xxhash.xxh3_64()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ class SpillFile(SharedInProcess):
 
     def read_into(self, start: int, buffer: Any) -> None:
         view = _as_bytes(buffer)
-        if self._reader.read_into(start, view) != len(view):
+        if self.reader.read_into(start, view) != len(view):
             raise StorageError(f"The {self._place} was cut short.")
 
     def close(self) -> None:

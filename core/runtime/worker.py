@@ -4,7 +4,6 @@ It is started afresh, not forked from a process that has threads, and it never i
 """
 
 import fcntl
-import io
 import os
 import pickle
 import signal
@@ -20,9 +19,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardwright.base.pickling import ValuePickler, dumps_by_value
 from shardwright.errors import ShardwrightError
 
 Check = Callable[[], None]  # Raises once the run has ended.
+Method = Callable[[Any, Any], Iterator[Any]]
 POLL_SECONDS = 0.05
 _START = f"import sys; sys.path[:] = sys.argv[5:]; from {__name__} import serve; serve(*sys.argv[1:5])"
 
@@ -52,13 +53,13 @@ class Worker:
             for descriptor in theirs:
                 os.close(descriptor)
 
-    def call(self, work: Any, method: str, task: Any, check: Check = lambda: None) -> Iterator[Any]:
-        """What that method of the work yields there.
+    def call(self, method: Method, work: Any, task: Any, check: Check = lambda: None) -> Iterator[Any]:
+        """What `method(work, task)` yields there. All of these may hold objects of a user's script.
 
         The process keeps its copy of the work, with its state, until it is called with another.
         """
         self._is_busy = True
-        self._send((None if work is self._work() else work, sys.argv, method, task))
+        self._send(_packed((None if work is self._work() else work, sys.argv, method, task)))
         self._work = weakref.ref(work)
         while True:
             # Its own children may hold the pipe open after its death.
@@ -82,7 +83,7 @@ class Worker:
         if self._is_busy:
             self._kill()
         else:
-            self._send(None)
+            self._send(b"")
 
     def reap(self, deadline: float) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -95,9 +96,9 @@ class Worker:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def _send(self, message: Any) -> None:
+    def _send(self, message: bytes) -> None:
         with suppress(BrokenPipeError):  # The wait for its answer finds out why.
-            self._out.send_bytes(_packed(message))
+            self._out.send_bytes(message)
 
     def _lost(self) -> WorkerLostError:
         self.reap(time.monotonic() + 1)
@@ -117,11 +118,12 @@ def serve(*numbers: str) -> None:
     requests, answers = Connection(incoming, writable=False), Connection(outgoing, readable=False)
     work = None
     with suppress(EOFError, BrokenPipeError):
-        while request := pickle.loads(requests.recv_bytes()):
-            given, sys.argv, method, task = request
-            work, failure = given or work, None
+        while request := requests.recv_bytes():
             try:
-                for value in getattr(work, method)(task, lambda: None):
+                given, sys.argv, method, task = pickle.loads(request)
+                work, failure = given or work, None
+                del request  # It may be large.
+                for value in method(work, task):
                     answers.send_bytes(_packed((True, value)))
             except BaseException as error:
                 is_ours = isinstance(error, ShardwrightError) or type(error) is MemoryError
@@ -144,11 +146,11 @@ def _die_with(parent: int, lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class _PipePickler(pickle.Pickler):
+class _PipePickler(ValuePickler):
     def reducer_override(self, value: Any) -> Any:
         """A slice's own pickle would hold all that it was cut from."""
         if not isinstance(value, pa.RecordBatch):
-            return NotImplemented
+            return super().reducer_override(value)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, value.schema) as writer:
             writer.write_batch(value)
@@ -159,7 +161,5 @@ def _read_batch(buffer: pa.Buffer) -> pa.RecordBatch:
     return pa.ipc.open_stream(buffer).read_next_batch()
 
 
-def _packed(message: Any) -> memoryview:
-    stream = io.BytesIO()
-    _PipePickler(stream, pickle.HIGHEST_PROTOCOL).dump(message)
-    return stream.getbuffer()
+def _packed(message: Any) -> bytes:
+    return dumps_by_value(message, _PipePickler)

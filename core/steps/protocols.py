@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeVar, cast
 
+from shardwright.base.options import Fingerprint
 from shardwright.base.vectors import Keys
 from shardwright.schema.model import Schema
 from shardwright.table.rows import Rows
@@ -34,7 +35,7 @@ class AnyStep(Protocol):
         doubt = (
             f"what the step {name_of(self)} refers to cannot be watched. To spare that, give it `settings`"
         )
-        return {"code": fingerprint_of(self, doubt)}
+        return {"code": Fingerprint(fingerprint_of(self), doubt)}
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         """Lines for the summary and the report, from all that it added to `rows.counts`."""

@@ -17,7 +17,7 @@ _LOCAL_FLAGS = ("--direct_num_workers", "--direct_runner_bundle_repeat", "--prof
 
 
 class LocalRunner:
-    """The kernel and Arrow release the GIL. Where threads still wait for it, the executor adds processes."""
+    """The kernel and Arrow release the GIL. Where threads still wait for it, the runtime adds processes."""
 
     def __init__(self, job: Job, runtime: Runtime) -> None:
         assert isinstance(runtime.progress, SupervisedProgress)
@@ -42,7 +42,7 @@ class LocalRunner:
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
             workers = job.workers or default_workers()
-            self._runtime.executor.use(workers, start_worker_process)
+            self._runtime.use(workers, start_worker_process)
             flags = [f"--direct_num_workers={workers}", "--no_pipeline_type_check", *job.beam]
             pipeline = new_pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
             build(pipeline)

@@ -17,11 +17,10 @@ import pytest
 import shardwright
 from shardwright import ShardwrightError, UsageError
 from shardwright.pipelines import convert
-from shardwright.runtime import calling
 from shardwright.runtime.progress import Progress
 from shardwright.runtime.runtime import Runtime
 from shardwright.sources import model
-from shardwright.steps.map import calls
+from shardwright.steps.map import caller, calls
 from shardwright.steps.map.step import RowMap
 from shardwright.table.nested.flatten import rows_from_dicts
 from shardwright.transforms import ReadTable, WriteDataset
@@ -32,7 +31,7 @@ from tests.support.pipelines import pipeline
 
 @pytest.fixture
 def at_once(monkeypatch):
-    monkeypatch.setattr(calling, "SECONDS_BEFORE_WORKERS", 0)
+    monkeypatch.setattr(caller, "SECONDS_BEFORE_WORKERS", 0)
 
 
 def numbers(folder, count):
@@ -77,7 +76,7 @@ def draws(row):
 
 @pytest.mark.parametrize("seconds", [0, float("inf")], ids=["in workers", "in threads"])
 def test_a_seeded_map_has_the_generator_to_itself(tmp_path, monkeypatch, seconds):
-    monkeypatch.setattr(calling, "SECONDS_BEFORE_WORKERS", seconds)
+    monkeypatch.setattr(caller, "SECONDS_BEFORE_WORKERS", seconds)
     monkeypatch.setattr(model, "CHUNK_BYTES", 400)
     summary = convert(numbers(tmp_path, 3000), tmp_path / "out", map=draws, workers=2)
     drawn = {row["id"]: row["drawn"] for row in shardwright.load(tmp_path / "out").rows("train")}
@@ -158,9 +157,9 @@ def test_a_map_that_a_worker_cannot_load_stays(at_once, tmp_path, monkeypatch):
     ],
 )
 def test_a_worker_that_dies_gives_one_error(at_once, end, said):
-    caller = os.getpid()
+    own = os.getpid()
     with pytest.raises(ShardwrightError, match=f"A worker process {said} while it ran the map .* row 1"):
-        run(lambda row: end() if row["id"] == 20 and os.getpid() != caller else row)
+        run(lambda row: end() if row["id"] == 20 and os.getpid() != own else row)
 
 
 def test_a_reader_that_never_comes_back_holds_up_no_other(at_once):

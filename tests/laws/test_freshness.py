@@ -10,8 +10,8 @@ import pytest
 import shardwright
 from shardwright import DatasetError
 from shardwright.dataset.layout import READS
-from shardwright.runtime import calling
 from shardwright.sources import model
+from shardwright.steps.map import caller
 from shardwright.storage import reads
 from tests.laws.drawing import FORMS
 from tests.support.examples import write_text
@@ -147,7 +147,7 @@ def test_many_files_give_one_list_whatever_the_chunks_and_workers(folder, monkey
     listed = (folder / "out" / READS).read_text()
     assert [os.path.basename(json.loads(line)["file"]) for line in listed.splitlines()] == sorted(names)
     monkeypatch.setattr(model, "CHUNK_BYTES", 700)
-    monkeypatch.setattr(calling, "SECONDS_BEFORE_WORKERS", 0)
+    monkeypatch.setattr(caller, "SECONDS_BEFORE_WORKERS", 0)
     monkeypatch.setattr(reads, "_MOST_HELD", 10)
     monkeypatch.setattr(reads, "_PARTS_AT_ONCE", 3)
     run(force=True, workers=2, **options)

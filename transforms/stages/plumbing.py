@@ -61,11 +61,11 @@ class SpillingFn(beam.DoFn):
         return self._spill
 
     def _new_spill(self) -> AnySpill | None:
-        scratch, output = self.runtime.scratch, self.output
-        if not scratch:
-            return StagedSpill(output.new_staged_url()) if output and self.runtime.stages_rows else None
+        runtime, output = self.runtime, self.output
+        if not runtime.is_local:
+            return StagedSpill(output.new_staged_url()) if output and runtime.stages_rows else None
         beside = output.staging if output and storage.is_local(output.folder) else None
-        return scratch.keep(SpillFile(scratch.folder or beside), output.run if output else "")
+        return runtime.keep(SpillFile(runtime.scratch_folder or beside), output.run if output else "")
 
 
 def count(name: str, amount: int) -> None:

@@ -101,7 +101,8 @@ class ScanFn(SpillingFn):
         self._unused = copy.copy(self)
 
     def teardown(self) -> None:
-        self.runtime.executor.rest()
+        for action in self.runtime.after_scan:
+            action()
 
     def start_bundle(self) -> None:
         """The spill outlasts it, since one serves all the checkpoints of a bundle."""
@@ -152,7 +153,7 @@ class ScanFn(SpillingFn):
         self._waiting: list[TableChunk] = []  # For the worker process.
         self._chunks_together = 1
         may_send = self._checkpoints and not any(map(runs_users_code, scan.stages))
-        self._delegate = Delegate(self.runtime.executor.pool if may_send else None, self._twin)
+        self._delegate = Delegate(self.runtime.pool if may_send else None, self._twin)
         self._delegate.stop_unless_local(*(file.url for file in scan.input_files))
         self._delegate.stop_unless_local(*[self.output.folder] if self.output else [])
 

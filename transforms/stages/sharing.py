@@ -74,7 +74,7 @@ class Queue(SharedInProcess):
 
 class _QueueFn(beam.DoFn):
     def __init__(self, runtime: Runtime, order: Key) -> None:
-        self._scratch, self._executor, self._order = runtime.scratch, runtime.executor, order
+        self._runtime, self._order = runtime, order
 
     def start_bundle(self) -> None:
         self._elements: list[Any] = []
@@ -84,10 +84,10 @@ class _QueueFn(beam.DoFn):
 
     def finish_bundle(self) -> Iterator[Any]:
         elements, self._elements = sorted(self._elements, key=self._order), []
-        if elements and self._scratch:
-            queue = self._scratch.keep(Queue(elements))
+        if elements:
+            queue = self._runtime.keep(Queue(elements))
             # Prism chooses its own count of threads. A worker that is given two numbers takes them in turn.
-            for worker in range(max(self._executor.workers, default_workers())):
+            for worker in range(max(self._runtime.workers, default_workers())):
                 yield GlobalWindows.windowed_value((worker, queue))
 
 

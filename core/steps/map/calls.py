@@ -15,6 +15,7 @@ from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.runtime.worker import Check
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, line_of_error
+from shardwright.steps.map.watch import noting
 from shardwright.table.logical import check_known
 from shardwright.table.nested.flatten import Copier, flatten_batch, rows_from_dicts
 from shardwright.table.rows import Fault, Faults
@@ -42,7 +43,7 @@ class MapCalls:
 
     def __init__(self, name: str, code: NamedCode | ObjectCode) -> None:
         self.name, self.code, self._watch = name, code, code.watch
-        self.title, self.stays_because = f"The map {name}", code.stays_because
+        self.check: Check = lambda: None  # A `Caller` sets its own, which no worker process gets.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.code)
@@ -51,48 +52,44 @@ class MapCalls:
     def function(self) -> Function:
         return self.code.load()
 
-    def run(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
-        for piece in self._watched(task, check):
+    def run(self, task: pa.RecordBatch) -> Iterator[MapOutput]:
+        """Files are noted only while the map runs, and not while the caller has a piece."""
+        pieces = self._pieces(task)
+        while piece := noting(self._watch, next, pieces, None):
             piece.reads = self._watch.take() if self._watch else set()
             yield piece
 
-    def sample(self, task: pa.RecordBatch, check: Check) -> Iterator[str]:
-        for piece in self._watched(task.slice(0, SAMPLE_ROWS), check):
+    def sample(self, task: pa.RecordBatch) -> Iterator[str]:
+        """What becomes of the first few rows, to compare processes by."""
+        for piece in noting(self._watch, list, self._pieces(task.slice(0, SAMPLE_ROWS))):
             reasons = {index: fault.reason for index, fault in piece.faults.items()}
             yield repr((_values(_by_name(piece.made), 0), piece.parents.tolist(), reasons))
 
-    def _watched(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
-        """Files are noted only while the map runs, and not while the caller has a piece."""
-        pieces = self._pieces(task, check)
-        take_next = self._watch.noting()(next) if self._watch else next
-        while piece := take_next(pieces, None):
-            yield piece
-
-    def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
+    def _pieces(self, task: pa.RecordBatch) -> Iterator[MapOutput]:
         raise NotImplementedError
 
     def _fault(self, error: BaseException) -> Fault:
+        if isinstance(error, MemoryError):  # The row is not to blame.
+            raise error
         fix = f"See {self.name}{line_of_error(error)}."
         message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
         return Fault(f"the map raised {type(error).__name__}", None, excerpt(message, 200), fix)
 
 
 class RowCalls(MapCalls):
-    def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
+    def _pieces(self, task: pa.RecordBatch) -> Iterator[MapOutput]:
         function, blank, unreadable = self.function, dict.fromkeys(task.schema.names), Faults()
         columns = [_as_python(name, column, unreadable) for name, column in _by_name(task).items()]
         start = failures = 0
         while start < len(task):
             made, parents, faults, copier = list[Any](), list[int](), Faults(), Copier()
             for index in range(start, len(task)):
-                check()
+                self.check()
                 try:
                     if (fault := unreadable.get(index)) is None:
                         results = copier.rows_of(function(_kernel.row_at(blank, columns, index)))
                         made += results
                         parents += [index - start] * len(results)
-                except MemoryError:
-                    raise
                 except (Exception, SystemExit) as error:
                     fault = self._fault(error)
                 if fault:
@@ -109,13 +106,12 @@ class RowCalls(MapCalls):
 
 
 class BatchCalls(MapCalls):
-    def _pieces(self, task: pa.RecordBatch, check: Check) -> Iterator[MapOutput]:
-        check()
+    def _pieces(self, task: pa.RecordBatch) -> Iterator[MapOutput]:
         if not isinstance(result := self._try(task), Fault):
             yield self._piece(task, task, result, {})
             return
         start, faults = 0, {}
-        for failures, (index, fault) in enumerate(self._faults_in(task, 0, result, check), 1):
+        for failures, (index, fault) in enumerate(self._faults_in(task, 0, result), 1):
             faults[index - start] = fault
             if failures == index + 1 == _FAILURES_OF_A_BROKEN_MAP and self._try(task.slice(0, 0)) == fault:
                 raise DataError(f"{_describe(fault)} It does so whatever the rows.")
@@ -126,27 +122,23 @@ class BatchCalls(MapCalls):
             yield self._without(faults, task.slice(start))
 
     def _try(self, batch: pa.RecordBatch) -> Any:
+        self.check()
         function = self.function
         try:
             result = function(batch)
             return pa.table(dict(result)) if isinstance(result, Mapping) else result
-        except MemoryError:
-            raise
         except (Exception, SystemExit) as error:
             return self._fault(error)
 
-    def _faults_in(
-        self, batch: pa.RecordBatch, start: int, fault: Fault, check: Check
-    ) -> Iterator[tuple[int, Fault]]:
+    def _faults_in(self, batch: pa.RecordBatch, start: int, fault: Fault) -> Iterator[tuple[int, Fault]]:
         """Halves a batch that failed, until the rows that the function fails on stand alone."""
         if len(batch) == 1:
             yield start, fault
             return
         for first, end in itertools.pairwise((0, len(batch) // 2, len(batch))):
-            check()
             half = batch.slice(first, end - first)
             if isinstance(result := self._try(half), Fault):
-                yield from self._faults_in(half, start + first, result, check)
+                yield from self._faults_in(half, start + first, result)
 
     def _without(self, faults: Faults, rows: pa.RecordBatch) -> MapOutput:
         good = rows.take(np.delete(np.arange(len(rows)), list(faults)))

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import importlib
 import importlib.abc
 import importlib.util
 import inspect
@@ -14,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -22,11 +22,10 @@ from typing import Any, cast
 import cloudpickle
 import xxhash
 
-from shardwright.base.options import Fingerprint
 from shardwright.base.pickling import dumps_by_value
 from shardwright.errors import UsageError, suggest
 from shardwright.steps.map.outline import fingerprint_of
-from shardwright.steps.map.watch import Watch, is_library, is_seen_package, loaders_in, unseen_in
+from shardwright.steps.map.watch import Watch, is_library, noting
 from shardwright.storage.reads import by_content, first_changed
 
 Function = Callable[..., Any]
@@ -36,6 +35,19 @@ _AN_OBJECT = (
     "what a function object refers to cannot be watched. To spare that, name the map as MODULE:FUNCTION"
 )
 _UNSEEN = "which may read files unseen. To spare that, name all that it reads with --depends-on"
+# Packages that open files through Python, but for the parts that are named below. Any other may not.
+_SEEN_PACKAGES = re.compile(r"numpy|pandas|pyarrow|PIL|scipy|sklearn|joblib|yaml|dateutil|pytz|regex|xxhash")
+_UNSEEN_MODULES = re.compile(
+    r"(pyarrow\.(csv|dataset|feather|flight|fs|ipc|json|orc|parquet)|sqlite3|dbm|shelve|ctypes|subprocess"
+    r"|multiprocessing|concurrent|asyncio|socket|http|ftplib|urllib\.request)\b"
+)
+_UNSEEN_NAMES = re.compile(
+    r"read_(parquet|feather|orc|hdf|sql\w*)|memory_map|OSFile|input_stream|ipc|truetype|Thread|system|popen"
+    r"|environ|getenv|exists|is_?file|is_?dir|stat|getsize|getmtime"
+)
+_LOADERS = re.compile(
+    r"exec|import_module|__import__|spec_from_file_location|SourceFileLoader|run_(path|module)"
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,8 @@ class NamedCode:
     module: str
     function: str
     modules: Modules  # Those that go to the workers. None of an installed module, which they must have too.
-    fingerprint: Fingerprint
-    is_watched: bool = True  # False where it may read or run what cannot be seen.
+    fingerprint: str
+    doubt: str | None = None  # Why it may read or run what cannot be seen. It is then not watched.
     reads: frozenset[bytes] = frozenset()  # The files that it read as it was imported.
 
     stays_because = None
@@ -66,18 +78,16 @@ class NamedCode:
             file = _file_of(module, spec)
         modules = {} if _is_installed(file) else _with_neighbours(module, file)
         sources = modules or {module: ("", file.read_bytes() if file.is_file() else b"")}
-        return cls(module, function, modules, Fingerprint(_digest(sources, function.encode())))
+        return cls(module, function, modules, _digest(sources, function.encode()))
 
-    @classmethod
-    def find(cls, spec: str, data_version: str = "") -> "NamedCode":
-        """`data_version` is that of the files for which the user vouches, if there are any."""
-        if (code := cls.named(spec)).modules:
-            return code._watched(data_version)
-        doubt = None if data_version else f"the map is in the installed module {code.module}, {_UNSEEN}"
-        return replace(code, fingerprint=Fingerprint(code.fingerprint, doubt), is_watched=not doubt)
+    def watched(self, data_version: str) -> "NamedCode":
+        """Loads it, which shows what it reads, and where it finds the modules that it is not sent with.
 
-    def _watched(self, data_version: str) -> "NamedCode":
-        """Loads it, which shows what it reads, and where it finds the modules that it is not sent with."""
+        `data_version` is that of the files for which the user vouches, if there are any.
+        """
+        if not self.modules:
+            doubt = f"the map is in the installed module {self.module}, {_UNSEEN}"
+            return self if data_version else replace(self, doubt=doubt)
         importer = _Importer.of(self.modules)
         if importer.is_stale(data_version):
             importer.unload()
@@ -96,8 +106,8 @@ class NamedCode:
             doubts += self._doubts(name, Path(file), source, bool(data_version))
             if b"__file__" in source:  # A copy of the code in another folder finds other files beside it.
                 reads.add(by_content(file))
-        fingerprint = Fingerprint(self._digest_with(others), next(iter(doubts), None))
-        return replace(self, fingerprint=fingerprint, is_watched=not doubts, reads=frozenset(reads))
+        fingerprint = self._digest_with(others)
+        return replace(self, fingerprint=fingerprint, doubt=next(iter(doubts), None), reads=frozenset(reads))
 
     def _others(self) -> Modules:
         reached = _reached(self.modules, self._find_other)
@@ -108,12 +118,19 @@ class NamedCode:
         return _digest(others, self.fingerprint.encode() + b"[]") if others else self.fingerprint
 
     def _doubts(self, name: str, file: Path, source: bytes, is_vouched_for: bool) -> Iterator[str]:
-        nodes = _nodes_of(source)
-        for loader in loaders_in(nodes):
-            yield f"{file.name} picks code to load as it runs, with {loader}"
-        unseen = list(unseen_in(nodes))
+        unseen = []  # The names and URLs by which it may learn of the world without opening a file.
+        for node in _nodes_of(source):
+            match node:
+                case ast.Attribute(attr=id) | ast.alias(name=id) | ast.Name(id) if _LOADERS.fullmatch(id):
+                    yield f"{file.name} picks code to load as it runs, with {id}"
+                case ast.Attribute(attr=id) | ast.alias(name=id) if _UNSEEN_NAMES.fullmatch(id):
+                    unseen.append(id)
+                case ast.Constant(str(text)) if re.match(r"\w+://\w", text):
+                    unseen.append("a URL")
         for module in _imports(name, file, source):
-            if self._is_sent(module) or is_seen_package(module):
+            top = module.partition(".")[0]
+            is_known = top in sys.stdlib_module_names or _SEEN_PACKAGES.fullmatch(top)
+            if self._is_sent(module) or (is_known and not _UNSEEN_MODULES.match(module)):
                 continue
             if not (places := _places_of(module)):
                 if b"sys.path" in source:
@@ -138,13 +155,12 @@ class NamedCode:
 
     @property
     def watch(self) -> Watch | None:
-        return _Importer.of(self.modules).watch if self.is_watched else None
+        return None if self.doubt else _Importer.of(self.modules).watch
 
     def load(self) -> Function:
         spec, importer = f"{self.module}:{self.function}", _Importer.of(self.modules)
         try:
-            with importer.watch.noting():
-                found: Any = (importer.load if self.modules else importlib.import_module)(self.module)
+            found = noting(importer.watch, importer.load if self.modules else import_module, self.module)
         except (Exception, SystemExit) as error:
             problem = f"{type(error).__name__}: {error}{line_of_error(error)}"
             raise UsageError(f"Cannot load the map {spec}: {problem}.") from error
@@ -164,10 +180,10 @@ class ObjectCode:
     """A function that was given as an object, pickled with all it refers to in the user's own modules."""
 
     function: bytes | Function
-    fingerprint: Fingerprint
+    fingerprint: str
     stays_because: str | None = None  # Why no other process may run it.
 
-    reads, may_read, watch = frozenset[bytes](), True, None
+    reads, may_read, watch, doubt = frozenset[bytes](), True, None, _AN_OBJECT
 
     @classmethod
     def of(cls, function: Function) -> "ObjectCode":
@@ -184,7 +200,7 @@ class ObjectCode:
                 held, why = dumps_by_value(function), None
             except Exception as error:  # An object's own `__reduce__` may raise anything.
                 held, why = None, f"it cannot be pickled: {error}"
-        return cls(held or function, fingerprint_of(function, _AN_OBJECT), why)
+        return cls(held or function, fingerprint_of(function), why)
 
     def load(self) -> Function:
         return pickle.loads(self.function) if isinstance(self.function, bytes) else self.function
@@ -192,7 +208,7 @@ class ObjectCode:
 
 def other_fingerprints(function: Function, spec: str) -> Iterator[str]:
     """The function's fingerprints if a job is given it as an object, and if it names it as `spec` does."""
-    yield fingerprint_of(function, _AN_OBJECT)
+    yield fingerprint_of(function)
     home, name = _home_of(function), spec.rpartition(":")[2]
     with suppress(AttributeError, UsageError):
         if home and operator.attrgetter(name)(home) == function:
@@ -326,7 +342,7 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.watch, self.data_version, self.others = Watch(), None, {}
 
     def load(self, name: str) -> ModuleType:
-        return importlib.import_module(f"{self.package}.{name}")
+        return import_module(f"{self.package}.{name}")
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, name = fullname.partition(".")

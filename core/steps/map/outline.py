@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardwright.base.options import OUTLINE, Fingerprint
+from shardwright.base.options import OUTLINE
 from shardwright.steps.map.watch import is_library
 
 _DEEPEST = 8  # Objects may refer to each other in a circle.
@@ -22,8 +22,8 @@ _DEEPEST = 8  # Objects may refer to each other in a circle.
 _sources: dict[object, str] = {}
 
 
-def fingerprint_of(value: Any, doubt: str) -> Fingerprint:
-    """The hash leaves out the files that the code reads, so `doubt` says why it may miss a change."""
+def fingerprint_of(value: Any) -> str:
+    """The hash leaves out the files that the code reads, so it may miss a change."""
     functions: dict[Any, None] = {}
     whole, referred, done = ascii(_outline(value, _DEEPEST, functions)), set[str](), 0
     while waiting := list(functions)[done:]:
@@ -32,7 +32,7 @@ def fingerprint_of(value: Any, doubt: str) -> Fingerprint:
             for name, each in _referred_to(function):
                 referred.add(ascii((function.__name__, name, _outline(each, _DEEPEST, functions))))
     text = "\n".join([whole, *sorted(referred)])
-    return Fingerprint(OUTLINE + xxhash.xxh3_128_hexdigest(text.encode()), doubt)
+    return OUTLINE + xxhash.xxh3_128_hexdigest(text.encode())
 
 
 def _referred_to(function: Any) -> Iterator[tuple[str, Any]]:

@@ -11,16 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices, log_notice
-from shardwright.base.options import Fingerprint
 from shardwright.errors import ShardwrightError, UsageError, excerpt
-from shardwright.runtime.calling import Caller
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.worker import WorkerLostError
 from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import TypedRows, conform, find_column
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.map.calls import ROW_COLUMN, SAMPLE_ROWS, BatchCalls, MapCalls, MapOutput, RowCalls
+from shardwright.steps.map.caller import Caller
+from shardwright.steps.map.calls import ROW_COLUMN, SAMPLE_ROWS, BatchCalls, MapOutput, RowCalls
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, other_fingerprints
 from shardwright.steps.protocols import Step
 from shardwright.steps.splitting import PARENT, with_families
@@ -53,7 +52,7 @@ class RowMap(Step):
         """A module that was loaded for another `data_version` is loaded again, to read the data anew."""
         kind = BatchCalls if batches else RowCalls
         if isinstance(spec, str):
-            calls = kind(spec, NamedCode.find(spec, data_version))
+            calls = kind(spec, NamedCode.named(spec).watched(data_version))
         elif callable(spec):
             named = spec if hasattr(spec, "__qualname__") else getattr(spec, "func", type(spec))
             calls = kind(f"{named.__module__}:{named.__qualname__}", ObjectCode.of(spec))
@@ -71,30 +70,29 @@ class RowMap(Step):
         return cls(Caller(calls), calls.name, batches)
 
     @property
-    def calls(self) -> MapCalls:
-        assert isinstance(self.caller.work, MapCalls)
-        return self.caller.work
+    def code(self) -> NamedCode | ObjectCode:
+        return self.caller.calls.code
 
     @property
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.fingerprint_text, self.calls.code.fingerprint.doubt)
-
-    @property
-    def fingerprint_text(self) -> str:
-        """The fingerprint without its doubt, which does not reach workers."""
-        return ("batches:" if self.batches else "rows:") + self.calls.code.fingerprint
+    def fingerprint(self) -> str:
+        return ("batches:" if self.batches else "rows:") + self.code.fingerprint
 
     def is_code_of(self, stored: str) -> bool:
         """Whether it is the map that a manifest keeps as `NAME (FINGERPRINT)`, however each was given."""
-        others = other_fingerprints(self.calls.function, stored.rpartition(" (")[0])
+        others = other_fingerprints(self.caller.calls.function, stored.rpartition(" (")[0])
         return self.fingerprint in stored or any(f":{each})" in stored for each in others)
 
     def run_by(self, runtime: Runtime) -> "RowMap":
-        if (why := self.calls.stays_because) and not runtime.is_local:
+        # The copy loads a function of its own, so that a run does not change the caller's.
+        calls = copy.copy(self.caller.calls)
+        if runtime.is_local:
+            caller = runtime.keep(Caller(calls, runtime.workers, runtime.progress))
+            runtime.after_scan.append(caller.rest)
+            return dataclasses.replace(self, caller=caller)
+        if why := self.code.stays_because:
             fix = "Put it in a module, and name it as MODULE:FUNCTION."
             raise UsageError(f"The map cannot be sent to the workers, since {why}. {fix}")
-        # The copy loads a function of its own, so that a run does not change the caller's.
-        return dataclasses.replace(self, caller=runtime.executor.caller_of(copy.copy(self.calls)))
+        return dataclasses.replace(self, caller=Caller(calls))
 
     def schema(self, schema: Schema) -> Schema:
         """Only its rows can tell."""

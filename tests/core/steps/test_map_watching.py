@@ -101,11 +101,11 @@ def test_a_helper_is_loaded_again_after_an_edit_unless_the_user_imported_it(fold
     for factor in (10, 200):
         write_text(folder, HELPER.format(factor), "pkg/helper.py")
         row_map = RowMap.load("pkg/m.py:f", False)
-        assert (result(row_map), row_map.fingerprint.doubt) == (2 * factor, None)
+        assert (result(row_map), row_map.code.doubt) == (2 * factor, None)
     write_text(folder, HELPER.format(3), "mine.py")
     write_text(folder, f"import mine as helper\n{USE}", "pkg/m.py")
     importlib.import_module("mine")
-    assert "mine was imported before the map" in RowMap.load("pkg/m.py:f", False).fingerprint.doubt
+    assert "mine was imported before the map" in RowMap.load("pkg/m.py:f", False).code.doubt
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_the_source_and_the_attributes_of_an_object_count_but_not_its_comments(f
     for number, source in enumerate(
         [template.format(1), f"\n{template.format(1)}  # Why.", template.format(2)]
     ):
-        found.append(fingerprint_of(runpy.run_path(write_text(folder, source, f"{number}.py"))["f"], ""))
+        found.append(fingerprint_of(runpy.run_path(write_text(folder, source, f"{number}.py"))["f"]))
     assert found[0] == found[1] != found[2]
 
 

@@ -1,4 +1,4 @@
-"""Where users' Python runs. A process runs one call at a time, since calls share `random` and globals."""
+"""Where a map runs. A process runs one call at a time, since calls share `random` and globals."""
 
 import itertools
 import os
@@ -8,30 +8,20 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any, Protocol
+from typing import Any
+
+import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.pool import Pool
-from shardwright.runtime.progress import StoppedError
-from shardwright.runtime.worker import POLL_SECONDS, Check, WorkerLostError
+from shardwright.runtime.progress import BEFORE_ALL, Progress, StoppedError
+from shardwright.runtime.worker import POLL_SECONDS, WorkerLostError
+from shardwright.steps.map.calls import MapCalls, MapOutput
 
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.
 _RESULTS_AHEAD = 4  # Of one task. Its worker then waits for them to be taken.
-
-
-class Work(Protocol):
-    """It is pickled for each worker, and so are its tasks and their results."""
-
-    title: str  # Starts a sentence.
-    stays_because: str | None  # Why it cannot go to another process.
-
-    def run(self, task: Any, check: Check) -> Iterator[Any]:
-        """Others may run between two of its results, none of which is None."""
-
-    def sample(self, task: Any, check: Check) -> Iterator[str]:
-        """What becomes of a small part of the task, to compare processes by."""
 
 
 class _Turns:
@@ -62,22 +52,22 @@ os.register_at_fork(after_in_child=lambda: _Turns.__init__(_turns))
 class _Ticket:
     """A task that runs ahead of its reader. Its own thread waits for a process, and takes the answers."""
 
-    def __init__(self, pool: Pool, work: Work, task: Any, stalled: set["_Ticket"]) -> None:
+    def __init__(self, pool: Pool, calls: MapCalls, task: pa.RecordBatch, stalled: set["_Ticket"]) -> None:
         self.task, self.is_wanted = task, True
         self.answers: queue.Queue[Any] = queue.Queue(_RESULTS_AHEAD)  # Results, and then None or an error.
         self._pool, self._stalled, self._claim = pool, stalled, threading.Lock()
-        threading.Thread(target=self._run, args=[work], name="shardwright-map", daemon=True).start()
+        threading.Thread(target=self._run, args=[calls], name="shardwright-map", daemon=True).start()
 
     def claim(self) -> bool:
         """True for the first to ask, who then runs it."""
         return self._claim.acquire(blocking=False)
 
-    def _run(self, work: Work) -> None:
+    def _run(self, calls: MapCalls) -> None:
         if not (worker := self._pool.take()):
             return
         try:
             if self.is_wanted and self.claim():
-                for result in worker.call(work, "run", self.task):
+                for result in worker.call(MapCalls.run, calls, self.task):
                     self._answer(result)
                 self._answer(None)
         except BaseException as error:
@@ -94,33 +84,34 @@ class _Ticket:
 
 
 class Caller(SharedInProcess):
-    """Runs work here, and in `count` processes once it has taken long enough to be worth their start.
+    """Runs a map here, and in `count` processes once it has taken long enough to be worth their start.
 
-    Only a local run gives a `check`, and its threads then share this object. Any other is pickled as a copy.
+    Only a local run gives `progress`, and its threads then share this object. Any other is pickled as a copy.
     """
 
-    def __init__(self, work: Work, count: int = 1, check: Check | None = None) -> None:
+    def __init__(self, calls: MapCalls, count: int = 1, progress: Progress | None = None) -> None:
         super().__init__()
-        self.work, self._count, self._check_run = work, count, check
+        self.calls, self._count, self._progress = calls, count, progress
+        calls.check = self.check
         self.is_closed = False
         self._seconds = 0.0
         self._lock = threading.Lock()
         self._pool: Pool | None = None
         self._stalled: set[_Ticket] = set()  # Those that hold a process while they wait for their reader.
         self._readers = 0
-        self._first_task: Any = None
-        self._stays_because = work.stays_because
+        self._first_task: pa.RecordBatch | None = None
+        self._stays_because = calls.code.stays_because
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return super().__reduce__() if self._check_run else (Caller, (self.work,))
+        return super().__reduce__() if self._progress else (Caller, (self.calls,))
 
     def check(self) -> None:
         if self.is_closed:
             raise StoppedError
-        if self._check_run:
-            self._check_run()
+        if self._progress:
+            self._progress.check(BEFORE_ALL)
 
-    def results(self, tasks: Iterable[Any], notices: Notices) -> Iterator[Any]:
+    def results(self, tasks: Iterable[pa.RecordBatch], notices: Notices) -> Iterator[MapOutput]:
         """Those of each task, in order."""
         tasks = iter(tasks)
         with self._lock:
@@ -132,16 +123,16 @@ class Caller(SharedInProcess):
                     return
                 if self._stays_because and self._count > 1:
                     notices.add(
-                        f"{self.work.title} ran in this process, one call at a time and not on every core, "
-                        f"since {self._stays_because}."
+                        f"The map {self.calls.name} ran in this process, one call at a time and not on every "
+                        f"core, since {self._stays_because}."
                     )
                 yield from self._run_here(task)
         finally:
             self._readers -= 1
 
-    def is_repeatable(self, tasks: Sequence[Any]) -> bool:
+    def is_repeatable(self, tasks: Sequence[pa.RecordBatch]) -> bool:
         """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
-        if self.work.stays_because:
+        if self.calls.code.stays_because:
             return False
         with suppress(RuntimeError, ShardwrightError), closing(Pool(1)) as pool:
             samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
@@ -159,16 +150,16 @@ class Caller(SharedInProcess):
         self.is_closed = True
         self.rest()
 
-    def _sample_in(self, pool: Pool, task: Any) -> list[str]:
+    def _sample_in(self, pool: Pool, task: pa.RecordBatch) -> list[str]:
         """Successive calls go to different processes, where there are several."""
         worker = pool.take()
         assert worker is not None
-        sample = list(worker.call(self.work, "sample", task, self.check))
+        sample = list(worker.call(MapCalls.sample, self.calls, task, self.check))
         pool.give_back(worker)
         return sample
 
-    def _run_here(self, task: Any) -> Iterator[Any]:
-        results = self.work.run(task, self.check)
+    def _run_here(self, task: pa.RecordBatch) -> Iterator[MapOutput]:
+        results = self.calls.run(task)
         while True:
             with _turns.of(self):
                 started = time.monotonic()
@@ -178,13 +169,13 @@ class Caller(SharedInProcess):
                 return
             yield result
 
-    def _run_in(self, pool: Pool, tasks: Iterator[Any]) -> Iterator[Any]:
+    def _run_in(self, pool: Pool, tasks: Iterator[pa.RecordBatch]) -> Iterator[MapOutput]:
         tickets: deque[_Ticket] = deque()
         try:
             while True:
                 room = 2 * self._count // max(self._readers, 1) + 1 - len(tickets)
                 for task in itertools.islice(tasks, max(room, 0)):
-                    tickets.append(_Ticket(pool, self.work, task, self._stalled))
+                    tickets.append(_Ticket(pool, self.calls, task, self._stalled))
                 if not tickets:
                     return
                 yield from self._results_of(tickets[0])
@@ -193,7 +184,7 @@ class Caller(SharedInProcess):
             for ticket in tickets:
                 ticket.is_wanted = False
 
-    def _results_of(self, ticket: _Ticket) -> Iterator[Any]:
+    def _results_of(self, ticket: _Ticket) -> Iterator[MapOutput]:
         while True:
             try:
                 answer = ticket.answers.get(timeout=POLL_SECONDS)
@@ -211,7 +202,7 @@ class Caller(SharedInProcess):
                 return
             yield answer
 
-    def _pool_for(self, task: Any) -> Pool | None:
+    def _pool_for(self, task: pa.RecordBatch) -> Pool | None:
         if self._count == 1:
             return None
         with self._lock:
@@ -232,7 +223,7 @@ class Caller(SharedInProcess):
 
         def here() -> list[str]:
             with _turns.of(self):
-                return list(self.work.sample(self._first_task, self.check))
+                return list(self.calls.sample(self._first_task))
 
         try:
             theirs, ours = self._sample_in(pool, self._first_task), here()
