@@ -30,7 +30,7 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import locate
 from shardwright.sources.options import INPUTS, GivenSchema, Inputs, TableOptions
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.fetch.step import Fetch, names_files
+from shardwright.steps.fetch import Fetch, names_files
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.logical import check_known

@@ -33,7 +33,7 @@ from shardwright.sources.listing.versions import Listing, versions_of
 from shardwright.sources.options import ReadOptions, TableOptions
 from shardwright.sources.survey import Findings
 from shardwright.splits.options import SplitOptions, SplitRule
-from shardwright.steps.fetch.step import Fetch, fetched, names_files
+from shardwright.steps.fetch import Fetch, fetched, names_files
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import MapInput, RowMap, with_declared_text, with_text_kept
 from shardwright.steps.nodes import Effects, Hold, Map, Node, Task

@@ -18,7 +18,7 @@ from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.casts import typed_default
 from shardwright.schema.model import TEMPORAL, UUID, Feature
-from shardwright.steps.fetch.step import Fetch
+from shardwright.steps.fetch import Fetch
 from shardwright.steps.fitted.fittable import Encoding
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import FIRST_ID, UNKNOWN_ID, from_lines

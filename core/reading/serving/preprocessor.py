@@ -26,7 +26,7 @@ from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.conform.stored import to_stored, without_overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
-from shardwright.steps.fetch.step import Fetch
+from shardwright.steps.fetch import Fetch
 from shardwright.steps.fitted.fittable import Encoding
 from shardwright.steps.patterns import is_read
 from shardwright.steps.stage import Stage

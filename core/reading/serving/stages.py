@@ -25,7 +25,7 @@ from shardwright.schema.files import load_schema
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, Feature, Meaning, Schema
 from shardwright.steps.features import as_float64, columns_of, has_parts, with_features
-from shardwright.steps.fetch.step import Fetch, names_files
+from shardwright.steps.fetch import Fetch, names_files
 from shardwright.steps.fitted.fittable import Columnwise, Encoding
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest

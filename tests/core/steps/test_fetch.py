@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import shardwright
-from shardwright.steps.fetch import step as fetch
+from shardwright.steps import fetch
 from tests.support.examples import convert_files, encoded, pixels, write_parquet, write_text
 
 PNG = encoded(pixels(3))
@@ -70,12 +70,9 @@ def test_a_path_that_leads_outside_needs_its_root_named(folder):
 def test_a_loop_of_links_hides_no_way_out(folder):
     (folder / "loop").symlink_to("loop")
     (folder / "door").symlink_to(folder.with_name("table-private"))
-    assert (
-        convert_paths(
-            folder, "loop", "loop/../door/b.png", "loop/../door/../loop/../table/door/b.png"
-        ).payloads
-        == []
-    )
+    (folder / "detour").symlink_to("loop/../door")
+    paths = ["loop", "loop/../door/b.png", "loop/../door/../loop/../table/door/b.png", "loop/../detour/b.png"]
+    assert convert_paths(folder, *paths).payloads == []
 
 
 def test_missing_and_damaged_images_are_bad_rows(folder):

@@ -1,26 +1,33 @@
 """Loading the images and files that rows name, in batches that are bounded by the bytes they hold."""
 
 import dataclasses
+import errno
+import functools
 import os
+import posixpath
+import re
+import stat
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
 from shardwright import storage
-from shardwright.errors import excerpt
+from shardwright.errors import StorageError, excerpt
 from shardwright.example.images import BadImageError, exif_orientation, inspect_image, source_id_of
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.checks import BOXES_OF_IMAGE
 from shardwright.schema.conform.boxes import on_stored_pixels, within_image
 from shardwright.schema.model import FETCHED, Feature, Field, Schema
-from shardwright.steps.fetch.paths import Paths
 from shardwright.steps.protocols import Step
-from shardwright.table.arrays import ARROW_TYPES, Lists, unnest, values_of
+from shardwright.storage.base import Stat
+from shardwright.storage.reads import Reads, by_version
+from shardwright.table.arrays import ARROW_TYPES, Lists, from_bytes, unnest, values_of
 from shardwright.table.batches import row_bytes
 from shardwright.table.rows import BadRowError, Fault, Faults, Rows
 
@@ -28,6 +35,7 @@ BATCH_BYTES = 4 << 20
 AHEAD_BYTES = 64 << 20
 MAX_ROW_BYTES = 2000 << 20  # An Example must be under 2 GiB.
 _THREADS, _SLOW_SECONDS = 32, 0.002
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def names_files(schema: Schema | None) -> bool:
@@ -97,7 +105,7 @@ class _Loader:
         self._keys = {feature.name: [field.key for field in feature.fields()] for feature in self._features}
         self._sizes = {name: row_bytes(rows.columns[f"{name}/bytes"]) for name in self._keys}
         folder = storage.parent(rows.file.url) if rows.file else storage.normalize(os.curdir)
-        self._paths = Paths(folder, fetch.roots, rows.reads)
+        self._paths = _Paths(folder, fetch.roots, rows.reads)
 
     def find(self, files: Files) -> Files:
         for feature in self._features:
@@ -150,9 +158,8 @@ class _Loader:
         used |= {f"{feature.name}/source_id" for feature in self._features if feature.source_id is not None}
         # The paths stay for now, to say which row a reject was.
         described = {name: column for name, column in self._rows.columns.items() if name not in used}
-        rows = dataclasses.replace(self._rows, columns=described).take(
-            np.array([each.row for each in loaded])
-        )
+        which = np.array([files.row for files in loaded])
+        rows = dataclasses.replace(self._rows, columns=described).take(which)
         columns = {name: column for name, column in rows.columns.items() if name not in paths}
         for field in (field for feature in self._features for field in feature.fields()):
             columns[field.key] = _column_of([files.values.get(field.key) for files in loaded], field)
@@ -178,12 +185,8 @@ def _column_of(values: list[Any], field: Field) -> pa.Array:
         return pa.array(values, pa.list_(pa.large_binary()))
     # Arrow's own builder would copy the files again each time it grows.
     offsets = Lists.of_lengths([len(value or b"") for value in values]).offsets
-    data = pa.allocate_buffer(int(offsets[-1]))
-    writer = pa.FixedSizeBufferWriter(data)
-    for value in filter(None, values):
-        writer.write(value)
-    valid = pa.array([value is not None for value in values], pa.bool_()).buffers()[1]
-    return pa.Array.from_buffers(pa.large_binary(), len(values), [valid, pa.py_buffer(offsets), data])
+    valid = np.packbits([value is not None for value in values], bitorder="little")
+    return from_bytes(pa.large_binary(), len(values), [valid, offsets, b"".join(filter(None, values))])
 
 
 def _place_boxes(columns: dict[str, pa.Array], feature: Feature, is_dataset: bool) -> Faults:
@@ -215,3 +218,84 @@ def _place_boxes(columns: dict[str, pa.Array], feature: Feature, is_dataset: boo
         faults |= dict.fromkeys(np.flatnonzero(orientations > 1).tolist(), Fault(reason, fix=fix))
     columns |= {key: lists.holding(pa.array(side)) for key, side in zip(keys, corners.T, strict=True)}
     return {row: dataclasses.replace(fault, column=feature.sources[0]) for row, fault in faults.items()}
+
+
+class _Paths:
+    """Finds the files that cells name. A table is data, not a command: they must lie under given roots."""
+
+    def __init__(self, folder: str, roots: Sequence[str], reads: Reads) -> None:
+        self._folder, self._reads = folder, reads
+        allowed = (folder, *map(storage.normalize, roots))
+        self._roots = tuple(storage.join(_resolved(root), "") for root in allowed)
+        self._real_folder = functools.cache(_resolved)
+
+    def find(self, cell: str) -> tuple[str, int]:
+        """The file's location, with no link or `..` left in it, and its size."""
+        try:
+            return self._find(cell)
+        except BadRowError:
+            if "\\" not in cell or cell[1:2] == ":":
+                raise
+            return self._find(cell.replace("\\", "/"))  # The table was made on Windows.
+
+    def missing(self) -> BadRowError:
+        fix = f"A relative path starts from {self._folder}, whatever other folders are allowed."
+        return BadRowError("there is no such file", fix=fix)
+
+    def _find(self, cell: str) -> tuple[str, int]:
+        if "\0" in cell:
+            raise self.missing()
+        path = cell.removeprefix("file://")
+        url = os.path.join(self._folder, path) if storage.is_local(path) else path
+        is_local = storage.is_local(url)
+        named, url = url, self._real_path(url) if is_local else _resolved(url)
+        if not url.startswith(self._roots) or (not is_local and _hides_a_step_up(url)):
+            if f"{url}/" in self._roots:
+                raise self.missing()
+            fix = "If the table may read files from there, name that folder with --file-root."
+            raise BadRowError("the path leads outside the table's folder", fix=fix)
+        if url.startswith("http") and "?" in url:
+            fix = "Download the file, and give its path."
+            raise BadRowError("a URL with a query cannot be read", fix=fix)
+        found = _stat_of_local(url) if is_local else storage.store_for(url).stat(url)
+        # Under the name that the table gives, since a link may come to lead elsewhere.
+        watched = named if is_local and os.path.exists(named) == bool(found) else url
+        self._reads.lines.add(by_version(watched, found))
+        if found is None:
+            raise self.missing()
+        return url, found.size
+
+    def _real_path(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        if name in ("", ".", "..") or os.path.islink(path):
+            return _resolved(path)
+        return storage.join(self._real_folder(folder), name)
+
+
+def _resolved(url: str) -> str:
+    if storage.is_local(url):
+        real = os.path.realpath(url)
+        # At a loop of links, realpath leaves the later links as they are. The given path then opens nothing.
+        return real if os.path.realpath(real) == real else url
+    scheme, _, rest = url.partition("://")
+    host, _, path = rest.partition("/")
+    steps = path.split("/")
+    if "." in steps or ".." in steps:
+        path = posixpath.normpath(f"/{path}").lstrip("/")
+    return f"{scheme}://{host}/{path}"
+
+
+def _hides_a_step_up(url: str) -> bool:
+    """A server may decode %2e%2e, and fsspec reads `::` as a chain of locations."""
+    return "::" in url.split("/", 3)[3] or ".." in re.split(r"[/\\;?#]", unquote(unquote(url)))
+
+
+def _stat_of_local(path: str) -> Stat | None:
+    try:
+        status = os.stat(path, follow_symlinks=False)
+    except OSError as error:
+        if error.errno in _ABSENT:
+            return None
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+    is_file = stat.S_ISREG(status.st_mode)  # Reading a pipe might never end.
+    return Stat(path, status.st_size, str(status.st_mtime_ns)) if is_file else None

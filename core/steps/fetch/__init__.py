@@ -1,1 +1,0 @@
-"""Images and other files as features."""
