@@ -29,7 +29,7 @@ from shardwright.records.payloads import Payloads, Stretch
 from shardwright.schema.model import Feature
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.tokens import UNKNOWN_ID
-from shardwright.steps.sql.engine import message_of
+from shardwright.steps.sql.syntax import message_of
 
 _FILES_AT_ONCE = 4
 _MOST_RECORDS_NAMED = 100  # In one shard.

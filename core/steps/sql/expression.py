@@ -18,9 +18,8 @@ from shardwright.steps.keys import named
 from shardwright.steps.nodes import Effects
 from shardwright.steps.patterns import spelled_as
 from shardwright.steps.sql import syntax
-from shardwright.steps.sql.engine import SqlError, evaluate
-from shardwright.steps.sql.syntax import names_in, parse_sql, sql_of
-from shardwright.steps.sql.values import Operand, Rewriter, columns_for, names_by_value, names_with_zones
+from shardwright.steps.sql.syntax import SqlError, connection, function_of, names_in, parse_sql, sql_of
+from shardwright.steps.sql.values import Operand, Rewriter, wants_values
 from shardwright.table.arrays import ARROW_TYPES, scalar_type, to_mask, typed_as, value_types, with_scalars
 from shardwright.table.rows import Fault, Faults, Rows
 
@@ -43,7 +42,11 @@ def effects_of(text: str, owner: str) -> Effects:
     """How it reads its columns. This finds all that is wrong with it whatever those columns are."""
     with _blaming(owner, text):
         syntax.check(root := parse_sql(text))
-        return Effects(reads=names_in(root), by_value=names_by_value(root), zones=names_with_zones(root))
+        nodes, names = syntax.nodes_in(root), names_in(root)
+        compared = [name for node in nodes if wants_values(node) for name in names_in(node)]
+    # Since our own zone is UTC, only these can tell a time with no zone from one in UTC.
+    tells_zones = any(n["class"] == "CAST" or function_of(n) in ("timezone", "strftime") for n in nodes)
+    return Effects(reads=names, by_value=compared, zones=names if tells_zones else [])
 
 
 class SqlExpression:
@@ -69,7 +72,7 @@ class SqlExpression:
                 self._meaning = rewriter.meaning_of(root)
                 rewriter.rewrite(root)
             sql = text if root == parse_sql(text) else sql_of(root)
-            self._type = evaluate(sql, self._empty()).type
+            self._type = _evaluate(sql, self._empty()).type
             self._sql = self._exact(sql, features)
 
     def _exact(self, sql: str, features: Mapping[str, Feature]) -> str:
@@ -91,7 +94,7 @@ class SqlExpression:
 
     def _type_of(self, sql: str) -> pa.DataType | None:
         try:
-            return evaluate(sql, self._empty()).type
+            return _evaluate(sql, self._empty()).type
         except SqlError:
             return None
 
@@ -142,7 +145,7 @@ class SqlExpression:
         with suppress(SqlError):
             return rows, self._values(table)
         try:
-            fails = to_mask(evaluate(f"TRY((\n{self._sql}\n) IS NULL) IS NULL", table))
+            fails = to_mask(_evaluate(f"TRY((\n{self._sql}\n) IS NULL) IS NULL", table))
             failed = np.flatnonzero(fails).tolist()
             faults = {row: strays.get(row) or self._fault(table, row, row == failed[0]) for row in failed}
             return rows.reject(faults), self._values(table.filter(~fails))
@@ -151,18 +154,18 @@ class SqlExpression:
             raise DataError(f"{self._owner}: {excerpt(self.text, 200)} fails{place}: {error}.") from None
 
     def _values(self, table: pa.Table) -> pa.Array:
-        values = evaluate(self._sql, table)
+        values = _evaluate(self._sql, table)
         return values if self._is_literal else without_nan(values)
 
     def _table(self, columns: Mapping[str, pa.Array], size: int) -> tuple[pa.Table, Faults]:
         """With the operands' columns too. The faults are of the rows in which one spells no value."""
         meant = {self._aliases[n]: self._as_meant(column, self.inputs[n]) for n, column in columns.items()}
         table, strays = pa.table(meant or {"": pa.nulls(size)}), Faults()
-        for place, operand in enumerate(self.operands):
-            values, faults = by_value(evaluate(f"TRY({operand.sql})", table), operand.meaning)
+        for operand in self.operands:
+            values, faults = by_value(_evaluate(f"TRY({operand.sql})", table), operand.meaning)
             flags = pc.if_else(np.isin(np.arange(size), list(faults)), "stray", pa.scalar(None, pa.string()))
-            for name, column in zip(columns_for(place), (values, flags), strict=True):
-                table = table.append_column(name, column)
+            table = table.append_column(f"value of {operand.name}", values)
+            table = table.append_column(f"stray of {operand.name}", flags)
             strays = {at: dataclasses.replace(f, column=operand.column) for at, f in faults.items()} | strays
         return table, strays
 
@@ -171,12 +174,20 @@ class SqlExpression:
         fix = "Guard it with CASE, or write TRY(...) around it to get a missing value."
         if explained:
             try:
-                evaluate(self._sql, table.slice(row, 1))
+                _evaluate(self._sql, table.slice(row, 1))
             except SqlError as error:
                 fix = f"{error}. {fix}"
         found = ", ".join(shown(table[alias].chunk(0), row) for alias in self._aliases.values())
         column = next(iter(self.inputs)) if len(self.inputs) == 1 else None
         return Fault(f"the expression {excerpt(self.text)} fails", column, found or None, fix)
+
+
+def _evaluate(expression: str, table: pa.Table) -> pa.Array:
+    """A value for each row. The expression must have been checked."""
+    with connection() as duck:
+        result = duck.from_arrow(table).project(f"(\n{expression}\n) AS result").to_arrow_table()
+    column = result.column(0)
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _column_named(name: str, known: Mapping[str, Feature]) -> str:

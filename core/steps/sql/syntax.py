@@ -1,16 +1,31 @@
-"""Holding SQL to one expression that sees its own row alone, by the tree that DuckDB's parser gives."""
+"""Holding SQL to one expression that sees its own row alone, by the parser's tree and DuckDB's settings."""
 
 import functools
 import json
+import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import suggest
-from shardwright.steps.sql.engine import query
+
+if TYPE_CHECKING:  # It takes a while to import, which a job with no SQL is spared.
+    import duckdb
 
 Node = dict[str, Any]
 
+_SETTINGS = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+    "temp_directory": "",
+    "threads": 1,  # Each worker has its own.
+    "async_threads": 0,  # With any, a process that forks crashes as its child drops the connection.
+}
+_local = threading.local()
 _OTHER_ROWS = "an expression sees its own row alone"
 _REFUSED_NODES = {
     "SUBQUERY": f"it has a subquery, and {_OTHER_ROWS}",
@@ -28,6 +43,30 @@ UNSTEADY_WORDS = {
 }
 
 
+class SqlError(ValueError):
+    """What DuckDB says is wrong, as a clause."""
+
+
+@contextmanager
+def connection() -> Iterator["duckdb.DuckDBPyConnection"]:
+    """DuckDB, shut off from files, the network, extensions and the machine's time zone."""
+    import duckdb
+
+    if getattr(_local, "process", None) != os.getpid():
+        made = duckdb.connect(config=dict(_SETTINGS))  # type: ignore[arg-type]
+        made.execute("SET TimeZone = 'UTC'; SET Calendar = 'gregorian'; SET lock_configuration = true")
+        _local.connection, _local.process = made, os.getpid()
+    try:
+        yield _local.connection
+    except duckdb.Error as error:
+        raise SqlError(message_of(error)) from None
+
+
+def message_of(error: Exception) -> str:
+    """Without the kind of error, and without the query that DuckDB quotes below it."""
+    return str(error).partition("\n")[0].partition("Error: ")[2].rstrip(".! ") or type(error).__name__
+
+
 def unsteady(name: str) -> ValueError:
     return ValueError(f"{name} could give another result on each run. Write the value itself")
 
@@ -38,7 +77,7 @@ def parse_sql(text: str) -> Node:
     if parsed["error"]:
         raise ValueError(parsed["error_message"])
     first, *more = (statement["node"] for statement in parsed["statements"])
-    plain = _plain()["statements"][0]["node"]
+    plain = _serialized("SELECT 1")["statements"][0]["node"]
     chosen: list[Node] = first.get("select_list", ())
     if more or first | {"select_list": 0} != plain | {"select_list": 0} or len(chosen) > 1:
         raise ValueError("expected one expression, and not a query")
@@ -48,10 +87,9 @@ def parse_sql(text: str) -> Node:
 
 
 def sql_of(node: Node) -> str:
-    (statement,) = _plain()["statements"]
-    selecting = statement | {"node": statement["node"] | {"select_list": [node | {"alias": ""}]}}
-    ((text,),) = query("SELECT json_deserialize_sql(?)", json.dumps(_plain() | {"statements": [selecting]}))
-    return str(text).removeprefix("SELECT ")
+    tree = _serialized("SELECT 1")
+    tree["statements"][0]["node"]["select_list"] = [node | {"alias": ""}]
+    return str(_query("SELECT json_deserialize_sql(?)", json.dumps(tree))[0][0]).removeprefix("SELECT ")
 
 
 def check(root: Node) -> None:
@@ -63,15 +101,17 @@ def check(root: Node) -> None:
 
 
 def nodes_in(root: Node) -> list[Node]:
-    return [node for node, _ in _nodes(root)]
+    return [root, *(node for child in _within(list(root.values())) for node in nodes_in(child))]
 
 
-def references(root: Node) -> Iterator[tuple[Node, list[str]]]:
+def references(node: Node) -> list[tuple[Node, list[str]]]:
     """Each node that names a column, with its list of names, of which the column's is the first."""
-    for node, bound in list(_nodes(root)):
-        names = node["column_names"] if node["class"] == "COLUMN_REF" else _receiver(node)
-        if names and names[0].lower() not in bound:
-            yield node, names
+    names = node["column_names"] if node["class"] == "COLUMN_REF" else _receiver(node)
+    below = [found for child in _within(list(node.values())) for found in references(child)]
+    if node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
+        own = {name.lower() for name in names_in(node["lhs"])}
+        return [(inner, names) for inner, names in below if names[0].lower() not in own]
+    return [(node, names), *below] if names else below
 
 
 def names_in(root: Node) -> list[str]:
@@ -112,13 +152,14 @@ def is_for_text(function: str) -> bool:
     return not has_times and any(form & {"VARCHAR", "ANY"} for form in forms)
 
 
-@functools.cache
-def _plain() -> Node:
-    return _serialized("SELECT 1")
+@functools.lru_cache(maxsize=1024)
+def _query(text: str, *parameters: str) -> list[tuple[Any, ...]]:
+    with connection() as duck:
+        return duck.execute(text, parameters).fetchall()
 
 
 def _serialized(statement: str) -> Node:
-    return dict(json.loads(query("SELECT json_serialize_sql(?)", statement)[0][0]))
+    return dict(json.loads(_query("SELECT json_serialize_sql(?)", statement)[0][0]))
 
 
 def _receiver(node: Node) -> list[str]:
@@ -134,21 +175,12 @@ def _within(tree: Any) -> list[Node]:
     return [node for branch in tree for node in _within(branch)] if isinstance(tree, list) else []
 
 
-def _nodes(node: Node, bound: frozenset[str] = frozenset()) -> Iterator[tuple[Node, frozenset[str]]]:
-    """Each node in the tree, with the names that the lambdas around it have taken."""
-    yield node, bound
-    if node["class"] == "LAMBDA" and node.get("syntax_type") == "LAMBDA_KEYWORD":
-        bound |= {name.lower() for name in names_in(node["lhs"])}
-    for child in _within(list(node.values())):
-        yield from _nodes(child, bound)
-
-
 @functools.cache
 def _functions() -> dict[str, list[tuple[str, str | None, str | None, list[str]]]]:
     """For each name: the kind, stability, macro and parameter types of each of its forms."""
     columns = "function_name, function_type, stability, macro_definition, parameter_types"
     found = defaultdict(list)
-    for name, *form in query(f"SELECT {columns} FROM duckdb_functions()"):
+    for name, *form in _query(f"SELECT {columns} FROM duckdb_functions()"):
         found[name.lower()].append(tuple(form))
     return dict(found)
 

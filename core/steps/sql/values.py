@@ -37,22 +37,10 @@ _SQL_TYPES = {"duration": "INTERVAL", "int64": "BIGINT", "float64": "DOUBLE", "c
 class Operand(NamedTuple):
     """A text whose value the rewritten expression reads from a column of its own."""
 
+    name: str  # That column is "value of NAME". Another, "stray of NAME", has text where there is no value.
     sql: str
     meaning: Meaning
     column: str | None  # Where it is just that.
-
-
-def names_by_value(root: Node) -> list[str]:
-    """The columns whose meaning could change the result. It is told before their types are known."""
-    wanting = (node for node in syntax.nodes_in(root) if _wants_values(node))
-    return [name for node in wanting for name in syntax.names_in(node)]
-
-
-def names_with_zones(root: Node) -> list[str]:
-    """Since our own zone is UTC, only these can tell a time with no zone from one in UTC."""
-    nodes = syntax.nodes_in(root)
-    telling = any(node["class"] == "CAST" or function_of(node) in ("timezone", "strftime") for node in nodes)
-    return syntax.names_in(root) if telling else []
 
 
 def _ordered_by_letters(node: Node) -> Iterator[str]:
@@ -81,7 +69,8 @@ def _choices(node: Node) -> list[Node]:
     return children(node) if {node["type"], function_of(node)} & _CHOICES else []
 
 
-def _wants_values(node: Node) -> bool:
+def wants_values(node: Node) -> bool:
+    """Whether the meaning of its columns could change the result. Their types are not yet known."""
     if node["type"] in _EQUALITIES:
         texts = [text for text in map(text_of, children(node)) if text is not None]
         return not texts or any(map(_time_spelled_by, texts))
@@ -237,9 +226,9 @@ class Rewriter:
         if meaning.problem:
             names = ", ".join(map(repr, syntax.names_in(text)))
             raise ValueError(f"the column {names} {meaning.problem}")
-        feature, place = self._feature(text), len(self.operands)
-        self.operands.append(Operand(sql_of(text), meaning, feature.name if feature else None))
-        value, stray = (f'"{name}"' for name in columns_for(place))
+        feature, name = self._feature(text), f"operand {len(self.operands)}"
+        self.operands.append(Operand(name, sql_of(text), meaning, feature.name if feature else None))
+        value, stray = f'"value of {name}"', f'"stray of {name}"'
         type = "TIMESTAMPTZ" if meaning.is_zoned else _SQL_TYPES.get(meaning.type, meaning.type)
         syntax.replace(text, value if may_be_stray else f"coalesce({value}, CAST({stray} AS {type}))")
 
@@ -251,8 +240,3 @@ class Rewriter:
         type = self._type_of(sql_of(node))
         is_null = node.get("literal", {}).get("kind") == "NULL_LITERAL"
         return None if type is None or is_null else kind_of(type)
-
-
-def columns_for(place: int) -> Iterator[str]:
-    """Of an operand: that of its values, and one that has text where it has none."""
-    return (f"{what} of operand {place}" for what in ("value", "stray"))

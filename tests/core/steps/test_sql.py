@@ -114,7 +114,7 @@ def test_what_is_no_condition_on_one_row_is_refused(sql, message):
 
 
 def test_the_engine_itself_reaches_no_file(tmp_path):
-    from shardwright.steps.sql.engine import connection
+    from shardwright.steps.sql.syntax import connection
 
     (tmp_path / "t.csv").write_text("a\n1\n")
     for query in (
