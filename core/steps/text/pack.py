@@ -15,7 +15,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, splitmix
@@ -31,6 +30,7 @@ from shardwright.steps.nodes import (
     Keeper,
     Map,
     Node,
+    PerBatch,
     Shuffle,
     Summarizer,
     Task,
@@ -38,7 +38,7 @@ from shardwright.steps.nodes import (
 from shardwright.steps.protocols import Regrouper, Step
 from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import Lists, unnest
+from shardwright.table.arrays import Lists, Mask, unnest
 from shardwright.table.rows import Fault, Rows
 
 # The last row of a batch may not be full, so batches are as large as memory allows.
@@ -48,19 +48,8 @@ _SAMPLES_IN_A_BATCH = 16
 _DOCUMENT_WEIGHT = 16  # The memory that a document takes beside its tokens, as a count of them.
 _TOKENS_AT_A_TIME = 1 << 18
 _PART_BITS = 27  # Enough to number the rows that are cut from one document.
-_NO_KEYS: Keys = np.empty(0, np.uint64)
 
 BySplit = dict[str, Keys]
-
-
-class _Layout(NamedTuple):
-    """What a step's settings come to for a schema."""
-
-    features: list[Feature]  # Those that are packed, the tokens first.
-    mask: str | None  # The column that is 0 on the input's own padding.
-    method: str
-    overlong: str
-    left_out: list[Feature]
 
 
 @dataclass(frozen=True)
@@ -102,7 +91,7 @@ class Pack(Declared):
 
     def schema(self, schema: Schema) -> Schema:
         shape = (self.length if self.segments else VARIABLE,)
-        packed = [Feature(f.name, f.type, shape, pad_value=f.pad_value) for f in self.layout(schema).features]
+        packed = [Feature(f.name, f.type, shape, pad_value=f.pad_value) for f in self._packed(schema)]
         more = (Feature(packed[0].name + end, "int64", shape) for end in (SEGMENT_IDS, POSITIONS))
         return Schema((*packed, *(more if self.segments else ())))
 
@@ -118,7 +107,8 @@ class Pack(Declared):
         tokens = self._names[0]
         return (tokens.removesuffix("input_ids") if tokens.endswith("input_ids") else "") + "attention_mask"
 
-    def layout(self, schema: Schema) -> _Layout:
+    def _packed(self, schema: Schema) -> list[Feature]:
+        """The features that it packs, the tokens first."""
         features: list[Feature] = []
         for name in dict.fromkeys(self._names):
             found = self.features([name], schema)[0]
@@ -132,12 +122,7 @@ class Pack(Declared):
             if not features or name != self._mask:
                 is_labels = features and (name, found.type, found.pad_value) == ("labels", "int64", None)
                 features.append(dataclasses.replace(found, pad_value=IGNORED) if is_labels else found)
-        others = [each for each in schema.features if all(each.name != f.name for f in features)]
-        mask = next((f.name for f in others if f.name == self._mask and _is_list(f, ("int64", "bool"))), None)
-        has_labels = any(each.pad_value == IGNORED for each in features)
-        method = self.method or ("fit" if has_labels else "concat")
-        overlong = self.overlong or ("drop" if has_labels and method == "fit" else "split")
-        return _Layout(features, mask, method, overlong, [each for each in others if each.name != mask])
+        return features
 
 
 def _is_list(feature: Feature, types: Sequence[str] = TYPES) -> bool:
@@ -179,19 +164,16 @@ def best_fit(lengths: Integers, width: int) -> Segments:
 
 def _tightest_rows(sizes: Integers, width: int) -> Integers:
     """Longest first, each goes to the row with the least room that holds it."""
-    rooms: list[int] = []  # The distinct amounts of room that rows have left, ascending.
-    rows_with: defaultdict[int, list[int]] = defaultdict(list)
-    chosen, taken, opened = [], [], 0
+    rooms = [width]  # The distinct amounts of room that rows have left, ascending.
+    rows_with = defaultdict(list, {width: list(reversed(range(len(sizes))))})  # No more can be needed.
+    chosen, taken = [], []
     distinct, counts = np.unique(sizes, return_counts=True)
     for size, left in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
         while left:
-            if (at := bisect_left(rooms, size)) == len(rooms):
-                row, room, opened = opened, width, opened + 1
-            else:
-                room = rooms[at]
-                row = rows_with[room].pop()
-                if not rows_with[room]:
-                    del rooms[at]
+            room = rooms[at := bisect_left(rooms, size)]
+            row = rows_with[room].pop()
+            if not rows_with[room]:
+                del rooms[at]
             count = min(left, room // size)
             chosen.append(row)
             taken.append(count)
@@ -205,11 +187,19 @@ def _tightest_rows(sizes: Integers, width: int) -> Integers:
 
 
 class _Bound:
-    """The base of the operators that do the step's work in turn."""
+    """What the settings come to for a schema. It is the base of the operators that do the work in turn."""
 
     def __init__(self, pack: Pack, context: Context) -> None:
-        self.layout, self.length, self.has_segments = pack.layout(context.schema), pack.length, pack.segments
-        self.source, self.seed = context.schema, context.seed
+        self.length, self.has_segments = pack.length, pack.segments
+        self.source, self.seed, self.features = context.schema, context.seed, pack._packed(context.schema)
+        self.names = [each.name for each in self.features]
+        others = [each for each in self.source.features if each.name not in self.names]
+        masks = (f.name for f in others if f.name == pack._mask and _is_list(f, ("int64", "bool")))
+        self.mask = next(masks, None)  # The column that is 0 on the input's own padding.
+        self.left_out = [each for each in others if each.name != self.mask]
+        has_labels = any(each.pad_value == IGNORED for each in self.features)
+        self.method = pack.method or ("fit" if has_labels else "concat")
+        self.overlong = pack.overlong or ("drop" if has_labels and self.method == "fit" else "split")
 
 
 class _Documents(_Bound, Step):
@@ -219,7 +209,7 @@ class _Documents(_Bound, Step):
     """
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        names, mask, given = [each.name for each in self.layout.features], self.layout.mask, len(rows)
+        names, mask, given = self.names, self.mask, len(rows)
         for name in filter(None, [*names[1:], mask]):
             own, tokens = (unnest(rows.columns[each])[0].lengths for each in (name, names[0]))
             reason = f"it is not as long as {names[0]!r}"
@@ -228,7 +218,7 @@ class _Documents(_Bound, Step):
         lists = unnest(rows.columns[names[0]])[0]
         alike = {
             each.name: pa.array(unnest(rows.columns[each.name])[0].lengths == lists.lengths)
-            for each in filter(_is_list, self.layout.left_out)
+            for each in filter(_is_list, self.left_out)
         }
         values = {name: _items(rows.columns[name]) for name in names}
         if mask:
@@ -237,10 +227,10 @@ class _Documents(_Bound, Step):
             lists = Lists(lists.keeping(is_token).offsets)
             values = {name: each[is_token] for name, each in values.items()}
         columns = {name: lists.holding(pa.array(_narrowed(each))) for name, each in values.items()}
-        fits = ((sizes := lists.lengths) <= self.length) | (self.layout.overlong == "split")
+        fits = ((sizes := lists.lengths) <= self.length) | (self.overlong == "split")
         if not fits.all():
             rows.counts.update(overlong=int((~fits).sum()), overlong_tokens=int(sizes[~fits].sum()))
-            if self.layout.overlong == "reject":
+            if self.overlong == "reject":
                 reason, long = f"it has more than {self.length:,} tokens", np.flatnonzero(~fits).tolist()
                 fix = "Give pack a greater `length`, or `overlong: drop` or `split`."
                 rows = rows.reject({at: Fault(reason, names[0], f"{sizes[at]:,}", fix) for at in long})
@@ -275,44 +265,37 @@ class _FindBatches(_Bound, Summarizer[_Survey]):
     def summarize(self, rows: Rows) -> _Survey:
         """Samples the documents' places in the order, by a hash, with chances that go by their lengths."""
         least, most = BATCH_TOKENS
-        features, others = self.layout.features, filter(_is_list, self.layout.left_out)
-        tokens_per_sample = min(max(BATCH_ROWS * self.length, least), most // len(features))
-        tokens_per_sample //= _SAMPLES_IN_A_BATCH
-        weights = unnest(rows.columns[features[0].name])[0].lengths + _DOCUMENT_WEIGHT
+        tokens_per_batch = min(max(BATCH_ROWS * self.length, least), most // len(self.names))
+        tokens_per_sample = tokens_per_batch // _SAMPLES_IN_A_BATCH
+        weights = unnest(rows.columns[self.names[0]])[0].lengths + _DOCUMENT_WEIGHT
         chances = (splitmix(_hashes(rows, 0)) % np.uint64(tokens_per_sample)).astype(np.int64)
         samples, places = (weights + chances) // tokens_per_sample, _places(rows, self.seed)
         return _Survey(
             {name: np.repeat(places[which], samples[which]) for name, which in _by_split(rows)},
-            frozenset(each.name for each in others if not rows.columns[each.name].false_count),
+            frozenset(f.name for f in self.left_out if _is_list(f) and not rows.columns[f.name].false_count),
         )
 
     def merge(self, first: _Survey, second: _Survey) -> _Survey:
-        more = {name: np.append(first.places.get(name, _NO_KEYS), new) for name, new in second.places.items()}
+        more = {name: np.append(first.places.get(name, new[:0]), new) for name, new in second.places.items()}
         return _Survey(first.places | more, first.parallel & second.parallel)
 
     def finish(self, summary: _Survey, keep: Keeper | None) -> Step:
-        names = [each.name for each in self.layout.features]
         if parallel := sorted(summary.parallel):
             raise Pack.error(
                 f"{parallel[0]!r} has a value for each token, and would be left out. Give "
-                f"`columns: [{', '.join(names + parallel)}]`, or put the step drop before it."
+                f"`columns: [{', '.join(self.names + parallel)}]`, or put the step drop before it."
             )
         every = slice(_SAMPLES_IN_A_BATCH, None, _SAMPLES_IN_A_BATCH)
         cuts = {name: np.sort(places)[every] for name, places in summary.places.items()}
-        return _IntoBatches(cuts, self.seed)
+        return PerBatch(_in_batches, cuts, self.seed)
 
 
-@dataclass(frozen=True)
-class _IntoBatches(Step):
-    cuts: BySplit  # The places in the order at which batches start.
-    seed: int | None
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        keys, places = np.empty(len(rows), np.uint64), _places(rows, self.seed)
-        for name, which in _by_split(rows):
-            batches = np.searchsorted(self.cuts[name], places[which], "right").astype(np.uint64)
-            keys[which] = batches + np.uint64(xxhash.xxh3_64_intdigest(name.encode()))
-        yield dataclasses.replace(rows, groups=keys)
+def _in_batches(rows: Rows, cuts: BySplit, seed: int | None) -> Rows:
+    """With a key for each batch of each split. `cuts` are the places in the order at which batches start."""
+    keys, places, splits = np.empty(len(rows), np.uint64), _places(rows, seed), sorted(cuts)
+    for name, which in _by_split(rows):
+        keys[which] = np.searchsorted(cuts[name], places[which], "right") * len(splits) + splits.index(name)
+    return dataclasses.replace(rows, groups=keys)
 
 
 class _Packing(_Bound, Regrouper):
@@ -321,32 +304,28 @@ class _Packing(_Bound, Regrouper):
         return rows.groups
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        assert rows.groups is not None
-        lists, places = unnest(rows.columns[self.layout.features[0].name])[0], _places(rows, self.seed)
-        lengths, values = lists.lengths, [_items(rows.columns[each.name]) for each in self.layout.features]
-        rows = dataclasses.replace(rows, columns={})
-        lay_out = best_fit if self.layout.method == "fit" else end_to_end
-        for _, in_split in _by_split(rows):
-            for in_batch in _by_value(rows.groups[in_split]):  # type: ignore[index]
-                drawn = in_split[in_batch]
-                drawn = drawn[np.argsort(places[drawn], kind="stable")]
-                segments = lay_out(lengths[drawn], self.length)
-                segments = segments._replace(documents=drawn[segments.documents])
-                made = self._rows_for(rows, segments)
-                rows.counts.update(
-                    documents=int(np.count_nonzero(lengths[drawn])),
-                    cut_documents=len(np.unique(segments.documents[segments.starts > 0])),
-                    tokens=int(segments.lengths.sum()),
-                    padding=len(made) * self.length - int(segments.lengths.sum()),
-                )
-                more = len(made) - len(drawn)
-                step = max(1, _TOKENS_AT_A_TIME // self.length)
-                for start in range(0, max(len(made), 1), step):
-                    some = made.take(slice(start, start + step))
-                    in_rows = Lists(segments.rows.offsets[start : start + step + 1])
-                    some.columns = self._columns(values, lists.offsets, segments, in_rows)
-                    some.dropped, some.added = (0, 0) if start else (max(-more, 0), max(more, 0))
-                    yield some
+        lists, places = unnest(rows.columns[self.names[0]])[0], _places(rows, self.seed)
+        batches, values = self.groups(rows), [_items(rows.columns[name]) for name in self.names]
+        rows = dataclasses.replace(rows, columns={}, groups=None)
+        for batch in np.unique(batches):
+            drawn = np.flatnonzero(batches == batch)
+            drawn = drawn[np.argsort(places[drawn], kind="stable")]
+            lengths, offsets = lists.lengths[drawn], lists.offsets[drawn]
+            segments = (best_fit if self.method == "fit" else end_to_end)(lengths, self.length)
+            made = self._rows_for(rows.take(drawn), segments)
+            rows.counts.update(
+                documents=int(np.count_nonzero(lengths)),
+                cut_documents=len(np.unique(segments.documents[segments.starts > 0])),
+                tokens=int(lengths.sum()),
+                padding=len(made) * self.length - int(lengths.sum()),
+            )
+            more, step = len(made) - len(drawn), max(1, _TOKENS_AT_A_TIME // self.length)
+            for start in range(0, max(len(made), 1), step):
+                some = made.take(slice(start, start + step))
+                in_rows = Lists(segments.rows.offsets[start : start + step + 1])
+                some.columns = self._columns(values, offsets, segments, in_rows)
+                some.dropped, some.added = (0, 0) if start else (max(-more, 0), max(more, 0))
+                yield some
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         share = counts["padding"] / max(counts["tokens"] + counts["padding"], 1)
@@ -358,28 +337,27 @@ class _Packing(_Bound, Regrouper):
             lost = f"{counted(overlong, 'document')} with {counted(counts['overlong_tokens'], 'token')}"
             lines.append(f"left out as longer than a row: {lost}")
         if padding := counts.get("input_padding"):
-            lines.append(f"{self.layout.mask} marked {counted(padding, 'token')} as padding")
+            lines.append(f"{self.mask} marked {counted(padding, 'token')} as padding")
         if empty := counts["rows_in"] - counts["documents"] - counts.get("left_out", 0):
             lines.append(f"{counted(empty, 'row')} had no tokens")
-        if others := list(dict.fromkeys(each.name.partition("/")[0] for each in self.layout.left_out)):
+        if others := list(dict.fromkeys(each.name.partition("/")[0] for each in self.left_out)):
             lines.append(f"columns left out: {first_few(others, 8)}")
         return lines
 
-    def _rows_for(self, rows: Rows, segments: Segments) -> Rows:
+    def _rows_for(self, documents: Rows, segments: Segments) -> Rows:
         """The packed rows, with no columns yet. Each has its last document's id, and a part of its own."""
         lasts = segments.documents[segments.rows.offsets[1:] - 1]
-        made = dataclasses.replace(rows.take(lasts), groups=None)
+        made, places = documents.take(lasts), np.arange(len(lasts))
         if self.seed is None:  # The parts of an id share a batch, and must stay small to keep an order.
-            made.parts = _places_in_runs(made.numbers)
-        else:
-            made.parts = _places_in_runs(lasts) + (0 if made.parts is None else made.parts << _PART_BITS)
-        return made
+            return dataclasses.replace(made, parts=places - np.searchsorted(made.numbers, made.numbers))
+        earlier = 0 if made.parts is None else made.parts << _PART_BITS
+        return dataclasses.replace(made, parts=earlier + places - np.searchsorted(lasts, lasts))
 
     def _columns(
         self, values: Sequence[Any], offsets: Integers, segments: Segments, rows: Lists
     ) -> dict[str, pa.Array]:
         """`values` has the items of each feature, and `offsets` are those of the documents among them."""
-        which, features, length = slice(rows.offsets[0], rows.offsets[-1]), self.layout.features, self.length
+        which, features, length = slice(rows.offsets[0], rows.offsets[-1]), self.features, self.length
         lengths, firsts = segments.lengths[which], rows.offsets - rows.offsets[0]
         ends = Lists.of_lengths(lengths).offsets
         positions = np.arange(ends[-1]) - np.repeat(ends[:-1], lengths)
@@ -413,18 +391,7 @@ def _hashes(rows: Rows, seed: int) -> Keys:
     return splitmix(hashes if rows.parts is None else hashes + rows.parts.astype(np.uint64))
 
 
-def _by_split(rows: Rows) -> Iterator[tuple[str, Integers]]:
+def _by_split(rows: Rows) -> Iterator[tuple[str, Mask]]:
     assert rows.splits is not None
-    for which in _by_value(np.asarray(rows.splits.indices)):
-        yield rows.splits[which[0]].as_py(), which
-
-
-def _by_value(values: Any) -> list[Integers]:
-    order = np.argsort(values, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(values[order])) + 1)
-
-
-def _places_in_runs(values: Integers) -> Integers:
-    """For each value, how many equal ones come straight before it."""
-    places = np.arange(len(values))
-    return places - np.maximum.accumulate(np.where(np.diff(values, prepend=-1) != 0, places, 0))
+    numbers, names = np.asarray(rows.splits.indices), rows.splits.dictionary.to_pylist()
+    return ((names[number], numbers == number) for number in np.unique(numbers))

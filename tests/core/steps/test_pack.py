@@ -107,7 +107,7 @@ def test_unpacking_gives_back_each_splits_documents(small_batches, monkeypatch, 
     counts = found.account.steps[0]
     assert (counts["documents"], counts["tokens"]) == (600, len(owners))
     assert counts["padding"] == 64 * len(found.rows) - len(owners) < 0.05 * len(owners)
-    assert len(found.scan.stages[-2].operator.cuts["train"]) > 4
+    assert len(found.scan.stages[-2].operator.arguments[0]["train"]) > 4
 
     monkeypatch.setattr(groups, "LOAD_BYTES", 5000)
     again = packed(documents, 64, chunk_rows=70, **options)
