@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import shardwright
-from shardwright.steps.chat import words
+from shardwright.steps.chat import model as chat_model
 from tests.support.chats import CALLING, TOOLS, talk
 from tests.support.jobs import ROOT
 
@@ -84,7 +84,7 @@ def test_ids_and_masks_are_those_of_transformers(tmp_path, tokenizer):
     assert dataset.preprocessor()({"messages": TALKS[1][:-1]})["input_ids"] == prompt
 
 
-@pytest.mark.parametrize("pattern", [None, *words._PATTERNS])
+@pytest.mark.parametrize("pattern", [None, *chat_model._PATTERNS])
 def test_remembering_words_changes_no_id(monkeypatch, pattern):
     """Here, since only the older `tokenizers` that transformers brings is helped in this way."""
     import tokenizers
@@ -96,16 +96,16 @@ def test_remembering_words_changes_no_id(monkeypatch, pattern):
         described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, level]}
         described["normalizer"] = {"type": "NFC"}
     content, rng = json.dumps(described), random.Random(0)
-    assert words.keeps_words_apart(described)
-    assert not words.keeps_words_apart(described | {"pre_tokenizer": None})
+    assert chat_model.keeps_words_apart(described)
+    assert not chat_model.keeps_words_apart(described | {"pre_tokenizer": None})
     judge = tokenizers.Tokenizer.from_str(content)
     pieces = [*"     \n\r\t\xa0\x1c\u3000\u0301.'s1é語🥶", "the", "2026", "'ll", "<|im_end|>", "<|im_start|>"]
-    monkeypatch.setattr(words, "_MOST_BYTES", 100_000)
+    monkeypatch.setattr(chat_model, "_MOST_BYTES", 100_000)
 
     def encode(texts):
         return [np.array(each.ids, np.int64) for each in judge.encode_batch_fast(texts)]
 
-    cache = words.WordCache(encode, described)
+    cache = chat_model.WordCache(encode, described)
     for _ in range(5):
         texts = ["".join(rng.choices(pieces, k=rng.randrange(40))) for _ in range(400)]
         assert list(map(list, cache.encode(texts))) == list(map(list, encode(texts)))

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwright.table.rows import BadRowError
 
@@ -21,14 +21,11 @@ class UnprovedError(Exception):
     """Says what the template does that leaves the mask in doubt."""
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]
-    variables: dict[str, Any]  # What else the template gets, such as `tools`.
-    answers: list[int]  # The places of the messages that may be taught.
+def conversation_of(given: Mapping[str, Any]) -> tuple[list[Message], dict[str, Any], list[int]]:
+    """The messages, what else the template gets, and the places of the answers that may be taught.
 
-
-def conversation_of(given: Mapping[str, Any]) -> Conversation:
-    """`given` has `messages`, or `prompt` and `completion`, and perhaps `system`, `tools` and `variables`."""
+    `given` has `messages`, or `prompt` and `completion`, and perhaps `system`, `tools` and `variables`.
+    """
     if (whole := given.get("messages")) is not None:
         prompt, rest = list[Message](), _messages(whole := _parsed(whole))
     else:
@@ -47,7 +44,7 @@ def conversation_of(given: Mapping[str, Any]) -> Conversation:
         tools = [each if "function" in each else {"type": "function", "function": each} for each in tools]
     weighted = ((at, each) for at, each in enumerate(rest, len(prompt)) if each.get("weight") != 0)
     answers = [at for at, each in weighted if each["role"] == "assistant"]
-    return Conversation(prompt + rest, {"tools": tools} | variables, answers)
+    return prompt + rest, {"tools": tools} | variables, answers
 
 
 def _pair(prompt: Any, completion: Any) -> tuple[list[Message], list[Message]]:

@@ -3,16 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Self
 
-import numpy as np
 import pyarrow as pa
 
 from shardwright import storage
 from shardwright.base.options import TEXT, Kind, choice, option
-from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import chat_path
 from shardwright.errors import DataError, NoColumnError, counted, suggest
 from shardwright.schema.model import Feature, Schema
@@ -21,16 +20,13 @@ from shardwright.steps.chat.model import CONFIG, config_of, model_of
 from shardwright.steps.nodes import REQUIRED, Context, Effects
 from shardwright.steps.patterns import overlap, picks
 from shardwright.steps.protocols import Step
-from shardwright.steps.text.tokenize import TokenizerStep
+from shardwright.steps.text.tokenize import TokenizerOperator, TokenizerStep
 from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import Lists
-from shardwright.table.batches import even_slices
 from shardwright.table.rows import BadRowError, Fault, Faults, Rows
 
 _MADE = Feature("input_ids", "int64", (VARIABLE,)), Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED)
 _USUAL_COLUMNS = "messages, conversations, or prompt with completion"
-_BATCH_BYTES = 1 << 20  # Conversations are rendered and tokenized in slices of about this size.
 _UNPROVED = "Give a `template` with {% generation %} and {% endgeneration %} around each answer."
 _TOOLS = Kind(
     "str or list",
@@ -56,7 +52,8 @@ class Chat(TokenizerStep):
         choice("assistant", "last", "all"), "assistant", "Teach each answer, the last one, or every token."
     )
 
-    def fetch(self) -> TokenizerFile:
+    @cached_property
+    def file(self) -> TokenizerFile:
         template = self.template
         if self._template_path:
             url = storage.normalize(self._template_path)
@@ -64,14 +61,14 @@ class Chat(TokenizerStep):
                 template = storage.store_for(url).read_bytes(url).decode()
             except (FileNotFoundError, UnicodeError):
                 raise self.error(f"the template {url} does not exist, or is not UTF-8.") from None
-        return dataclasses.replace(super().fetch(), config=config_of(self.tokenizer, template))
+        file = TokenizerFile.fetched(self.tokenizer)
+        return dataclasses.replace(file, config=config_of(self.tokenizer, template))
 
     def paths(self, nth: int) -> Sequence[str]:
         return chat_path(nth, FILE_NAME), chat_path(nth, CONFIG)
 
     def located(self, folder: str) -> Self:
-        path = self._template_path
-        template = located(path, folder, may_be_model=False) if path else self.template
+        template = located(self._template_path, folder) if self._template_path else self.template
         return dataclasses.replace(super().located(folder), template=template)
 
     def settings(self) -> Any:
@@ -103,7 +100,8 @@ class Chat(TokenizerStep):
         return dataclasses.replace(schema, features=(*_MADE, *kept))
 
     def bind(self, context: Context) -> Step:
-        return _Chatting(self, context.nth, self._sources(context.schema))
+        sources = self._sources(context.schema)
+        return _Chatting(self, context.nth, [f.name for found in sources.values() for f in found], sources)
 
     @property
     def _template_path(self) -> str | None:
@@ -152,25 +150,9 @@ class Chat(TokenizerStep):
 
 
 @dataclass(frozen=True)
-class _Chatting(Step):
-    chat: Chat
-    nth: int
+class _Chatting(TokenizerOperator):
+    step: Chat
     sources: Mapping[str, Sequence[Feature]]
-
-    def files(self) -> Mapping[str, bytes]:
-        return self.chat.files(self.nth)
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        names = [feature.name for features in self.sources.values() for feature in features]
-        for span in even_slices((rows.columns[name] for name in names), len(rows), _BATCH_BYTES):
-            some = rows.take(slice(span.start, span.stop))
-            documents, taught, faults = self._tokenized(some)
-            lists, some = Lists.of_lengths(list(map(len, documents))), some.reject(faults)
-            ids, labels = (np.concatenate([np.empty(0, np.int64), *each]) for each in (documents, taught))
-            rows.counts.update(documents=len(some), tokens=len(ids), taught=int((labels != IGNORED).sum()))
-            some.columns = {name: column for name, column in some.columns.items() if name not in names}
-            made = {"input_ids": ids, "labels": labels}
-            yield some.with_columns({name: lists.holding(pa.array(each)) for name, each in made.items()})
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         tokens, share = counted(counts["tokens"], "token"), counts["taught"] / max(counts["tokens"], 1)
@@ -179,9 +161,8 @@ class _Chatting(Step):
             lines.append(f"{counted(spelling, 'conversation')} spelled a control token, which stays text")
         return lines
 
-    def _tokenized(self, rows: Rows) -> tuple[list[Integers], list[Integers], Faults]:
-        """The ids and the labels of each good row."""
-        model, rendered, documents, taught, faults = model_of(self.chat.file), {}, [], [], Faults()
+    def tokenized(self, rows: Rows) -> Rows:
+        model, rendered, documents, taught, faults = model_of(self.step.file), {}, [], [], Faults()
         for at, given in enumerate(self._given(rows)):
             try:
                 rendered[at] = self._rendered(given, rows)
@@ -196,17 +177,20 @@ class _Chatting(Step):
                 labels = model.labels(text, ids, spans)
                 if spans and not (labels[1:] != IGNORED).any():  # Nothing predicts the first token.
                     raise BadRowError("the row has nothing to teach")
-                documents.append(ids)
+                rows.counts.update(documents=1, tokens=len(ids), taught=int((labels != IGNORED).sum()))
+                documents.append(ids.astype(labels.dtype))
                 taught.append(labels)
             except BadRowError as error:
                 faults[at] = error.fault
-        return documents, taught, faults
+        rows, made = rows.reject(faults), {"input_ids": documents, "labels": taught}
+        rows.columns = {name: column for name, column in rows.columns.items() if name not in self.names}
+        return rows.with_columns({name: pa.array(each, pa.list_(pa.int64())) for name, each in made.items()})
 
     def _given(self, rows: Rows) -> list[dict[str, Any]]:
-        tools = {"tools": self.chat.tools} if isinstance(self.chat.tools, list) else {}
+        tools = {"tools": self.step.tools} if isinstance(self.step.tools, list) else {}
         given = [dict[str, Any](tools) for _ in range(len(rows))]
         for name, features in self.sources.items():
-            part, columns = self.chat._parts[name], [rows.columns[each.name].to_pylist() for each in features]
+            part, columns = self.step._parts[name], [rows.columns[each.name].to_pylist() for each in features]
             if features[0].name != name:
                 keys = [each.name.removeprefix(f"{name}/") for each in features]
                 values = [_objects(keys, lists) for lists in zip(*columns, strict=True)]
@@ -221,25 +205,23 @@ class _Chatting(Step):
 
     def _rendered(self, given: Mapping[str, Any], rows: Rows) -> tuple[str, list[Span]]:
         """The text, and the spans of it that are taught."""
-        conversation, loss = conversation_of(given), self.chat.loss
-        (messages, variables, _), named = conversation, model_of(self.chat.file).answers
+        messages, variables, places = conversation_of(given)
+        named, loss = model_of(self.step.file).answers, self.step.loss
         answers = named["tool_use" if variables["tools"] is not None and "tool_use" in named else "default"]
-        prompts = self.chat.is_serving and messages[-1]["role"] != "assistant"
+        prompts = self.step.is_serving and messages[-1]["role"] != "assistant"
         whole = answers.template.render(messages, variables, prompts)
         rows.counts["spelling_controls"] += whole.spells_controls
         if variables["tools"] and answers.template.ignores_tools(messages, variables, prompts):
-            raise self.chat.error(
+            raise self.step.error(
                 "the template leaves out the `tools`, so the model would never be shown them. Give a "
                 "`template` that writes them. If the messages describe them already, put the step drop "
                 "before this one."
             )
         if prompts or loss == "all":
             return whole.text, [] if prompts else [(0, len(whole.text))]
-        if not conversation.answers:
+        if not places:
             raise BadRowError("the row has nothing to teach", fix="It needs a message of the role assistant.")
-        if loss == "last":
-            conversation = conversation._replace(answers=conversation.answers[-1:])
-        return whole.text, answers.spans(conversation, whole)
+        return whole.text, answers.spans(whole, places[-1:] if loss == "last" else places)
 
 
 def _objects(keys: Sequence[str], lists: Sequence[list[Any] | None]) -> list[dict[str, Any]] | None:

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from shardwright.errors import UsageError
-from shardwright.steps.chat.conversations import Conversation, Message, Span, UnprovedError
+from shardwright.steps.chat.conversations import Message, Span, UnprovedError
 from shardwright.steps.text.tokenizer import CONTROL, any_of
 from shardwright.table.rows import BadRowError
 
@@ -36,6 +36,8 @@ _PIECES = re.compile(rf"{CONTROL}?(?:{_TAG}|\w+|.)", re.DOTALL)
 
 
 class Rendering(NamedTuple):
+    messages: list[Message]
+    variables: dict[str, Any]  # What else the template got, such as `tools`.
     text: str  # With CONTROL before each control token that the template wrote.
     turns: dict[int, list[Span]]  # What its loops wrote for each message, by the message's place.
     tagged: list[Span]  # What lies in `generation` tags.
@@ -111,18 +113,19 @@ class Template:
             spells, text = _SPELLED + CONTROL in text, text.replace(_SPELLED + CONTROL, "")
             text = text.replace(_SPELLED, "")
         pieces = text.split(_NOTE)
-        rendering, at, turn, opened = Rendering("".join(pieces[::2]), {}, [], spells), len(pieces[0]), "", 0
+        turns, tagged = dict[int, list[Span]](), list[Span]()
+        at, turn, opened = len(pieces[0]), "", 0
         for note, piece in zip(pieces[1::2], pieces[2::2], strict=True):
             if note == "(":
                 opened = at
             elif note == ")":
-                rendering.tagged.append((opened, at))
+                tagged.append((opened, at))
             else:
                 turn = note
             if turn and piece:
-                rendering.turns.setdefault(int(turn), []).append((at, at + len(piece)))
+                turns.setdefault(int(turn), []).append((at, at + len(piece)))
             at += len(piece)
-        return rendering
+        return Rendering(messages, variables, "".join(pieces[::2]), turns, tagged, spells)
 
     def ignores_tools(self, messages: list[Message], variables: dict[str, Any], prompts: bool) -> bool:
         """Whether the text is the same without them."""
@@ -195,43 +198,42 @@ class Answers:
         if not self.template.has_tags:
             self._frame("{}")
 
-    def spans(self, conversation: Conversation, whole: Rendering) -> list[Span]:
-        (messages, variables, answers), has_tags = conversation, self.template.has_tags
-        spans = (self._tagged if has_tags else self._found)(conversation, whole)
+    def spans(self, whole: Rendering, answers: list[int]) -> list[Span]:
+        """Those of the messages at these places."""
+        messages, has_tags = whole.messages, self.template.has_tags
+        spans = (self._tagged if has_tags else self._found)(whole, answers)
         if names := {name for at in answers for name in _names_called(messages[at])}:
             taught = " ".join(whole.text[start:end] for start, end in spans)
             if not all(name in taught for name in names):
                 raise BadRowError("the template leaves out a tool call", fix="Give one that knows tools.")
         if not has_tags and any(each["role"] not in ("system", "user", "assistant") for each in messages):
             # Some templates write a tool's result within the turn that called it.
-            traced = conversation._replace(messages=list(map(_traced, messages)))
-            other = self.template.render(traced.messages, variables)
-            if any(_ASKED in other.text[start:end] for start, end in self._found(traced, other)):
+            traced = self.template.render(list(map(_traced, messages)), whole.variables)
+            if any(_ASKED in traced.text[start:end] for start, end in self._found(traced, answers)):
                 raise UnprovedError("writes another message within an answer")
         return spans
 
-    def _tagged(self, conversation: Conversation, whole: Rendering) -> list[Span]:
-        places = [at for at, each in enumerate(conversation.messages) if each["role"] == "assistant"]
+    def _tagged(self, whole: Rendering, answers: list[int]) -> list[Span]:
+        places = [at for at, each in enumerate(whole.messages) if each["role"] == "assistant"]
         spans = whole.tagged
         if len(spans) == len(places):
-            spans = [span for at, span in zip(places, spans, strict=True) if at in conversation.answers]
-        elif places != conversation.answers or not spans:
+            spans = [span for at, span in zip(places, spans, strict=True) if at in answers]
+        elif places != answers or not spans:
             raise UnprovedError("does not put one pair of generation tags around each answer")
         return [(start, self._ended(whole.text, start, end)) for start, end in spans]
 
-    def _found(self, conversation: Conversation, whole: Rendering) -> list[Span]:
-        messages, variables, answers = conversation
-        text, spans = whole.text, list[Span]()
+    def _found(self, whole: Rendering, answers: list[int]) -> list[Span]:
+        text, variables, spans = whole.text, whole.variables, list[Span]()
         frame = self._frame(json.dumps({name: each for name, each in variables.items() if name != "tools"}))
         for at in answers:
-            start, end = self._turn(messages, variables, at, whole)
+            start, end = self._turn(whole, at)
             if at == 0:
                 start = max(start, self._opening(text, variables, frame))
             header = next((each for each in frame.headers if text.startswith(each, start, end)), None)
             if header is not None:
                 start += len(header)
             else:
-                prompt = self.template.render(messages[:at], variables, prompts=True).text
+                prompt = self.template.render(whole.messages[:at], variables, prompts=True).text
                 if not (text.startswith(prompt) and start <= len(prompt) <= end):
                     raise UnprovedError("starts an answer otherwise than its prompt for generation does")
                 start = len(prompt)
@@ -246,11 +248,12 @@ class Answers:
         places = (text.find(header) for header in frame.headers if header.startswith(CONTROL))
         return next((at for at in places if at > 0 and before.startswith(text[:at])), 0)
 
-    def _turn(self, messages: list[Message], variables: dict[str, Any], at: int, whole: Rendering) -> Span:
+    def _turn(self, whole: Rendering, at: int) -> Span:
         if len(written := whole.turns.get(at, [])) == 1:
             return written[0]
         # It does not simply loop over the messages, so shorter conversations must show where the turn lies.
-        before, through = (self.template.render(messages[:end], variables).text for end in (at, at + 1))
+        shorter = (whole.messages[:at], whole.messages[: at + 1])
+        before, through = (self.template.render(messages, whole.variables).text for messages in shorter)
         if not (whole.text.startswith(through) and through.startswith(before)):
             raise UnprovedError("rewrites earlier turns, and does not write each in one loop over messages")
         return len(before), len(through)
@@ -268,13 +271,13 @@ class Answers:
         messages = [dict(each) for each in [_QUESTION, {"role": "assistant", "content": _ANSWERED}] * 2]
         whole = self.template.render(messages, variables)
         first = self.template.render(messages[:2], variables)
-        before = first.text[: self._turn(messages[:2], variables, 1, first)[0]]
+        before = first.text[: self._turn(first, 1)[0]]
         prompt = self.template.render(messages[:1], variables, prompts=True).text
         if not prompt.startswith(before):
             raise UnprovedError("writes a question otherwise in a prompt than before its answer")
         given = prompt[len(before) :]
         for at in (1, 3):
-            turn = whole.text[slice(*self._turn(messages, variables, at, whole))]
+            turn = whole.text[slice(*self._turn(whole, at))]
             opening, found, closing = turn.partition(_ANSWERED)
             if not found or _ASKED in turn:
                 raise UnprovedError("does not write an answer in a turn of its own")

@@ -1,9 +1,11 @@
 """Turning text into token ids."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, cast
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +18,13 @@ from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.features import with_features
 from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects
 from shardwright.steps.protocols import Step
-from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, located, tokenizer_of
+from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, is_model_name, located, tokenizer_of
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import LIST_TYPES, Lists, decoded, present, unnest
 from shardwright.table.batches import even_slices
 from shardwright.table.rows import Fault, Faults, Rows
 
-_BATCH_BYTES = 2 << 20  # Of text. A tokenizer may take a hundred times as much to work on it.
+_BATCH_BYTES = 1 << 20  # Of text. A tokenizer may take a hundred times as much to work on it.
 _TOKEN = Kind(
     "str or int",
     "TOKEN",
@@ -40,37 +42,50 @@ class TokenizerStep(Declared):
     tokenizer: str
     is_serving: ClassVar[bool] = False
 
-    def fetch(self) -> TokenizerFile:
-        return TokenizerFile.fetched(self.tokenizer)
-
     def paths(self, nth: int) -> Sequence[str]:
         """Where the dataset keeps the tokenizer, and then its config if the step needs one."""
         return [tokenizer_path(nth)]
 
-    @property
+    @cached_property
     def file(self) -> TokenizerFile:
-        if "_file" not in vars(self):
-            vars(self)["_file"] = self.fetch()
-        return cast(TokenizerFile, vars(self)["_file"])
+        return TokenizerFile.fetched(self.tokenizer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_file": self.file} | vars(self)
+        return {"file": self.file} | vars(self)
 
     @classmethod
     def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> Self:
         step = cls.from_settings({name: value for name, value in settings.items() if name != "sha256"})
         content, *config = map(read, step.paths(nth))
-        vars(step).update(_file=TokenizerFile.of(content, step.tokenizer, *config), is_serving=True)
+        vars(step).update(file=TokenizerFile.of(content, step.tokenizer, *config), is_serving=True)
         return step
 
     def located(self, folder: str) -> Self:
-        return dataclasses.replace(self, tokenizer=located(self.tokenizer, folder))  # type: ignore[call-arg]
-
-    def files(self, nth: int) -> dict[str, bytes]:
-        return dict(zip(self.paths(nth), (self.file.content, self.file.config), strict=False))
+        place = self.tokenizer if is_model_name(self.tokenizer, folder) else located(self.tokenizer, folder)
+        return dataclasses.replace(self, tokenizer=place)  # type: ignore[call-arg]
 
     def tokenizer_of_columns(self, nth: int) -> EncodedBy:
         return EncodedBy("tokenize", self.file.sha256, {"file": self.paths(nth)[0]})
+
+
+@dataclass(frozen=True)
+class TokenizerOperator(Step):
+    """Stores the step's files, and has the rows tokenized in slices that fit in memory."""
+
+    step: TokenizerStep
+    nth: int
+    names: Sequence[str]  # The columns that it reads.
+
+    def files(self) -> Mapping[str, bytes]:
+        file = self.step.file
+        return dict(zip(self.step.paths(self.nth), (file.content, file.config), strict=False))
+
+    def apply(self, rows: Rows) -> Iterator[Rows]:
+        for span in even_slices((rows.columns[name] for name in self.names), len(rows), _BATCH_BYTES):
+            yield self.tokenized(rows.take(slice(span.start, span.stop)))
+
+    def tokenized(self, rows: Rows) -> Rows:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -129,31 +144,24 @@ class Tokenize(TokenizerStep):
 
 
 @dataclass(frozen=True)
-class _Tokenizing(Step):
+class _Tokenizing(TokenizerOperator):
     step: Tokenize
-    nth: int
-    names: list[str]
     ending: Integers
 
-    def files(self) -> Mapping[str, bytes]:
-        return self.step.files(self.nth)
-
-    def apply(self, rows: Rows) -> Iterator[Rows]:
-        for setting in self.step.loaded.switched_off:
-            rows.notices.add(
-                f"The tokenizer {self.step.file.name} has {setting} of its own, which is not used."
-            )
-        for span in even_slices((rows.columns[name] for name in self.names), len(rows), _BATCH_BYTES):
-            some = rows.take(slice(span.start, span.stop))
-            for name in self.names:
-                ids, faults = self._ids(some.columns[name], rows.counts)
-                named = {row: dataclasses.replace(fault, column=name) for row, fault in faults.items()}
-                for row in (row for row, fault in named.items() if fault.reason == _STRUCTURED):
-                    raise DataError(str(some.reject({row: named[row]}).rejected[-1]))
-                some = some.with_columns({name: ids}).reject(named)
-            for name in self.names:
-                _count(some.columns[name], rows.counts)
-            yield some
+    def tokenized(self, rows: Rows) -> Rows:
+        for own in self.step.loaded.switched_off:
+            rows.notices.add(f"The tokenizer {self.step.file.name} has {own} of its own, which is not used.")
+        for name in self.names:
+            ids, faults = self._ids(rows.columns[name], rows.counts)
+            named = {row: dataclasses.replace(fault, column=name) for row, fault in faults.items()}
+            for row in (row for row, fault in named.items() if fault.reason == _STRUCTURED):
+                raise DataError(str(rows.reject({row: named[row]}).rejected[-1]))
+            rows = rows.with_columns({name: ids}).reject(named)
+        for ids in (rows.columns[name] for name in self.names):
+            while isinstance(ids.type.value_type, LIST_TYPES):
+                ids = unnest(ids)[1]
+            rows.counts.update(documents=len(ids) - ids.null_count, tokens=len(unnest(ids)[1]))
+        return rows
 
     def remarks(self, counts: Mapping[str, int]) -> Sequence[str]:
         lines = [f"{counted(counts['tokens'], 'token')} in {counted(counts['documents'], 'document')}"]
@@ -171,32 +179,31 @@ class _Tokenizing(Step):
             ids, faults = self._ids(items, counts)
             return lists.holding(ids), {lists.owner_of(at): faults[at] for at in reversed(faults)}
         step, tokenizer, has_text = self.step, self.step.loaded, present(column)
-        texts, faults = decoded(column).drop_null().to_pylist(), {}
+        texts, places = decoded(column).drop_null().to_pylist(), np.flatnonzero(has_text).tolist()
+        documents, faults = [_NO_IDS] * len(texts), Faults()
         try:
             documents = tokenizer.encode(texts)
         except Exception:  # The library raises the bare class, and does not say for which text.
-            documents = []
-            for at, text in zip(np.flatnonzero(has_text).tolist(), texts, strict=True):
+            for at, text in enumerate(texts):
                 try:
-                    documents += tokenizer.encode([text])
+                    (documents[at],) = tokenizer.encode([text])
                 except Exception as error:
                     fix = f"It said: {str(error)[:200]}"
-                    faults[at] = Fault("the tokenizer fails on this text", found=excerpt(text), fix=fix)
-                    documents.append(_NO_IDS)
+                    faults[places[at]] = Fault("the tokenizer fails on this text", None, excerpt(text), fix)
         if step.special_tokens is None and not step.is_serving:
-            faults |= _structured(tokenizer, np.flatnonzero(has_text).tolist(), texts, counts)
-        elif step.special_tokens == "parse" and len(self.ending):  # The text may spell its own end.
-            documents = [
-                ids[:-1] if text and np.array_equal(ids[-1:], self.ending) else ids
-                for text, ids in zip(texts, documents, strict=True)
-            ]
-        if step.max_length:
-            room = step.max_length - len(self.ending)
-            documents = [_cut(ids, room, tokenizer.closing, counts) for ids in documents]
-        lengths = np.zeros(len(column), np.int64)
-        lengths[has_text] = np.fromiter(map(len, documents), np.int64, len(documents)) + len(self.ending)
-        pieces = [self.ending] * (2 * len(documents) + 1)
-        pieces[0], pieces[1::2] = _NO_IDS, documents
+            faults |= _structured(tokenizer, places, texts, counts)
+        may_spell_end = step.special_tokens == "parse" and len(self.ending)
+        room, closing = (step.max_length or sys.maxsize) - len(self.ending), tokenizer.closing
+        lengths, pieces = [0] * len(column), [_NO_IDS]
+        for row, text, ids in zip(places, texts, documents, strict=True):
+            if may_spell_end and text and np.array_equal(ids[-1:], self.ending):
+                ids = ids[:-1]
+            if len(ids) > room:  # What the tokenizer put after the text is kept.
+                counts["cut_documents"] += 1
+                counts["cut_tokens"] += len(ids) - room
+                ids = np.concatenate([ids[: room - closing], ids[len(ids) - closing :]])
+            lengths[row] = len(ids) + len(self.ending)
+            pieces += ids, self.ending
         lists = Lists.of_lengths(lengths, ~has_text if column.null_count else None)
         return lists.holding(pa.array(np.concatenate(pieces))), faults
 
@@ -212,19 +219,3 @@ def _structured(tokenizer: Tokenizer, places: list[int], texts: list[str], count
                 faults[at] = Fault(_STRUCTURED, found=excerpt(found[0][0]), fix=_STRUCTURED_FIX)
             counts["stray_markers"] += len(found)
     return faults
-
-
-def _cut(ids: Integers, room: int, closing: int, counts: dict[str, int]) -> Integers:
-    """It keeps the last `closing` tokens, which the tokenizer put after the text."""
-    if len(ids) <= room:
-        return ids
-    counts["cut_documents"] += 1
-    counts["cut_tokens"] += len(ids) - room
-    return np.concatenate([ids[: room - closing], ids[len(ids) - closing :]])
-
-
-def _count(ids: pa.Array, counts: dict[str, int]) -> None:
-    while isinstance(ids.type.value_type, LIST_TYPES):
-        ids = unnest(ids)[1]
-    counts["documents"] += len(ids) - ids.null_count
-    counts["tokens"] += len(unnest(ids)[1])

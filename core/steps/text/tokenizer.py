@@ -7,7 +7,8 @@ import os
 import re
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -26,6 +27,7 @@ CONTROL = "\ufdd0"  # No character. It stands before each control token that is 
 
 _MODEL_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?")
 _UNSPELLABLE = "\U0010fffe"  # Unicode keeps this code from ever being a character.
+_threads_lock, _earlier_threads = threading.Lock(), list[int]()
 
 
 def is_model_name(location: str, folder: str = "") -> bool:
@@ -34,12 +36,9 @@ def is_model_name(location: str, folder: str = "") -> bool:
     return bool(_MODEL_NAME.fullmatch(location)) and not location.endswith(".json") and not exists
 
 
-def located(location: str, folder: str, may_be_model: bool = True) -> str:
+def located(location: str, folder: str) -> str:
     """A relative path starts from the folder."""
-    is_model = may_be_model and is_model_name(location, folder)
-    if is_model or not storage.is_local(location) or location.startswith(("/", "~")):
-        return location
-    return storage.join(folder, location)
+    return os.path.join(folder, os.path.expanduser(location)) if storage.is_local(location) else location
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
@@ -83,27 +82,17 @@ def file_of_model(location: str, name: str) -> bytes | None:
     return data
 
 
-class _OneThreadEach:
-    """Our workers fill the cores, so the library's own threads would only spin. Its setting is put back."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._before = threading.Lock(), 0, 1
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._before = _library().get_max_threads()
-                _library().set_max_threads(1)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                _library().set_max_threads(self._before)
-
-
-_one_thread_each = _OneThreadEach()
+@contextmanager
+def _one_thread_each() -> Iterator[None]:
+    """Our workers fill the cores, so the library's own threads would only spin."""
+    with _threads_lock:
+        _earlier_threads.append(_library().get_max_threads())
+        _library().set_max_threads(1)
+    try:
+        yield
+    finally:
+        with _threads_lock:  # The last worker to leave puts back what the first one found.
+            _library().set_max_threads(_earlier_threads.pop())
 
 
 class Tokenizer:
@@ -139,8 +128,9 @@ class Tokenizer:
         own = [self.special[token] for token in controls]
         others = [self._tokenizer.token_to_id(CONTROL + token) for token in controls]
         self._true_ids = np.arange(max(others, default=-1) + 1)
-        self._true_ids[[id for id in own if id != unknown]], self._true_ids[others] = -1, own
-        self.is_control = np.isin(np.arange(len(self._true_ids)), [id for id in own if id != unknown])
+        self._true_ids[[id for id in own if id != unknown]] = -1
+        self.is_control = self._true_ids < 0
+        self._true_ids[others] = own
 
     def id_of(self, token: str) -> int | None:
         """Digits stand for the id itself."""
@@ -151,7 +141,7 @@ class Tokenizer:
     def encode(self, texts: Sequence[str], framed: bool = True) -> list[Integers]:
         """With `framed`, each has the tokens that the tokenizer puts around a text."""
         if self.is_compiled:
-            with _one_thread_each:
+            with _one_thread_each():
                 encoded = self._tokenizer.encode_batch(
                     texts, add_special_tokens=framed, encode_special_tokens=not self._parses
                 )
