@@ -55,12 +55,11 @@ def convert(
     >>> summary.rows["written"]
     1000
     """
-    given = GivenInputs(inputs)
-    job = given.with_other_tables(Job.of({**options, "inputs": given.located, "output": output}))
-    schedule = Schedule(job)
-    if job.is_backfill:
+    given = GivenInputs({**options, "inputs": inputs, "output": output})
+    schedule = Schedule(given.job)
+    if given.job.is_backfill:
         raise UsageError("convert makes one dataset. For a range of days or spans, call backfill.")
-    with given.taken_in(job):
+    with given.taken_in():
         return schedule.run_one()
 
 
@@ -97,28 +96,27 @@ def adopt(inputs: Location | list[Location] | Mapping[str, Any], output: Locatio
 
 
 class GivenInputs:
-    """`located` is the inputs with a location in the place of each table."""
+    """Its `job` has a location in the place of each table in memory, among the inputs or in a step."""
 
-    def __init__(self, inputs: Any) -> None:
+    def __init__(self, options: Mapping[str, Any]) -> None:
         self._tables: list[tuple[Any, MemoryTable, TableOptions | None]] = []  # None stands for the job's.
-        if isinstance(inputs, Mapping):
-            self.located = {split: self._located(each, str(split)) for split, each in inputs.items()}
+        if isinstance(inputs := options["inputs"], Mapping):
+            located = {split: self._located(each, str(split)) for split, each in inputs.items()}
         else:
-            self.located = self._located(inputs, None)
-
-    def with_other_tables(self, job: Job) -> Job:
-        """With a location for each table in memory that a step names."""
+            located = self._located(inputs, None)
+        job = Job.of({**options, "inputs": located})
         steps = list(job.steps)
         for number, step in enumerate(steps):
             if (other := table_in(step)) and other.is_in_memory:
                 table = MemoryTable(f"step {number + 1}")
                 self._tables.append((other.inputs, table, options_of(other)))
                 steps[number] = step.with_table(inputs=(table.location,))
-        return dataclasses.replace(job, steps=tuple(steps))
+        self.job = dataclasses.replace(job, steps=tuple(steps))
 
     @contextmanager
-    def taken_in(self, job: Job) -> Iterator[None]:
+    def taken_in(self) -> Iterator[None]:
         """The job is checked first, since an iterator can be read only once."""
+        job = self.job
         if self._tables and not job.is_local:
             raise UsageError(
                 f"The workers of {job.runner} cannot reach a table in this process's memory. Write it as "

@@ -277,7 +277,7 @@ class _HoldMappedFn(ScanFn):
             yield self._with_losses(Rows({}, np.arange(0)))
 
         yield from held(profiled(), self.chunk, scan.reading, self.spill)
-        profile = dataclasses.replace(profile.as_one_file(), first_bad=self.log.first_bad)
+        profile = dataclasses.replace(profile.as_one_file(), first_bad=self.log.account.first_bad)
         self.put_reads_aside()
         reads = Reads().merge(self.log.account.reads)
         yield Findings(profile, self.log.account.notices, reads=reads, changed=frozenset(changed))

@@ -42,8 +42,7 @@ from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS, WriteOptions
 from shardwright.writing.rejects import Tally
-from shardwright.writing.sharding import ShardPlan, plan_shards
-from shardwright.writing.shards import Output, ShardWriter, StagedShard, stage_shard
+from shardwright.writing.shards import Output, ShardPlan, ShardWriter, StagedShard, plan_shards, stage_shard
 
 # With more shards than this, a run's share of one shard is so small that two rounds cost less than one.
 MOST_SHARDS_IN_ONE_ROUND = 1024
@@ -202,13 +201,13 @@ def _store(table: Table, tallies: Tallies, target: Output, runtime: Runtime, exp
 def _planned(tally: Tally, scan: Scan, target: Output, runtime: Runtime) -> ShardPlan:
     runtime.progress.expect(WRITING, tally.counts().written)
     plan = plan_shards(target, scan.schema, tally)
-    check_chosen_splits(scan.stages, plan.splits)
+    check_chosen_splits(scan.stages, plan)
     return plan
 
 
 def _cut(element: SplitBlock, plan: ShardPlan, is_coarse: bool) -> list[tuple[Key, Block]]:
     split, block = element
-    cuts = plan.splits[split].coarse_cuts() if is_coarse else plan.splits[split].cuts
+    cuts = plan[split].coarse_cuts() if is_coarse else plan[split].cuts
     return [((split, number), part) for number, part in block.cut(cuts)]
 
 
@@ -271,7 +270,7 @@ class _WriteShardFn(_MergingFn):
 
     def process(self, group: tuple[Key, Iterable[Block]], plan: ShardPlan, scan: Scan) -> Iterator[Any]:
         (split, number), blocks = group
-        place, progress = (split, number, plan.splits[split].shards), self.runtime.progress
+        place, progress = (split, number, plan[split].shards), self.runtime.progress
         with progress.step():
             shard = self._writer.find(*place)
             if not shard and self._delegate.is_ready():

@@ -231,7 +231,14 @@ class Adoption(Target):
         scanned = sorted(found.files, key=lambda each: each.file.index)
         if [each.file for each in scanned] != list(files):
             raise DataError("The runner lost or doubled files. Nothing is committed.")
-        is_gzip = _is_gzip(scanned)
+        # A file of no bytes is neither gzip nor plain.
+        kinds = {each.shard.unzipped_bytes is not None: each.file.url for each in scanned if each.file.size}
+        if len(kinds) > 1:
+            raise DataError(
+                f"{kinds[True]} is gzip, but {kinds[False]} is not. Adopt each kind into a folder of its "
+                "own, or use `shardwright convert`."
+            )
+        is_gzip = True in kinds
         scanned = [each for each in scanned if each.file.size or not is_gzip]
         shards: dict[str, list[Shard]] = {file.split or DEFAULT_SPLIT: [] for file in files}
         if len({name.lower() for name in shards}) < len(shards):
@@ -263,14 +270,3 @@ class Adoption(Target):
         described = self.stage_bytes(layout.MANIFEST, manifest)
         staged = [*(each.staged_index for each in scanned), inputs, described]
         return StagedDataset(staged, digest_of(manifest))
-
-
-def _is_gzip(scanned: Sequence[ScannedFile]) -> bool:
-    """A file of no bytes is neither."""
-    kinds = {each.shard.unzipped_bytes is not None: each.file.url for each in scanned if each.file.size}
-    if len(kinds) > 1:
-        raise DataError(
-            f"{kinds[True]} is gzip, but {kinds[False]} is not. Adopt each kind into a folder of its own, "
-            "or use `shardwright convert`."
-        )
-    return True in kinds

@@ -1,6 +1,7 @@
 """One worker's part in writing: typed rows in, sorted blocks and a tally out."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,8 @@ from shardwright.records.records import Records
 from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema
-from shardwright.shuffle import keys
 from shardwright.shuffle.blocks import Block, Run, Sorter, blocks_of
-from shardwright.shuffle.keys import KeyHistogram
+from shardwright.shuffle.keys import KeyHistogram, keys_by_place
 from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
@@ -62,40 +62,34 @@ class Joiner:
         if held:
             columns = {name: pa.concat_arrays([b.columns[name] for b in held]) for name in held[0].columns}
             keys = [batch.keys for batch in held if batch.keys is not None]
-            yield Placed(
-                columns, np.concatenate([b.splits for b in held]), np.concatenate(keys) if keys else None
-            )
+            splits = np.concatenate([batch.splits for batch in held])
+            yield Placed(columns, splits, np.concatenate(keys) if keys else None)
 
 
+@dataclass
 class BlockEncoder:
-    def __init__(
-        self,
-        options: WriteOptions,
-        schema: Schema,
-        spill: AnySpill | None,
-        tally: Tally,
-        sorter: Sorter,
-        joins: bool,
-    ) -> None:
-        """With `joins`, a tiny batch may wait for others, so its buffers must not change."""
-        self._joins = joins
-        self._options, self._schema, self._spill, self._tally = options, schema, spill, tally
-        self._names = list(options.split or ())  # Of the splits. A row has its split's place among them.
-        self._joiner, self._sorter = Joiner(), sorter
+    options: WriteOptions
+    schema: Schema
+    spill: AnySpill | None
+    tally: Tally
+    sorter: Sorter
+    joins: bool  # Whether a tiny batch may wait for others, so that its buffers must not change.
+
+    def __post_init__(self) -> None:
+        self._names = list(self.options.split or ())  # Of the splits. A row has its split's place among them.
+        self._joiner = Joiner()
 
     def add(self, rows: Rows) -> Iterator[SplitBlock]:
         """Rows that have been through every step. Those with no split yet are assigned by their content."""
         splits = np.full(len(rows), -1) if rows.splits is None else self._places_of(rows.splits)
-        placed = Placed(
-            rows.columns, splits, keys.keys_by_place(rows, self._options.seed, self._options.shuffle)
-        )
-        for batch in self._joiner.add(placed) if self._joins else [placed]:
+        placed = Placed(rows.columns, splits, keys_by_place(rows, self.options.seed, self.options.shuffle))
+        for batch in self._joiner.add(placed) if self.joins else [placed]:
             yield from self._encode(batch)
 
     def flush(self) -> Iterator[SplitBlock]:
         for batch in self._joiner.flush():
             yield from self._encode(batch)
-        yield from self._pack(self._sorter.flush())
+        yield from self._pack(self.sorter.flush())
 
     def _places_of(self, splits: pa.DictionaryArray) -> Integers:
         """It is negative for a row that has no split yet."""
@@ -106,24 +100,24 @@ class BlockEncoder:
         return np.array([*map(self._names.index, given), -1], np.int64)[indices]
 
     def _encode(self, batch: Placed) -> Iterator[SplitBlock]:
-        columns = stored_columns(batch.columns, self._schema, self._tally.notices)
-        self._tally.missing.update(
+        columns = stored_columns(batch.columns, self.schema, self.tally.notices)
+        self.tally.missing.update(
             {key: gaps for key, column in columns.items() if (gaps := column.null_count)}
         )
 
         def label(records: Records, which: slice) -> tuple[Integers, Keys]:
             splits = batch.splits[which]
             if (splits < 0).any():
-                splits = np.where(splits < 0, by_hash(records.crcs(), self._options), splits)
-            return splits, hashes_of(records, self._options.seed) if batch.keys is None else batch.keys[which]
+                splits = np.where(splits < 0, by_hash(records.crcs(), self.options), splits)
+            return splits, hashes_of(records, self.options.seed) if batch.keys is None else batch.keys[which]
 
         # Keys made of the content need whole frames, which the compact form lacks.
         encoder = Encoder(columns, len(batch.splits), compact=batch.keys is not None)
-        return self._pack(self._sorter.add(encoder, label))
+        return self._pack(self.sorter.add(encoder, label))
 
     def _pack(self, runs: Iterator[Run]) -> Iterator[SplitBlock]:
         for number, sorted_keys, records in runs:
             split = self._names[number]
-            self._tally.add_records(split, KeyHistogram.of(sorted_keys, framed_sizes(records)))
-            for block in blocks_of(sorted_keys, records, self._spill):
+            self.tally.add_records(split, KeyHistogram.of(sorted_keys, framed_sizes(records)))
+            for block in blocks_of(sorted_keys, records, self.spill):
                 yield split, block

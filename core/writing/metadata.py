@@ -45,15 +45,14 @@ from shardwright.storage.reads import Reads
 from shardwright.table.files import CellStyle
 from shardwright.writing.bounds import check_unknown
 from shardwright.writing.rejects import Tally, join_rejects
-from shardwright.writing.sharding import ShardPlan, SplitPlan
-from shardwright.writing.shards import Output, StagedShard, stage_shard
+from shardwright.writing.shards import Output, ShardPlan, SplitPlan, StagedShard, notices_about, stage_shard
 
 
 def stage_metadata(
     target: Output, scan: Scan, tally: Tally, plan: ShardPlan, written: list[StagedShard]
 ) -> StagedDataset:
     options, schema = target.options, scan.schema
-    shards = {name: _shards_of(target, name, planned, written) for name, planned in plan.splits.items()}
+    shards = {name: _shards_of(target, name, planned, written) for name, planned in plan.items()}
     splits = [Split(name, [shard.stored for shard in staged]) for name, staged in shards.items()]
     missing = dict(sorted(tally.missing.items()))
     compression = "gzip" if options.gzip else None
@@ -69,19 +68,16 @@ def stage_metadata(
     forget_loaded()
     for stage in scan.stages:
         for path, content in stage.operator.files().items():
-            if (
-                not is_inside(path)
-                or path == layout.MANIFEST
-                or contents.setdefault(path, content) != content
-            ):
+            is_taken = path == layout.MANIFEST or contents.setdefault(path, content) != content
+            if is_taken or not is_inside(path):
                 raise UsageError(f"The step {stage.name} cannot add {path!r} to the dataset.")
     lineage = dataclasses.replace(scan.lineage, columns=_encodings(scan))
     encodings, earlier_jobs, inherited = lineage.stored_beside(contents)
 
     typed = next(stage.schema for stage in scan.stages if type(stage.operator) is Conform)
     map_input = scan.origin and scan.origin.map_input
-    everything = Notices()
-    for each in (scan.notices, tally.notices, plan.notices):
+    everything = Notices(set(notices_about(plan, options, schema, tally)))
+    for each in (scan.notices, tally.notices):
         everything.merge(each)
     if options.gzip:
         everything.add("TFDS cannot read gzip shards. TensorFlow, TFX and Shardwright's readers can.")

@@ -4,12 +4,12 @@ import json
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
 from shardwright import storage
-from shardwright.commit.target import StagedFile
+from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset.layout import REJECTS
 from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError, counted
@@ -18,7 +18,6 @@ from shardwright.shuffle.keys import KeyHistogram
 from shardwright.steps.splitting import check_split_count
 from shardwright.table.rows import Account, BadRow, Fault, RowPlace
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.shards import Output
 
 _HELD_BYTES = 16 << 20
 _ID_DIGITS = 16  # Before each line of a part, in hexadecimal.
@@ -31,8 +30,8 @@ class Tally(Account):
     splits: dict[str, KeyHistogram] = field(default_factory=dict)
     missing: Counter[str] = field(default_factory=Counter)
     rejects: Counter[str] = field(default_factory=Counter)  # By reason.
-    first_reject: tuple[RowPlace, str] | None = None
-    reject_files: list[tuple[bytes, str]] = field(default_factory=list)  # Each with its first id.
+    first_bad: BadRow | None = None
+    reject_files: list[tuple[bytes, StagedFile]] = field(default_factory=list)  # Each with its first id.
 
     def add_records(self, split: str, histogram: KeyHistogram) -> None:
         self.splits[split] = self.splits[split].merge(histogram) if split in self.splits else histogram
@@ -43,7 +42,7 @@ class Tally(Account):
             self.add_records(split, histogram)
         self.missing.update(other.missing)
         self.rejects.update(other.rejects)
-        self.first_reject = min(filter(None, (self.first_reject, other.first_reject)), default=None)
+        self.first_bad = _first_of(self.first_bad, other.first_bad)
         self.reject_files += other.reject_files
         return super().merge(other)
 
@@ -55,21 +54,23 @@ class Tally(Account):
         return RowCounts(self.read, written, self.rejects.total(), self.dropped, self.added)
 
 
+def _first_of(*rows: BadRow | None) -> BadRow | None:
+    return min(filter(None, rows), key=lambda bad: (bad.file_index, bad.row, str(bad)), default=None)
+
+
 class RejectLog:
     """Stages one worker's bad rows in parts, which `join_rejects` puts in input order.
 
     A pass that is not `final` only holds them to the budget, since a later one meets them again.
     """
 
-    def __init__(self, output: Output | None, final: bool = True) -> None:
+    def __init__(self, target: Target | None, options: WriteOptions | None, final: bool) -> None:
         self.account = Tally()
         self.input_rows: int | None = None  # Of the whole job, where they were counted.
         self.earlier = Tally()  # The worker's accounts before this one, which count against the same budget.
-        self.staged: list[StagedFile] = []
         self.kept_columns: frozenset[str] | None = None  # Where the job leaves some out.
         self.stored_names: Collection[str] = ()  # Those may be named, even where their cells are not kept.
-        self._output, self._final = output, final
-        self._options = output.options if output else None
+        self._target, self._options, self._final = target, options, final
         self._held: list[bytes] = []
         self._held_bytes = 0
 
@@ -82,15 +83,14 @@ class RejectLog:
             self.account.rejects[reason] += 1
             if self._final:
                 self._hold(bad, fault)
-        self._count(bad_rows)
+        self._check(bad_rows)
         if self._held_bytes > _HELD_BYTES:
             self.after_chunk()
 
     def after_chunk(self) -> None:
-        if self._held and self._output:
-            part = self._output.stage_bytes(REJECTS, b"".join(self._held))
-            self.staged.append(part)
-            self.account.reject_files.append((min(self._held)[:_ID_DIGITS], part.url))
+        if self._held and self._target:
+            part = self._target.stage_bytes(REJECTS, b"".join(self._held))
+            self.account.reject_files.append((min(self._held)[:_ID_DIGITS], part))
             self._held, self._held_bytes = [], 0
 
     def _shown(self, fault: Fault) -> Fault:
@@ -109,14 +109,13 @@ class RejectLog:
         self._held.append(b"%016x%b\n" % (bad.id, entry.encode()))
         self._held_bytes += len(self._held[-1])
 
-    def _count(self, bad_rows: list[BadRow]) -> None:
+    def _check(self, bad_rows: list[BadRow]) -> None:
         if (options := self._options) is None:
             raise DataError(f"{bad_rows[0]} To set bad rows aside, give the Table itself to WriteDataset.")
         tally, earlier = self.account, self.earlier
-        first = ((bad_rows[0].file_index, bad_rows[0].row), str(bad_rows[0]))
-        tally.first_reject = min(first, tally.first_reject or first)
+        tally.first_bad = _first_of(tally.first_bad, replace(bad_rows[0], raw=""))
         so_far = Tally(read=tally.read + earlier.read, rejects=tally.rejects + earlier.rejects)
-        so_far.first_reject = min(tally.first_reject, earlier.first_reject or first)
+        so_far.first_bad = _first_of(tally.first_bad, earlier.first_bad)
         if isinstance(options.max_rejects, int):
             check_budget(so_far, options)
         elif self.input_rows is not None:  # Without that count, a percentage is checked only at the end.
@@ -127,24 +126,19 @@ class TrialLog(RejectLog):
     """For a pass that runs before any output is named. Without a budget, it lets every bad row by."""
 
     def __init__(self, max_rejects: int | str | None) -> None:
-        super().__init__(None, final=False)
-        self._options = None if max_rejects is None else WriteOptions(max_rejects=max_rejects)
-        self.first_bad: BadRow | None = None
+        options = WriteOptions(max_rejects=2**62 if max_rejects is None else max_rejects)
+        super().__init__(None, options, final=False)
         self.waiting: list[BadRow] = []  # To be held with the good rows, for the pass that accounts for both.
 
-    def _count(self, bad_rows: list[BadRow]) -> None:
+    def _check(self, bad_rows: list[BadRow]) -> None:
         self.waiting += bad_rows
-        first = self.first_bad or bad_rows[0]
-        self.first_bad = min(first, bad_rows[0], key=lambda bad: (bad.file_index, bad.row))
-        if self._options:
-            super()._count(bad_rows)
+        super()._check(bad_rows)
 
 
 def check_budget(tally: Tally, options: WriteOptions, input_rows: int | None = None) -> None:
-    count, rows = tally.rejects.total(), input_rows or tally.read
-    if tally.first_reject is None or count <= options.rejects_allowed(rows):
+    count, rows, first = tally.rejects.total(), input_rows or tally.read, tally.first_bad
+    if count <= options.rejects_allowed(rows):
         return
-    first = tally.first_reject[1]
     if options.max_rejects == 0:
         raise DataError(f"{first} To set bad rows aside and go on, give --max-rejects.")
     reasons = "; ".join(f"{reason} ({times:,})" for reason, times in tally.rejects.most_common(3))
@@ -154,9 +148,9 @@ def check_budget(tally: Tally, options: WriteOptions, input_rows: int | None = N
     )
 
 
-def join_rejects(target: Output, tally: Tally) -> StagedFile:
+def join_rejects(target: Target, tally: Tally) -> StagedFile:
     """Parts overlap only after a regrouping, so few lines wait at a time."""
-    parts = sorted(tally.reject_files)
+    parts = sorted((first, part.url) for first, part in tally.reject_files)
     waiting: list[bytes] = []
     with target.stage(REJECTS) as joined:
         for (_, url), (following, _) in pairwise([*parts, (b"g", "")]):

@@ -19,7 +19,7 @@ from shardwright.shuffle import blocks
 from shardwright.sources import model
 from shardwright.steps import Step
 from shardwright.transforms import read_table, write_dataset
-from shardwright.writing import sharding as plan
+from shardwright.writing import shards as plan
 from tests.oracles import records as record_oracles
 from tests.oracles import text as text_oracles
 from tests.support.jobs import as_multiset, files_in, manifest_in, numbered, rows_in, shards_in, write_csv

@@ -14,7 +14,7 @@ from shardwright.shuffle.keys import MOST_BINS
 from shardwright.sources import model
 from shardwright.storage.local import LocalStore
 from shardwright.transforms import read_table, write_dataset
-from shardwright.writing import sharding as plan
+from shardwright.writing import shards as plan
 from tests.support.jobs import write_csv
 
 FILES, CHUNK, RUN, SHARD, RANGES = 5, 40_000, 49_000, 20_000, 8

@@ -15,7 +15,6 @@ from shardwright.base.notices import Notices
 from shardwright.example.encode import encode_rows
 from shardwright.example.proto import Example
 from shardwright.pipelines.api import GivenInputs
-from shardwright.pipelines.job import Job
 from shardwright.plan.input_spec import InputSpec
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files import schema_to_dict
@@ -42,10 +41,9 @@ class Read:
 
 @contextmanager
 def _spec(inputs, options):
-    given = GivenInputs(inputs)
-    job = Job.of({"inputs": given.located, "output": "memory://out"} | options)
-    with given.taken_in(job):
-        yield InputSpec.of(parse_inputs(job.inputs), job)
+    given = GivenInputs({"inputs": inputs, "output": "memory://out"} | options)
+    with given.taken_in():
+        yield InputSpec.of(parse_inputs(given.job.inputs), given.job)
 
 
 def read(inputs, chunk_bytes=1 << 25, **options):

@@ -58,11 +58,11 @@ def run_plan(read, steps=(), **options):
         _ = tallies | "Add up" >> beam.Map(lambda tally: outcome.account.merge(tally) and None)
         _ = scanned.scan | "Note the scan" >> beam.Map(lambda scan: setattr(outcome, "scan", scan))
 
-    def noting(log, bad_rows, count=RejectLog._count):
+    def noting(log, bad_rows, check=RejectLog._check):
         outcome.account.rejected += bad_rows if log._final else ()
-        count(log, bad_rows)
+        check(log, bad_rows)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(RejectLog, "_count", noting):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(RejectLog, "_check", noting):
         LocalRunner(Job(workers=1), runtime).run(build)
     outcome.account.notices.merge(outcome.scan.notices)
     return outcome

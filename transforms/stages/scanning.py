@@ -106,7 +106,7 @@ class ScanFn(SpillingFn):
 
     def start_bundle(self) -> None:
         """The spill outlasts it, since one serves all the checkpoints of a bundle."""
-        self.log = RejectLog(self.output, self.is_final)
+        self.log = RejectLog(self.output, self.output and self.output.options, self.is_final)
         self._names: list[str | None] = []  # Of the chunks since the last checkpoint.
         self._made: list[bytes] = []
         self._rows, self._started = 0, time.monotonic()
@@ -219,7 +219,7 @@ class ScanFn(SpillingFn):
 
     def _sealed(self) -> tuple[_Finished, list[Stretch]]:
         assert self._total is not None
-        stretches = [each.stretch for each in self.log.staged]
+        stretches = [part.stretch for _, part in self.log.account.reject_files]
         stretches += [self._spill.seal()] if isinstance(self._spill, SpillFile) else []
         finished = _Finished(self._made, self.log.account, self._rows)
         self._total.merge(finished.tally)
