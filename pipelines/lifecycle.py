@@ -6,13 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from shardwright import storage
 from shardwright.base.notices import Notices, log_notice
-from shardwright.commit.destination import differences, refuse_to_overwrite
+from shardwright.commit import destination
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, remove_staging
 from shardwright.commit.resuming import CheckpointFolder
@@ -34,9 +34,13 @@ from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
+from shardwright.schema.files import load_schema
 from shardwright.sources.listing.versions import describe_inputs
+from shardwright.steps.fitted import reuse
+from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import disown, new_owner
 from shardwright.table.files import InputFile
+from shardwright.writing.bounds import check_bounds, check_unknown
 
 if TYPE_CHECKING:
     from shardwright.pipelines.runners.remote import RemoteRunner
@@ -44,7 +48,15 @@ if TYPE_CHECKING:
 T = TypeVar("T", bound=Target)
 
 _ONLY_FINISHED = "Nothing was converted again: an earlier run of this job had staged the whole dataset."
+_UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
 _USUAL_RUNNERS = ("DirectRunner", "FlinkRunner", "SparkRunner", "PortableRunner", "DataflowRunner")
+
+
+class Day(NamedTuple):
+    """A run's place among the days of a dated output."""
+
+    output: Pattern
+    span: int
 
 
 class Run(ABC, Generic[T]):
@@ -53,11 +65,13 @@ class Run(ABC, Generic[T]):
     target: T
     runner: "LocalRunner | RemoteRunner"
     reads_database = False
+    may_read = False  # Whether its map or its fetching may read other files than the inputs.
+    known_reads: frozenset[bytes] = frozenset()  # Some of those.
 
-    def __init__(self, job: Job, on_progress: OnProgress | None = None) -> None:
+    def __init__(self, job: Job, on_progress: OnProgress | None = None, day: Day | None = None) -> None:
         if not job.output:
             raise UsageError("No output was given. Name a folder with --output.")
-        self.job, self.folder = job, storage.normalize(job.output)
+        self.job, self.folder, self.day = job, storage.normalize(job.output), day
         self.notices, self.runtime = Notices(), Runtime()
         self.files = FileList(())
         self.other_files: Sequence[InputFile] = ()  # Of the tables that steps name.
@@ -75,17 +89,6 @@ class Run(ABC, Generic[T]):
 
     @abstractmethod
     def build(self, pipeline: Any) -> None: ...
-
-    def differences(self, state: FolderState) -> list[str]:
-        """Why the dataset in the folder is not the one that this job would make. Empty where it is."""
-        return differences(state, self.target.recipe, describe_inputs([*self.files.all, *self.other_files]))
-
-    def other_reasons_to_replace(self, state: FolderState) -> list[str]:
-        return []
-
-    def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
-        """Whether a dataset with no differences is up to date. `is_new` if this run finished its commit."""
-        return True
 
     def before_building(self, state: FolderState) -> None:
         """May refuse the job, once it is known to have work to do."""
@@ -137,7 +140,9 @@ class Run(ABC, Generic[T]):
 
         Any other job is checked before that, so that a wrong one is refused before a connection is made.
         """
-        given = (self.job.fitted, self.job.schema)
+        job, given = self.job, (self.job.fitted, self.job.schema)
+        if (job.date or job.span) and not self.day and (job.fitted or any(map(reuse.grows, job.steps))):
+            return True
         urls = (storage.normalize(each) for each in given if isinstance(each, str | os.PathLike))
         folders = (f"{storage.resolved(url)}/" for url in urls)
         return any(each.startswith(f"{storage.resolved(self.folder)}/") for each in folders)
@@ -146,15 +151,27 @@ class Run(ABC, Generic[T]):
         """Any job's commit is finished, even if the input has gone: until then the folder has no dataset."""
         return not self.job.dry_run and finish_waiting_commit(self.folder)
 
+    def _differences(self, state: FolderState) -> list[str]:
+        input_list = describe_inputs([*self.files.all, *self.other_files])
+        return destination.differences(state, self.target.recipe, input_list)
+
     def _keep(self, state: FolderState, finished_commit: bool) -> Summary | None:
         """None where the dataset has to be made."""
         if not ((manifest := state.manifest) and state.has_dataset()):
             return None
-        reasons = self.differences(state) or self.other_reasons_to_replace(state)
+        reasons = self._differences(state) or reuse.differences_from_pin(self.job.steps, self.folder)
+        reasons = reasons or destination.changed_reads(state, self.known_reads)
         if reasons and not self.job.overwrite:
-            raise refuse_to_overwrite(self.folder, reasons)
-        if reasons or self.job.force or not self.may_keep(manifest, is_new=finished_commit):
+            raise destination.refuse_to_overwrite(self.folder, reasons)
+        if reasons or self.job.force:
             return None
+        is_unlisted = self.may_read and not destination.lists_reads(manifest)
+        doubts = destination.doubts_about(self.target.recipe) or [_UNLISTED] * is_unlisted
+        if doubts and not finished_commit:
+            self.notices.merge(Notices(set(doubts)))
+            return None
+        check_bounds(self.job, load_schema(manifest.schema), manifest.rows, manifest.missing)
+        check_unknown(self.job, manifest)
         if finished_commit:
             return self._summary(manifest, "written", notices=[*manifest.notices, _ONLY_FINISHED])
         return self._summary(manifest, "up to date")
@@ -227,7 +244,7 @@ class Run(ABC, Generic[T]):
     def _outcome(self, submission: Submission) -> Summary:
         """Judged by what the folder holds, not by what the runner says."""
         state, progress = self.target.read_folder(), self.runtime.progress
-        if (manifest := state.manifest) is None or self.differences(state):
+        if (manifest := state.manifest) is None or self._differences(state):
             raise DatasetError(
                 f"The job ended, but {self.folder} does not hold its dataset. Either another run is "
                 "replacing it, or the workers do not share that storage."

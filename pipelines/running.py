@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
-from shardwright.commit.destination import changed_reads, doubts_about, lists_reads, refuse_own_input
+from shardwright.commit.destination import doubts_about, refuse_own_input
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
-from shardwright.dataset.manifest import Manifest
 from shardwright.errors import NoColumnError, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import Run
@@ -40,29 +39,15 @@ from shardwright.steps.fitted import reuse
 from shardwright.steps.fitted.fittable import Fittable
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.steps.stage import Conform, Stage
-from shardwright.storage.dated import Pattern
 from shardwright.table.files import InputFile
 from shardwright.writing.adoption import Adoption, Scanned, check_adoptable, list_adoptable
-from shardwright.writing.bounds import check_bounds, check_unknown
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output
 
-_UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
 _MOST_HEADERS = 200
 
 
-class Day(NamedTuple):
-    """A run's place among the days of a dated output."""
-
-    output: Pattern
-    span: int
-
-
 class Conversion(Run[Output]):
-    def __init__(self, job: Job, on_progress: OnProgress | None = None, day: Day | None = None) -> None:
-        super().__init__(job, on_progress)
-        self._day = day
-
     def prepare(self, owner: str) -> list[str]:
         job, folder, inputs = self.job, self.folder, parse_inputs(self.job.inputs)
         if job.scratch and f"{storage.normalize(job.scratch)}/".startswith(f"{folder}/"):
@@ -75,7 +60,7 @@ class Conversion(Run[Output]):
         self.job = job = dataclasses.replace(job, steps=self._with_earlier_fits(), fitted=None)
         steps = job.all_steps()
         is_left_out = partial(is_unread_key, steps, options)
-        pin = self._day and PinnedSchema.read(*self._day, job.allow_new_columns, is_left_out)
+        pin = self.day and PinnedSchema.read(*self.day, job.allow_new_columns, is_left_out)
         spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pin)
         earlier = next((s.earlier.job for s in job.steps if isinstance(s, Fittable) and s.earlier.job), None)
         spec = spec.following(PinnedRules.beside(pin) if pin else None, earlier)
@@ -97,17 +82,12 @@ class Conversion(Run[Output]):
     def _with_earlier_fits(self) -> tuple[JobStep, ...]:
         job = self.job
         steps = reuse.with_fit_of(job.fitted, job.steps) if job.fitted else job.steps
-        if self._day:
-            name = self.folder.removeprefix(self._day.output.root).strip("/")
-            steps = reuse.with_pinned_fit(self._day.output, steps, None if job.limit else name)
+        if self.day:
+            name = self.folder.removeprefix(self.day.output.root).strip("/")
+            steps = reuse.with_pinned_fit(self.day.output, steps, None if job.limit else name)
         elif job.date or job.span:
             steps = reuse.with_replaced_fit(self.folder, steps)
         return tuple(reuse.keeping_fits(steps)) if job.keep_fit else steps
-
-    def _prepares_from_output(self) -> bool:
-        job = self.job
-        may_grow = bool(job.fitted) or any(map(reuse.grows, job.steps))
-        return super()._prepares_from_output() or bool(may_grow and (job.date or job.span) and not self._day)
 
     def list_inputs(self) -> None:
         self.spec = spec = self.spec.listed(self.notices)
@@ -117,22 +97,9 @@ class Conversion(Run[Output]):
             refuse_empty_day(self.spec.files.all)
         self._tables = self._tables.listed(self.notices, self.spec.files.count)
         self.files, self.other_files = self.spec.files, self._tables.files
+        self.may_read, self.known_reads = spec.may_read, spec.known_reads
         # A folder may bring splits of its own.
         self.target = dataclasses.replace(self.target, input_splits=self.spec.splits)
-
-    def other_reasons_to_replace(self, state: FolderState) -> list[str]:
-        from_pin = reuse.differences_from_pin(self.job.steps, self.folder)
-        return from_pin or changed_reads(state, self.spec.known_reads)
-
-    def may_keep(self, manifest: Manifest, is_new: bool) -> bool:
-        is_unlisted = self.spec.may_read and not lists_reads(manifest)
-        if not is_new and (doubts := doubts_about(self.target.recipe) or [_UNLISTED] * is_unlisted):
-            for doubt in doubts:
-                self.notices.add(doubt)
-            return False
-        check_bounds(self.target.options, load_schema(manifest.schema), manifest.rows, manifest.missing)
-        check_unknown(self.target.options, manifest)
-        return True
 
     def before_building(self, state: FolderState) -> None:
         refuse_own_input(state, [*self.files.all, *self.other_files])
@@ -167,7 +134,7 @@ class Conversion(Run[Output]):
     def _last_good(self) -> str | None:
         """The newest day before this one. With no days, the dataset that is replaced or that gave the fit."""
         places: Iterable[str] = [self.folder, *self._fitted]
-        if day := self._day:
+        if day := self.day:
             places = (each.location for each in day.output.newest_first() if each.span < day.span)
         for place in places:
             manifest = FolderState.read(place).manifest

@@ -12,7 +12,8 @@ import xxhash
 from shardwright import storage
 from shardwright.errors import DataError, InputNotReadyError, RacedError, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job, Summary, failure
-from shardwright.pipelines.running import Conversion, Day
+from shardwright.pipelines.lifecycle import Day
+from shardwright.pipelines.running import Conversion
 from shardwright.plan.input_spec import InputSpec
 from shardwright.plan.needed import is_unjoined_key
 from shardwright.plan.order import ends_of

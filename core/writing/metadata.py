@@ -158,9 +158,9 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
         {f.name: dataclasses.replace(f.meaning, stray=None) for f in schema.features if f.meaning}
         for schema in (typed, map_input or Schema(()))
     )
-    files = scan.origin.files.all if scan.origin else ()
-    padded = sorted({name for file in files if file.database for name in file.database.padded})
-    uuids = sorted({name for file in files if file.database for name in file.database.uuids})
+    databases = [file.database for file in scan.origin.files.all if file.database] if scan.origin else []
+    padded = sorted({name for database in databases for name in database.padded})
+    uuids = sorted({name for database in databases for name in database.uuids})
     trims = usual.get("trim") == "true"
     return InputRules(cells, list(missing), trims, meanings, map_meanings, padded, uuids)
 

@@ -106,7 +106,7 @@ class ScanFn(SpillingFn):
 
     def start_bundle(self) -> None:
         """The spill outlasts it, since one serves all the checkpoints of a bundle."""
-        self.log = RejectLog(self.output, self.output and self.output.options, self.is_final)
+        self.log = RejectLog(self.output, self.output.options if self.output else None, self.is_final)
         self._names: list[str | None] = []  # Of the chunks since the last checkpoint.
         self._made: list[bytes] = []
         self._rows, self._started = 0, time.monotonic()
