@@ -48,7 +48,7 @@ def _groups(controller: str) -> Iterator[Path]:
         yield from (_ROOT.joinpath(point.lstrip("/"), *below[:depth]) for depth in range(len(below) + 1))
 
 
-def _lines(path: str) -> list[str]:
+def _lines(path: str | Path) -> list[str]:
     with suppress(OSError):
         return (_ROOT / path).read_text(errors="surrogateescape").splitlines()
     return []
@@ -56,8 +56,5 @@ def _lines(path: str) -> list[str]:
 
 def _numbers(group: Path, *names: str) -> list[int]:
     """Empty where there is no limit, which is written `max` or -1."""
-    with suppress(OSError, ValueError):
-        numbers = [int(word) for name in names for word in (group / name).read_text().split()]
-        if min(numbers) > 0:
-            return numbers
-    return []
+    words = " ".join(line for name in names for line in _lines(group / name)).split()
+    return list(map(int, words)) if all(word.isdecimal() and int(word) for word in words) else []

@@ -117,10 +117,10 @@ class Heartbeat(Progress):
         self._heard_at = 0.0
 
     def check(self, place: Place | None = None) -> None:
-        _beat_once(self._url, time.monotonic() // 60)
+        _beat_once(self._url, time.strftime("%F %R", time.gmtime()).encode())
 
     def commit(self, publish: Callable[[], bool]) -> None:
-        _write(self._url, _COMMITTING)
+        _beat(self._url, _COMMITTING)
         publish()
 
     def seconds_of_silence(self) -> float:
@@ -134,15 +134,11 @@ class Heartbeat(Progress):
         return time.monotonic() - self._heard_at
 
 
-@functools.lru_cache(maxsize=16)
-def _beat_once(url: str, minute: float) -> None:
+def _beat(url: str, beat: bytes) -> None:
     """Only a minute's first worker writes, since a store limits how often one object may change."""
-    beat = time.strftime("%F %R", time.gmtime()).encode()
-    with suppress(StorageError):
-        if storage.read_or_none(url) != beat:
-            _write(url, beat)
-
-
-def _write(url: str, beat: bytes) -> None:
     with suppress(StorageError, FileNotFoundError):
-        storage.store_for(url).write_bytes(url, beat)
+        if beat == _COMMITTING or storage.read_or_none(url) != beat:
+            storage.store_for(url).write_bytes(url, beat)
+
+
+_beat_once = functools.lru_cache(maxsize=16)(_beat)

@@ -30,7 +30,7 @@ class AnyStep(Protocol):
 
         By default it is a hash of its methods, attributes and globals, and every run builds the dataset anew.
         """
-        from shardwright.steps.map.outline import fingerprint_of
+        from shardwright.steps.map.watch import fingerprint_of
 
         doubt = (
             f"what the step {name_of(self)} refers to cannot be watched. To spare that, give it `settings`"

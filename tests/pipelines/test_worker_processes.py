@@ -10,7 +10,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from shardwright import DataError
 from shardwright.pipelines import convert
-from shardwright.runtime import pool, worker
+from shardwright.runtime import pool
 from shardwright.runtime.progress import SupervisedProgress
 from shardwright.sources import model
 from shardwright.steps import Step
@@ -77,7 +77,7 @@ def test_a_task_that_cannot_be_sent_is_done_in_its_thread(inputs, tmp_path, monk
         raise ValueError("ctypes objects containing pointers cannot be pickled")
 
     convert(inputs, tmp_path / "threads", max_rejects=2, **JOB)
-    calls = in_processes(monkeypatch, lambda _: monkeypatch.setattr(worker, "_packed", refuse))
+    calls = in_processes(monkeypatch, lambda _: monkeypatch.setattr(pool, "_packed", refuse))
     convert(inputs, tmp_path / "processes", max_rejects=2, **JOB)
     assert calls and not any(calls)
     assert files_in(tmp_path / "processes") == files_in(tmp_path / "threads")

@@ -15,9 +15,8 @@ import pyarrow as pa
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.pool import Pool
+from shardwright.runtime.pool import POLL_SECONDS, Pool, WorkerLostError
 from shardwright.runtime.progress import BEFORE_ALL, Progress, StoppedError
-from shardwright.runtime.worker import POLL_SECONDS, WorkerLostError
 from shardwright.steps.map.calls import MapCalls, MapOutput
 
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.
@@ -99,7 +98,7 @@ class Caller(SharedInProcess):
         self._pool: Pool | None = None
         self._stalled: set[_Ticket] = set()  # Those that hold a process while they wait for their reader.
         self._readers = 0
-        self._first_task: pa.RecordBatch | None = None
+        self._first_task: pa.RecordBatch | None = None  # A map that remembers rows would treat it otherwise.
         self._stays_because = calls.code.stays_because
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -132,11 +131,10 @@ class Caller(SharedInProcess):
 
     def is_repeatable(self, tasks: Sequence[pa.RecordBatch]) -> bool:
         """Whether their samples come out the same twice. A new process tries, so this one is unchanged."""
-        if self.calls.code.stays_because:
-            return False
         with suppress(RuntimeError, ShardwrightError), closing(Pool(1)) as pool:
-            samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
-            return samples[: len(tasks)] == samples[len(tasks) :]
+            if not self.calls.code.stays_because:
+                samples = [self._sample_in(pool, task) for task in [*tasks, *tasks]]
+                return samples[: len(tasks)] == samples[len(tasks) :]
         return False
 
     def rest(self) -> None:

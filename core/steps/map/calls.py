@@ -13,7 +13,7 @@ from shardwright import _kernel
 from shardwright.base import lazy
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError, excerpt
-from shardwright.runtime.worker import Check
+from shardwright.runtime.pool import Check
 from shardwright.steps.map.code import Function, NamedCode, ObjectCode, line_of_error
 from shardwright.steps.map.watch import noting
 from shardwright.table.logical import check_known

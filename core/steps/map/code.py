@@ -24,8 +24,7 @@ import xxhash
 
 from shardwright.base.pickling import dumps_by_value
 from shardwright.errors import UsageError, suggest
-from shardwright.steps.map.outline import fingerprint_of
-from shardwright.steps.map.watch import Watch, is_library, noting
+from shardwright.steps.map.watch import Watch, fingerprint_of, is_library, noting
 from shardwright.storage.reads import by_content, first_changed
 
 Function = Callable[..., Any]
@@ -121,10 +120,10 @@ class NamedCode:
         unseen = []  # The names and URLs by which it may learn of the world without opening a file.
         for node in _nodes_of(source):
             match node:
-                case ast.Attribute(attr=id) | ast.alias(name=id) | ast.Name(id) if _LOADERS.fullmatch(id):
-                    yield f"{file.name} picks code to load as it runs, with {id}"
-                case ast.Attribute(attr=id) | ast.alias(name=id) if _UNSEEN_NAMES.fullmatch(id):
-                    unseen.append(id)
+                case ast.Attribute(attr=word) | ast.alias(word) | ast.Name(word) if _LOADERS.fullmatch(word):
+                    yield f"{file.name} picks code to load as it runs, with {word}"
+                case ast.Attribute(attr=word) | ast.alias(word) if _UNSEEN_NAMES.fullmatch(word):
+                    unseen.append(word)
                 case ast.Constant(str(text)) if re.match(r"\w+://\w", text):
                     unseen.append("a URL")
         for module in _imports(name, file, source):
@@ -159,8 +158,9 @@ class NamedCode:
 
     def load(self) -> Function:
         spec, importer = f"{self.module}:{self.function}", _Importer.of(self.modules)
+        module = f"{importer.package}.{self.module}" if self.modules else self.module
         try:
-            found = noting(importer.watch, importer.load if self.modules else import_module, self.module)
+            found = noting(importer.watch, import_module, module)
         except (Exception, SystemExit) as error:
             problem = f"{type(error).__name__}: {error}{line_of_error(error)}"
             raise UsageError(f"Cannot load the map {spec}: {problem}.") from error
@@ -341,9 +341,6 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
         self.watch, self.data_version, self.others = Watch(), None, {}
 
-    def load(self, name: str) -> ModuleType:
-        return import_module(f"{self.package}.{name}")
-
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         package, _, name = fullname.partition(".")
         if package != self.package:
@@ -367,4 +364,4 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if level or top not in self._tops or top in sys.stdlib_module_names:
             return builtins.__import__(name, globals, locals, fromlist, level)
         module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
-        return module if fromlist else self.load(top)
+        return module if fromlist else import_module(f"{self.package}.{top}")

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices, log_notice
 from shardwright.errors import ShardwrightError, UsageError, excerpt
+from shardwright.runtime.pool import WorkerLostError
 from shardwright.runtime.runtime import Runtime
-from shardwright.runtime.worker import WorkerLostError
 from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import TypedRows, conform, find_column
 from shardwright.schema.infer.profile import Profile

@@ -18,8 +18,8 @@ from shardwright.pipelines import convert
 from shardwright.plan.input_spec import InputSpec
 from shardwright.sources.listing.versions import fingerprint
 from shardwright.sources.options import TableOptions
-from shardwright.steps.map.outline import fingerprint_of
 from shardwright.steps.map.step import RowMap
+from shardwright.steps.map.watch import fingerprint_of
 from shardwright.table.nested.flatten import rows_from_dicts
 from tests.support.examples import write_text
 
