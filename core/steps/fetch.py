@@ -221,7 +221,7 @@ def _place_boxes(columns: dict[str, pa.Array], feature: Feature, is_dataset: boo
 
 
 class _Paths:
-    """Finds the files that cells name. A table is data, not a command: they must lie under given roots."""
+    """Finds the files that cells name. A table is data, not a command, so it may not lead out of `roots`."""
 
     def __init__(self, folder: str, roots: Sequence[str], reads: Reads) -> None:
         self._folder, self._reads = folder, reads
