@@ -74,8 +74,7 @@ class InputRules(msgspec.Struct, frozen=True, omit_defaults=True):
     trims: bool = False
     meanings: dict[str, Meaning] = {}  # By feature, before the steps.
     map_meanings: dict[str, Meaning] = {}  # Those of a map's input.
-    padded: list[str] = []  # The columns that lost their trailing spaces.
-    uuids: list[str] = []  # Those of UUIDs that it read as text, in lower case and with hyphens.
+    respelled: dict[str, str] = {}  # The columns that a database takes in other spellings too. See `Source`.
 
 
 class JobRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

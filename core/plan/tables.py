@@ -30,7 +30,7 @@ from shardwright.steps.joined.matcher import NUMBERS
 from shardwright.steps.joined.step import Joining, OtherTable
 from shardwright.steps.keys import key_text
 from shardwright.steps.nodes import JobStep, PerBatch
-from shardwright.steps.patterns import is_picked
+from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import decoded, to_mask
 from shardwright.table.files import InputFile
@@ -126,7 +126,8 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
     steps, notices, origins = list(plan.steps), Notices(), list[Origin]()
     notices.merge(scan.notices)
     for number, other in theirs.items():
-        step = steps[number] = cast(Joining, steps[number]).with_table(schema=other.schema)
+        step = cast(Joining, steps[number])
+        step = steps[number] = step.with_table(schema=other.schema, respelled=respelled_columns(other))
         if not step.is_own:
             unused = (name for name in other.columns if is_unjoined_key(steps, plan.options, [number], name))
             stand_ins = {name: f"{name.partition('/')[0]}/{ANY_KEY}" for name in unused}
@@ -135,6 +136,19 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
         read = (each for each in (other.origin, *other.others) if each)
         origins += (replace(each, pin=None, rules=None) if step.is_own else each for each in read)
     return replace(scan, notices=notices, others=tuple(origins)), replace(plan, steps=tuple(steps))
+
+
+def respelled_columns(scan: Scan) -> dict[str, str]:
+    """Those of its database, as `Source.respelled` gives them, and those that steps add of such columns."""
+    databases = (file.database for file in scan.origin.files.all if file.database) if scan.origin else ()
+    found = {name: kind for database in databases for name, kind in database.respelled.items()}
+    for stage in scan.stages:
+        if isinstance(step := stage.step, Joining):
+            schema, kinds = (step.table.schema, step.table.respelled) if step.table else (stage.schema, found)
+            for each in step.aggregates(schema):
+                if source := spelled_as(each.source.source, kinds):
+                    found[each.feature.name] = kinds[source]
+    return found
 
 
 def with_keys_checked(scan: Scan, plan: Plan) -> Scan:

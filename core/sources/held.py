@@ -7,8 +7,8 @@ the first bits of those, and a bucket is sorted when it is read.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -107,7 +107,7 @@ class HeldRows(BatchSource, SharedInProcess):
                     writer.write_batch(self._sorted(piece, ()))
         written = store.stat(url)
         assert written is not None
-        return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.padded, self.uuids)
+        return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.respelled)
 
     def _in_pieces(self, batches: Iterable[pa.RecordBatch], shift: int = 64 - _BITS) -> list[list[_Stored]]:
         """In the order of their hashes, each small enough to be sorted."""
@@ -152,8 +152,7 @@ class HeldRows(BatchSource, SharedInProcess):
 class CopiedRows(ArrowSource):
     copy: InputFile
     cells: set[str]
-    padded: Collection[str] = ()
-    uuids: Collection[str] = ()
+    respelled: Mapping[str, str] = field(default_factory=dict)
     format = "database"
 
     def outline(self, file: InputFile) -> FileOutline:

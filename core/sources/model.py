@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
@@ -130,8 +130,9 @@ class Source(ABC):
     A format with a footer writes only `plan` and `read`: its chunks know their `rows` and `summary`.
     """
 
-    padded: Collection[str] = ()  # The columns whose text it gives without its trailing spaces.
-    uuids: Collection[str] = ()  # Those of UUIDs that it gives as text.
+    # The columns whose text it gives in one of several spellings: `padded` ones without their trailing
+    # spaces, and `uuid` ones in lower case with hyphens.
+    respelled: Mapping[str, str] = {}
 
     @abstractmethod
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:

@@ -30,6 +30,7 @@ from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.needed import without_left_out
 from shardwright.plan.scan import Scan
+from shardwright.plan.tables import respelled_columns
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
 from shardwright.sources.listing.versions import describe_inputs, fingerprint
@@ -158,11 +159,8 @@ def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRule
         {f.name: dataclasses.replace(f.meaning, stray=None) for f in schema.features if f.meaning}
         for schema in (typed, map_input or Schema(()))
     )
-    databases = [file.database for file in scan.origin.files.all if file.database] if scan.origin else []
-    padded = sorted({name for database in databases for name in database.padded})
-    uuids = sorted({name for database in databases for name in database.uuids})
     trims = usual.get("trim") == "true"
-    return InputRules(cells, list(missing), trims, meanings, map_meanings, padded, uuids)
+    return InputRules(cells, list(missing), trims, meanings, map_meanings, respelled_columns(scan))
 
 
 def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepRecord]:

@@ -126,6 +126,19 @@ def test_a_uuid_is_served_in_every_spelling_that_the_server_takes(url, sql, tmp_
         assert served[name].numpy().tolist() == [row[name] for row in expected]
 
 
+def test_so_are_the_columns_that_a_join_or_a_window_takes_from_the_server(url, tmp_path):
+    id = uuid.UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+    query = f"SELECT 1 AS k, n, '{id}'::uuid AS u, 'ab'::char(4) AS c FROM generate_series(1, 2) n ORDER BY n"
+    joining = {"table": {"inputs": url, "query": f"{query} LIMIT 1"}, "by": "k", "prefix": "their_"}
+    window = {"by": "k", "time": "n", "values": {"seen": "last(u, 2)"}}
+    fitted = ["their_u", "their_c", "seen"]
+    steps = [{"join": joining}, {"history": window}, {"select": fitted}, {"vocabulary": fitted}]
+    convert(url, tmp_path, query=query, steps=steps, workers=1, shuffle=False)
+    request = {"their_u": str(id).upper(), "their_c": "ab  ", "seen": [id.hex]}
+    served = shardwright.load(tmp_path).preprocessor()(request)
+    assert served == list(rows_in(tmp_path))[1] == {"their_u": 2, "their_c": 2, "seen": [2]}
+
+
 def test_a_query_with_no_rows_keeps_its_columns(url, tmp_path):
     convert(
         url, tmp_path, query="SELECT 1 AS n, 1.5::numeric(4, 1) AS x, ARRAY['a'] AS s WHERE false", min_rows=0

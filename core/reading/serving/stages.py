@@ -369,8 +369,7 @@ class ReadRequests(Conform):
     @functools.cached_property
     def respelled(self) -> dict[str, str]:
         """The columns whose values the database took in other spellings too, each as `padded` or `uuid`."""
-        kinds = dict.fromkeys(self.rules.padded, "padded") | dict.fromkeys(self.rules.uuids, "uuid")
-        sources = dict.fromkeys(self.target.sources)
+        kinds, sources = self.rules.respelled, dict.fromkeys(self.target.sources)
         return {source: kind for name, kind in kinds.items() if (source := spelled_as(name, sources))}
 
     def only(self, features: Sequence[Feature]) -> "ReadRequests":

@@ -20,6 +20,7 @@ from shardwright.table.logical import unknown_type
 
 LEAST_PAGES = 4096  # For each connection. A page has 8 kB.
 
+_RESPELLED = {"bpchar": "padded", "uuid": "uuid"}
 _MOST_CONNECTIONS = 4
 _NO_NUMBERS = pa.array(["NaN", "Infinity", "-Infinity"])
 _MOST_DIGITS = 76
@@ -63,8 +64,7 @@ def read(location: str, query: str, table: str | None, held: HeldRows) -> None:
         held.finishers = {column.name: column.finished for column in columns if column.needs_finishing}
         held.take(schema, (seen(batch.columns) for batch in batches))
     held.cells = {column.name for column in columns if column.is_cells}
-    held.padded = [column.name for column in columns if column.type_name == "bpchar"]
-    held.uuids = [column.name for column in columns if column.type_name == "uuid"]
+    held.respelled = {c.name: _RESPELLED[c.type_name] for c in columns if c.type_name in _RESPELLED}
 
 
 def _ranges(cursor: Any, table: str) -> list[str]:

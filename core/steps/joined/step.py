@@ -57,6 +57,7 @@ class OtherTable:
     feeds_window: bool = False  # Whether its step prepares neighbouring days, of which it withholds no row.
     pin: PinnedSchema | None = None  # In a dated job, so that the added columns keep their types.
     schema: Schema = field(default_factory=lambda: Schema(()))  # Known once it is surveyed.
+    respelled: Mapping[str, str] = field(default_factory=dict)  # Likewise: as its source says.
 
     @property
     def is_in_memory(self) -> bool:
