@@ -19,7 +19,7 @@ from shardwright.example.encode import RecordFramer
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.progress import WRITING
 from shardwright.runtime.runtime import Runtime

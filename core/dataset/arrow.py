@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
 from shardwright.example.decode import NO_CLASS, DecodedColumn, Decoder
-from shardwright.records.payloads import Payloads
+from shardwright.records.frames import Payloads
 from shardwright.schema.model import Feature, Field
 from shardwright.table.arrays import ARROW_TYPES, Lists
 from shardwright.table.logical import type_refusal

@@ -17,7 +17,7 @@ from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError
 from shardwright.records.files import TAIL_BYTES, ReadableFile, Shard, checksum_of, read_pieces, short_digest
-from shardwright.records.payloads import Payloads, record_error
+from shardwright.records.frames import Payloads, record_error
 from shardwright.records.shard import ShardReader
 from shardwright.splits.info import BaseSplitInfo, FileInstruction
 from shardwright.storage import is_local, store_for

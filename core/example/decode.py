@@ -16,7 +16,7 @@ from shardwright import _kernel
 from shardwright.base import MAX_COLUMNS
 from shardwright.base.vectors import Integers
 from shardwright.errors import DatasetError, counted, excerpt
-from shardwright.records.payloads import Payloads
+from shardwright.records.frames import Payloads
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE
 

@@ -23,8 +23,7 @@ from shardwright import _kernel
 from shardwright.base.vectors import Bytes, Integers, Keys
 from shardwright.errors import DataError
 from shardwright.example.proto import LIST_TAGS
-from shardwright.records.frames import FRAME_BYTES, MAX_PAYLOAD_BYTES, masked_crc
-from shardwright.records.records import PIECE_BYTES, Records
+from shardwright.records.frames import FRAME_BYTES, MAX_PAYLOAD_BYTES, PIECE_BYTES, Records, masked_crc
 from shardwright.schema.model import Schema
 from shardwright.table.arrays import decoded, with_scalars
 

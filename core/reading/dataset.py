@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from shardwright.reading.serving.preprocessor import Preprocessor
     from shardwright.reading.tensors import Batch, Tensors
     from shardwright.reading.training.batches import TrainingBatches
-    from shardwright.records.payloads import Payloads
+    from shardwright.records.frames import Payloads
     from shardwright.steps.fitted.lineage import Lineage
 
 Split = str | Expression | BaseSplitInfo
@@ -420,10 +420,10 @@ class Dataset:
 
     def _batched(self, split: Split, batch_size: int | None = None, most: int = 0) -> Iterator[Payloads]:
         """Without `batch_size`, a batch is bounded in bytes, and by `most` in records."""
-        from shardwright.records.payloads import in_batches, in_bounded_batches
+        from shardwright.records.frames import BATCH_BYTES, in_batches
 
         if batch_size is None:
-            return in_bounded_batches(self._runs(split), most or _DEFAULT_BATCH)
+            return in_batches(self._runs(split), most or _DEFAULT_BATCH, BATCH_BYTES)
         require(1, batch_size=batch_size)
         return in_batches(self._runs(split), batch_size)
 

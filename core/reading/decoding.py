@@ -18,7 +18,7 @@ from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
 from shardwright.reading.arguments import Columns, choose_keys, import_optional
 from shardwright.reading.dataset import Dataset
-from shardwright.records.payloads import Payloads, in_bounded_batches
+from shardwright.records.frames import Payloads, in_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
 from shardwright.steps.fitted.lineage import VOCABULARY
@@ -151,7 +151,7 @@ def found_rows(
     holds = None if where is None else _condition_of(dataset, where, decode)
     # Python takes tens of bytes for each value, and some for each gap, so batches are small.
     most_records = 1 + _CELLS_SHOWN // (len(columns) or 1)
-    for records in in_bounded_batches(dataset._runs(split), most_records, _BYTES_SHOWN):
+    for records in in_batches(dataset._runs(split), most_records, _BYTES_SHOWN):
         wanted = np.flatnonzero(holds(records)) if holds else np.arange(len(records))
         if len(wanted):
             stored = {name: array.take(wanted) for name, array in viewer.stored(records).items()}

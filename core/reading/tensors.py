@@ -17,8 +17,7 @@ from shardwright.errors import UsageError, suggest
 from shardwright.example import decode
 from shardwright.example.decode import NUMBER_TYPES, BadExampleError, DecodedColumn, Decoder, Mask
 from shardwright.reading.arguments import Fillers, Shaping, Sizes, import_optional
-from shardwright.records.frames import masked_crc
-from shardwright.records.payloads import Payloads
+from shardwright.records.frames import Payloads, masked_crc
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE
 

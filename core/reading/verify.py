@@ -24,8 +24,7 @@ from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, plain_values
 from shardwright.records import files
 from shardwright.records.files import PAGE_BYTES, Shard, StoredFile, read_pieces, short_digest
-from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, gunzip, scan_frames
-from shardwright.records.payloads import Payloads, Stretch
+from shardwright.records.frames import BAD_PAYLOAD, BrokenStreamError, Frames, Payloads, gunzip, scan_frames
 from shardwright.schema.model import Feature
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.tokens import UNKNOWN_ID
@@ -125,12 +124,13 @@ class _ShardCheck(_FileCheck):
         sizes, damaged, records, broken = [np.zeros(1, np.int64)], [], 0, ""
         decoder = Decoder(self.folder.manifest.fields) if self.folder.manifest else None
         seen_keys = {field.key for field in decoder.fields} if decoder else set()
+        content = gunzip(self.pieces) if self.folder.compression else self.pieces
         try:
-            for frames in scan_frames(gunzip(self.pieces) if self.folder.compression else self.pieces, True):
+            for frames in scan_frames(content, check_payloads=True, url=self.url):
                 damaged += [records + number for number in frames.damaged]
                 sizes.append(np.diff(frames.offsets))
                 if decoder:
-                    self._check_fields(Stretch(self.url, records, frames), decoder, seen_keys)
+                    self._check_fields(frames, decoder, seen_keys)
                 records += frames.records
         except BrokenStreamError as error:
             broken = f"{error}, so nothing after it can be checked"
@@ -147,9 +147,9 @@ class _ShardCheck(_FileCheck):
         of_index = self._check_index(self._stored, np.cumsum(np.concatenate(sizes))) if self._stored else []
         return [*self.faults, *self._unfit, *of_index], self._gaps
 
-    def _check_fields(self, stretch: Stretch, decoder: Decoder, seen_keys: set[str]) -> None:
+    def _check_fields(self, stretch: Frames, decoder: Decoder, seen_keys: set[str]) -> None:
         """Holds records to the manifest's fields. Those that fail their CRC are passed over."""
-        numbers = np.delete(np.arange(stretch.frames.records), stretch.frames.damaged)
+        numbers = np.delete(np.arange(stretch.records), stretch.damaged)
         records, first = Payloads.of(stretch), stretch.first
         while len(numbers) and len(self._unfit) < _MOST_RECORDS_NAMED:
             try:

@@ -1,26 +1,85 @@
-"""Reads one shard by its index: all that was asked for, or an error that names the record."""
+"""Writes and reads a shard with its index. A read gives all that was asked for, or names the bad record."""
 
 import struct
+import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from isal import igzip_lib
 
 from shardwright import _kernel
 from shardwright.base import lazy
+from shardwright.base.vectors import Integers
 from shardwright.errors import DatasetError
 from shardwright.records import files, frames
 from shardwright.records.files import ReadableFile, Shard
-from shardwright.records.frames import BAD_PAYLOAD, CUT_SHORT, BrokenStreamError, gunzip, scan_frames
-from shardwright.records.payloads import Payloads, Stretch, record_error
+from shardwright.records.frames import BAD_PAYLOAD, CUT_SHORT, Frames, Payloads, Records, record_error
 from shardwright.storage import is_local, join
-from shardwright.storage.base import Stat
+from shardwright.storage.base import Stat, Writer
 
 _ONE_FRAME = struct.Struct("<qq")  # Its offset and its end, as the kernel gives them.
+
+
+def write_shard(
+    pieces: Iterable[Records], file: Writer, index: Writer, gzip: bool, level: int | None
+) -> partial[Shard]:
+    """From runs of frames that each fill their buffer. The result still needs its `file` and `index`."""
+    file, index = files.TailDigester(file), files.PageDigester(index)
+    records = size = 0
+    members = _GzipMembers(file, level) if gzip else None
+    for piece in pieces:
+        offsets = piece.starts + size
+        index.write(offsets.astype("<u8").data)
+        if members:
+            members.write(piece, offsets, records)
+        else:
+            file.write(piece.data.data)
+        records += len(piece)
+        size += len(piece.data)
+    index.write(np.array([size, *(members.finish(records) if members else ())], "<u8").data)
+    unzipped = size if gzip else None
+    return partial(Shard, records, tail=file.digest(), index_pages=index.digests(), unzipped_bytes=unzipped)
+
+
+class _GzipMembers:
+    """A member holds the records that start in one stretch of `member_bytes`, however they arrive."""
+
+    def __init__(self, file: Writer, level: int | None) -> None:
+        self._file, self._level = file, level
+        self._member_bytes = 64 << 10 if level is None else 256 << 10  # Reading a record unzips its member.
+        self._stretch = 0
+        self._pending = bytearray()
+        self._table = [0, 0]  # Each member's first record, and its offset in the file.
+
+    def write(self, piece: Records, offsets: Integers, first_record: int) -> None:
+        stretches = offsets // self._member_bytes
+        firsts = np.flatnonzero(np.diff(stretches, prepend=self._stretch))
+        data, done, members = piece.data.data, 0, []
+        for record, start in zip(firsts.tolist(), piece.starts[firsts].tolist(), strict=True):
+            members.append(self._end_member(data[done:start], first_record + record))
+            done = start
+        self._file.write(b"".join(members))  # At once, since each write hands the GIL to and fro.
+        self._pending += data[done:]
+        self._stretch = int(stretches[-1])
+
+    def finish(self, records: int) -> list[int]:
+        self._file.write(self._end_member(memoryview(b""), records))
+        return self._table
+
+    def _end_member(self, rest: memoryview, next_record: int) -> bytes:
+        whole = memoryview(self._pending + rest) if self._pending else rest
+        if self._level is None:  # ISA-L is several times faster than any level of zlib.
+            member = igzip_lib.compress(whole, 1, igzip_lib.COMP_GZIP)
+        else:
+            member = zlib.compress(whole, self._level, wbits=16 + zlib.MAX_WBITS)
+        self._pending.clear()
+        self._table += [next_record, self._table[-1] + len(member)]
+        return member
 
 
 class Extent(NamedTuple):
@@ -90,7 +149,7 @@ class ShardIndex:
         return np.frombuffer(data, "<i8").astype(np.int64, copy=False).data
 
     @lazy
-    def _members(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _members(self) -> tuple[Integers, Integers]:
         data = self._read(8 * (self._records + 1), self._size)
         pairs = np.frombuffer(data, "<i8", len(data) // 16 * 2).reshape(-1, 2)
         ends = [[0, 0], [self._records, self._shard_bytes]]
@@ -172,7 +231,7 @@ class ShardReader:
             if records := Payloads.of(stretch)[max(start - stretch.first, 0) : stop - stretch.first]:
                 yield records
             # A scan may end early. An extent is read to its end, where a wrong index shows.
-            if extent == self._whole and stop <= stretch.first + stretch.frames.records:
+            if extent == self._whole and stop <= stretch.first + stretch.records:
                 return
 
     def payload(self, record: int) -> bytes:
@@ -205,8 +264,8 @@ class ShardReader:
         return ShardIndex(file, self.stored, self.is_gzip, self.keep_index, sound_pages)
 
     @lazy
-    def _scanned_offsets(self) -> NDArray[np.int64]:
-        sizes = [np.diff(stretch.frames.offsets) for stretch in self._stretches(self._whole)]
+    def _scanned_offsets(self) -> Integers:
+        sizes = [np.diff(stretch.offsets) for stretch in self._stretches(self._whole)]
         return np.cumsum(np.concatenate([np.zeros(1, np.int64), *sizes]))
 
     def _gzip_payload(self, record: int) -> bytes:
@@ -217,22 +276,22 @@ class ShardReader:
             self._last_member = first, payloads
         return payloads[record - first]
 
-    def _stretches(self, extent: Extent) -> Iterator[Stretch]:
+    def _stretches(self, extent: Extent) -> Iterator[Frames]:
         """The last stretch comes only once the extent has been found whole."""
         hasher = xxhash.xxh3_64() if self.stored and self.check_crcs and extent == self._whole else None
         pieces = files.read_pieces(self._file, extent.begin, extent.end, hasher)
-        record, last = extent.first, None
+        content, record, last = frames.gunzip(pieces) if self.is_gzip else pieces, extent.first, None
         try:
-            for run in scan_frames(gunzip(pieces) if self.is_gzip else pieces, self.check_crcs):
-                if run.damaged:
-                    raise record_error(self.url, record + run.damaged[0], BAD_PAYLOAD)
-                stretch, record = Stretch(self.url, record, run), record + run.records
+            for stretch in frames.scan_frames(content, self.check_crcs, self.url, extent.first):
+                if stretch.damaged:
+                    raise record_error(self.url, record + stretch.damaged[0], BAD_PAYLOAD)
+                record += stretch.records
                 if record > extent.stop:
                     raise record_error(self.url, extent.stop, "the metadata leaves no place for it")
                 if last:
                     yield last
                 last = stretch
-        except BrokenStreamError as error:
+        except frames.BrokenStreamError as error:
             raise record_error(self.url, record, error) from None
         if last is None or record < extent.stop:
             raise record_error(self.url, record, f"it is missing, though there should be {self.records:,}")

@@ -21,7 +21,7 @@ import pyarrow as pa
 
 from shardwright.base.vectors import Bytes, Integers, Keys, order_of
 from shardwright.example.encode import Encoder, larger_buffer
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.runtime.spill import AnySpill, SpillFile
 from shardwright.shuffle.keys import in_key_order
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwright.base.vectors import KEY_SPACE, Integers, Keys, order_of, splitmix
 from shardwright.errors import DataError
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.table.rows import ROW_BITS, Rows
 
 MOST_BINS = 4096

@@ -24,8 +24,7 @@ from shardwright.dataset.manifest import ADOPTED_VERSION, Manifest, RowCounts, S
 from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, Holdings, add_keys, check_labels, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
-from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, checked_length, gunzip
-from shardwright.records.payloads import Payloads, Stretch
+from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, Payloads, checked_length, gunzip
 from shardwright.runtime.progress import SURVEYING, Progress
 from shardwright.schema.checks import check_schema
 from shardwright.schema.files import schema_to_dict
@@ -203,8 +202,8 @@ class Adoption(Target):
         with self.stage(layout.index_path(file.split or DEFAULT_SPLIT, number)) as staged:
             index = PageDigester(staged)
             try:
-                for frames in sound_frames(gunzip(pieces()) if compression else pieces()):
-                    run, offsets = Payloads.of(Stretch(file.url, records, frames)), frames.offsets + size
+                for frames in sound_frames(gunzip(pieces()) if compression else pieces(), file.url):
+                    run, offsets = Payloads.of(frames), frames.offsets + size
                     survey_keys(keys, run)
                     try:
                         if decoder.fields:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardwright.base.vectors import Integers, Keys
 from shardwright.example.encode import Encoder, framed_sizes, hashes_of
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema

@@ -14,8 +14,8 @@ from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.errors import DataError, UsageError, counted, first_few
 from shardwright.records.files import Shard
-from shardwright.records.records import Records
-from shardwright.records.writer import write_shard
+from shardwright.records.frames import Records
+from shardwright.records.shard import write_shard
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
@@ -196,6 +196,6 @@ def stage_shard(
         target.stage(layout.shard_path(template, options.name, split, number, count)) as file,
         target.stage(layout.index_path(split, number)) as index,
     ):
-        written = write_shard(pieces, file, index, options.gzip, options.gzip_level)
-        stored = Shard(file=file.result().file, index=index.result().file, **written._asdict())
+        entry = write_shard(pieces, file, index, options.gzip, options.gzip_level)
+        stored = entry(file=file.result().file, index=index.result().file)
         yield StagedShard(split, number, stored, file.result(), index.result())

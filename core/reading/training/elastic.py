@@ -21,7 +21,7 @@ from shardwright.base.vectors import Integers
 from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
-from shardwright.records.payloads import Payloads
+from shardwright.records.frames import Payloads
 
 _FEW_IN_A_STRIPE = 16
 _FEISTEL_ROUNDS = 6

@@ -15,7 +15,7 @@ import numpy as np
 from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
 from shardwright.reading.training.plan import Batching, Position, Share, TrainingSource, name_of, permutation
-from shardwright.records.payloads import Payloads, in_batches
+from shardwright.records.frames import Payloads, in_batches
 from shardwright.splits.expression import even_share
 
 _BLOCKS_IN_BUFFER = 16
@@ -63,7 +63,9 @@ class ShareOrder:
         plan, position = self.plan, start.position
         for epoch in count(start.epoch) if end_epoch is None else range(start.epoch, end_epoch):
             buffers = in_background(self._buffers(epoch, position), 1)
-            for records in in_batches(buffers, plan.batch_size, plan.drop_remainder):
+            for records in in_batches(buffers, plan.batch_size):
+                if plan.drop_remainder and len(records) < plan.batch_size:
+                    break
                 if self._is_short and position + plan.batch_size == self.epoch_end:
                     yield Position(epoch, self.epoch_end - 1), records[:-1]
                     position, records = self.epoch_end - 1, records[-1:]

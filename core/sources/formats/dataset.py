@@ -13,7 +13,7 @@ from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.dataset.folder import Folder, load_folder
 from shardwright.dataset.shards import Shards
 from shardwright.errors import DataError, UsageError
-from shardwright.records.payloads import in_bounded_batches
+from shardwright.records.frames import in_batches
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS, key_contents
@@ -81,7 +81,7 @@ class DatasetSource(Source):
         decoder = TypedDecoder(list(wanted.values()), notices)
         reader = stored.shards.open(url, stored.lengths[url])
         runs = reader.read(chunk.start, chunk.end) if chunk.rows else ()
-        for records in in_bounded_batches(runs, BATCH_RECORDS, BATCH_BYTES):
+        for records in in_batches(runs, BATCH_RECORDS, BATCH_BYTES):
             columns = dict(zip(names, decoder.arrays(records), strict=True))
             yield Rows(columns, np.arange(row, row := row + len(records)), chunk.file)
 

@@ -26,10 +26,11 @@ from shardwright.records.frames import (
     HEADER_BYTES,
     BrokenStreamError,
     Frames,
+    Payloads,
     checked_length,
+    in_batches,
     scan_frames,
 )
-from shardwright.records.payloads import Payloads, Stretch, in_bounded_batches
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, Schema
 from shardwright.sources.formats.binary import BinaryFile
@@ -99,21 +100,21 @@ class TfRecordSource(Source):
         decoder = Decoder([held.field(key) for key, held in keys.items() if len(held.dtypes) < 2])
         mixed = {key: held for key, held in keys.items() if len(held.dtypes) > 1}
         row, runs = chunk.first_row, map(Payloads.of, _stretches(chunk, chunk.rows))
-        for records in in_bounded_batches(runs, BATCH_RECORDS, BATCH_BYTES):
+        for records in in_batches(runs, BATCH_RECORDS, BATCH_BYTES):
             decoded = zip(decoder.fields, decoder.columns_of(records), strict=True)
             columns = {each.key: arrow_array(each, column) for each, column in decoded}
             columns |= {key: _of_mixed_kinds(records, key, held) for key, held in mixed.items()}
             yield Rows(columns, np.arange(row, row := row + len(records)), chunk.file)
 
 
-def _stretches(chunk: Chunk, most: int | None) -> Iterator[Stretch]:
+def _stretches(chunk: Chunk, most: int | None) -> Iterator[Frames]:
     """The records that start in the chunk, or the first of them. What follows them is not checked."""
     row, at, left = chunk.first_row, chunk.start, _NO_END if most is None else most
-    runs = sound_frames(pieces_of(chunk.file, at, decompress=chunk.end == _NO_END))
+    runs = sound_frames(pieces_of(chunk.file, at, decompress=chunk.end == _NO_END), chunk.file.url, row)
     try:
         while left and at < chunk.end and (frames := next(runs, None)):
             count = min(left, int(frames.offsets[:-1].searchsorted(chunk.end - at)))
-            yield Stretch(chunk.file.url, row, _first(frames, count))
+            yield _first(frames, count)
             row, at, left = row + count, at + int(frames.offsets[count]), left - count
     except BrokenStreamError as error:
         raise unreadable(chunk.file, row, at, error) from None
@@ -122,12 +123,12 @@ def _stretches(chunk: Chunk, most: int | None) -> Iterator[Stretch]:
 def _surveyed(chunk: Chunk, most: int | None) -> _TfRecordSurvey:
     end, rows, keys = chunk.start, 0, dict[str, Holdings]()
     for stretch in _stretches(chunk, most):
-        offsets = end + stretch.frames.offsets
+        offsets = end + stretch.offsets
         try:
             survey_keys(keys, Payloads.of(stretch))
         except BadExampleError as error:
             raise unreadable(chunk.file, stretch.first + error.row, offsets[error.row], error) from None
-        end, rows = int(offsets[-1]), rows + stretch.frames.records
+        end, rows = int(offsets[-1]), rows + stretch.records
     return _TfRecordSurvey(chunk.start, end, rows, keys)
 
 
@@ -190,9 +191,9 @@ def pieces_of(file: InputFile, start: int = 0, decompress: bool = False) -> Iter
             yield piece
 
 
-def sound_frames(pieces: Iterable[bytes]) -> Iterator[Frames]:
+def sound_frames(pieces: Iterable[bytes], url: str, first: int = 0) -> Iterator[Frames]:
     """The records before the first damaged one, at which `BrokenStreamError` is raised."""
-    for frames in scan_frames(pieces, check_payloads=True):
+    for frames in scan_frames(pieces, check_payloads=True, url=url, first=first):
         if frames.damaged:
             yield _first(frames, frames.damaged[0])
             raise BrokenStreamError(BAD_PAYLOAD)
@@ -200,7 +201,7 @@ def sound_frames(pieces: Iterable[bytes]) -> Iterator[Frames]:
 
 
 def _first(frames: Frames, count: int) -> Frames:
-    return Frames(frames.data, frames.offsets[: count + 1], [])
+    return frames._replace(offsets=frames.offsets[: count + 1], damaged=[])
 
 
 def unreadable(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shardwright import _kernel
 from shardwright.example import encode
 from shardwright.example.encode import Encoder, RecordFramer, framed_sizes
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.schema.files import load_schema
 from tests.oracles import records as oracle
 from tests.support.columns import KEYS, columns, framed

@@ -168,4 +168,4 @@ def test_fuzzed_frames():
 def test_a_huge_length_with_a_right_crc_is_refused(length):
     header = struct.pack("<Q", length)
     with pytest.raises(BrokenStreamError, match="more than a record can hold"):
-        list(scan_frames([header + struct.pack("<I", masked_crc(header)) + bytes(40)], True))
+        list(scan_frames([header + struct.pack("<I", masked_crc(header)) + bytes(40)], True, "input"))

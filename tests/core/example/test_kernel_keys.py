@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from shardwright import _kernel
 from shardwright.example.decode import BadExampleError, Decoder, Holdings, survey_keys
-from shardwright.records.frames import scan_frames
-from shardwright.records.payloads import Payloads, Stretch
+from shardwright.records.frames import Payloads, scan_frames
 from shardwright.schema.model import Field
 from tests.oracles.examples import survey_keys as on_protobuf
 from tests.oracles.records import frame
@@ -24,8 +23,8 @@ EXAMPLES = st.dictionaries(st.sampled_from(["a", "", "é", "a long key 1", "a lo
 
 
 def in_a_run(payloads):
-    (frames,) = scan_frames([b"".join(map(frame, payloads))], True)
-    return Payloads.of(Stretch("input", 0, frames))
+    (frames,) = scan_frames([b"".join(map(frame, payloads))], True, "input")
+    return Payloads.of(frames)
 
 
 def surveyed(payloads):

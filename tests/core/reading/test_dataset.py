@@ -13,7 +13,7 @@ from shardwright import DatasetError, MultiSplitInfo, UsageError, even_splits
 from shardwright.dataset import shards
 from shardwright.dataset.folder import PinnedFile
 from shardwright.records import files
-from shardwright.records import payloads as records
+from shardwright.records import frames as records
 from shardwright.schema.model import Field
 from tests.support.datasets import (
     EVERY_KIND,
@@ -76,7 +76,7 @@ def test_skipping_seeks(tmp_path, monkeypatch, compression):
 
 def test_batches_of_no_set_size_are_bounded_in_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LOCAL_READ_BYTES", 62)
-    monkeypatch.setattr(records, "_BATCH_BYTES", 60)
+    monkeypatch.setattr(records, "BATCH_BYTES", 60)
     batches = shardwright.load(write_dataset(tmp_path, {"train": numbered(10)})).numpy_batches()
     assert [batch["id"].tolist() for batch in batches] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
 

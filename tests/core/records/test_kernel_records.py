@@ -5,7 +5,7 @@ import pytest
 
 from shardwright import _kernel
 from shardwright.base.vectors import order_of, splitmix
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from tests.oracles.records import frame, masked_crc
 
 

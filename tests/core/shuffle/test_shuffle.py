@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.runtime.spill import SpillFile
 from shardwright.shuffle import blocks, keys
 from shardwright.shuffle.keys import MOST_BINS, KeyHistogram

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shardwright.errors import StorageError
-from shardwright.records.records import Records
+from shardwright.records.frames import Records
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output, ShardWriter
 from tests.oracles.records import frame
