@@ -51,29 +51,24 @@ static bool put_padded_record(const Columns *columns, Span compact, uint8_t *out
     return done;
 }
 
-/* Records that lie anywhere in one buffer, with an int64 for the start and the size of each. */
-typedef struct {
-    Span data;
-    const uint8_t *starts, *sizes;
-    size_t count;
-} Scattered;
-
-/* Goes on until `out` is full, and notes where each record ends. Gives their count, or -1. */
-static Py_ssize_t gather(const Columns *columns, Scattered all, const Py_buffer *out, uint8_t *ends) {
-    size_t i = 0;
-    for (uint64_t used = 0; i < all.count; i++) {
-        size_t next = i + AHEAD < all.count ? 8 * (i + AHEAD) : 8 * i;
-        prefetch_lines(all.data.at, load64(all.starts + next), load64(all.sizes + next) + CACHE_LINE);
-        uint64_t start = load64(all.starts + 8 * i), size = load64(all.sizes + 8 * i);
+/* Takes an int64 for the start and the size of each record in `data`. Goes on until `out` is full, and notes
+ * where each record ends. Gives their count, or -1. */
+static Py_ssize_t gather(const Columns *columns, Span data, Span starts, const uint8_t *sizes,
+                         const Py_buffer *out, uint8_t *ends) {
+    size_t i = 0, count = span_size(starts) / 8;
+    for (uint64_t used = 0; i < count; i++) {
+        size_t next = i + AHEAD < count ? 8 * (i + AHEAD) : 8 * i;
+        prefetch_lines(data.at, load64(starts.at + next), load64(sizes + next) + CACHE_LINE);
+        uint64_t start = load64(starts.at + 8 * i), size = load64(sizes + 8 * i);
         Span record;
-        if (!take_part(all.data, start, start + size, &record)) return -1;
+        if (!take_part(data, start, start + size, &record)) return -1;
         if (columns->signature && size < COMPACT_HEADER) return -1;
         if (columns->signature) size = (uint64_t)load32(record.at) + FRAME_BYTES;
         bool is_compact = columns->signature && load32(record.at + 4);
         if (used + size + (is_compact ? REACH : 0) > (uint64_t)out->len) break;
         uint8_t *to = (uint8_t *)out->buf + used;
         if (is_compact) {
-            bool has_room = all.data.end - record.end >= REACH;
+            bool has_room = data.end - record.end >= REACH;
             if (!(has_room ? put_record : put_padded_record)(columns, record, to)) return -1;
         } else {
             if (span_size(record) != size) return -1;
@@ -102,9 +97,8 @@ EXPORTED(gather, args) {
         make_head(&heads[i], key, size, kind);
     }
     Columns columns = {heads, count, signature};
-    Scattered all = {span_of(&data), starts.buf, sizes.buf, (size_t)starts.len / 8};
     if (starts.len == sizes.len && starts.len <= ends.len) {
-        WITHOUT_GIL(done = gather(&columns, all, &out, ends.buf));
+        WITHOUT_GIL(done = gather(&columns, span_of(&data), span_of(&starts), sizes.buf, &out, ends.buf));
     }
     return done < 0 ? refuse("a record does not fit its buffer or its columns") : PyLong_FromSsize_t(done);
 }

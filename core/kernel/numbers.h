@@ -162,8 +162,7 @@ static inline bool to_int64(const Number *number, int64_t *value) {
         if (size > UINT64_MAX / 10) return false;
     }
     if (size > (uint64_t)INT64_MAX + number->negative) return false;
-    size = number->negative ? 0 - size : size;
-    memcpy(value, &size, sizeof size);
+    store64(value, number->negative ? 0 - size : size);
     return true;
 }
 

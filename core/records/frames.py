@@ -117,6 +117,18 @@ def _frame_size(start: bytes) -> int:
     return FRAME_BYTES + length
 
 
+def shard_frames(pieces: Iterable[bytes], gzip: bool, check: bool, url: str, first: int) -> Iterator[Frames]:
+    """As `scan_frames`, but any damage raises the error that names its record."""
+    try:
+        for frames in scan_frames(gunzip(pieces) if gzip else pieces, check, url, first):
+            if frames.damaged:
+                raise record_error(url, first + frames.damaged[0], BAD_PAYLOAD)
+            yield frames
+            first += frames.records
+    except BrokenStreamError as error:
+        raise record_error(url, first, error) from None
+
+
 def record_error(url: str, record: int, problem: object) -> DatasetError:
     return DatasetError(
         f"Cannot read record {record} of {url}: {problem}. `shardwright verify` lists all that is damaged."

@@ -280,19 +280,13 @@ class ShardReader:
         """The last stretch comes only once the extent has been found whole."""
         hasher = xxhash.xxh3_64() if self.stored and self.check_crcs and extent == self._whole else None
         pieces = files.read_pieces(self._file, extent.begin, extent.end, hasher)
-        content, record, last = frames.gunzip(pieces) if self.is_gzip else pieces, extent.first, None
-        try:
-            for stretch in frames.scan_frames(content, self.check_crcs, self.url, extent.first):
-                if stretch.damaged:
-                    raise record_error(self.url, record + stretch.damaged[0], BAD_PAYLOAD)
-                record += stretch.records
-                if record > extent.stop:
-                    raise record_error(self.url, extent.stop, "the metadata leaves no place for it")
-                if last:
-                    yield last
-                last = stretch
-        except frames.BrokenStreamError as error:
-            raise record_error(self.url, record, error) from None
+        record, last = extent.first, None
+        for stretch in frames.shard_frames(pieces, self.is_gzip, self.check_crcs, self.url, extent.first):
+            if (record := record + stretch.records) > extent.stop:
+                raise record_error(self.url, extent.stop, "the metadata leaves no place for it")
+            if last:
+                yield last
+            last = stretch
         if last is None or record < extent.stop:
             raise record_error(self.url, record, f"it is missing, though there should be {self.records:,}")
         if self.stored and hasher and files.checksum_of(hasher) != self.stored.file.checksum:

@@ -20,14 +20,7 @@ from shardwright.dataset.folder import load_folder
 from shardwright.errors import DataError
 from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undone
-from shardwright.records.frames import (
-    BAD_PAYLOAD,
-    BrokenStreamError,
-    Payloads,
-    gunzip,
-    record_error,
-    scan_frames,
-)
+from shardwright.records.frames import Payloads, record_error, shard_frames
 from shardwright.report.statistics import Floats, Frequencies, Numbers, Tally, capacity_for, top_values
 from shardwright.schema.model import FETCHED, TEMPORAL, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT
@@ -250,13 +243,9 @@ def _first_records(url: str, is_gzip: bool, wanted: float) -> Iterator[Payloads]
     try:
         with closing(storage.store_for(url).open_ranges(url)) as file:
             pieces = (file.read(at, at + _PIECE_BYTES) for at in range(0, file.stat.size, _PIECE_BYTES))
-            for frames in scan_frames(gunzip(pieces) if is_gzip else pieces, check_payloads=True, url=url):
-                if frames.damaged:
-                    raise record_error(url, first + frames.damaged[0], BAD_PAYLOAD)
+            for frames in shard_frames(pieces, is_gzip, check=True, url=url, first=0):
                 yield Payloads.of(frames)
                 if (first := first + frames.records) >= wanted:
                     return
     except FileNotFoundError:
         raise record_error(url, first, "the file is missing") from None
-    except BrokenStreamError as error:
-        raise record_error(url, first, error) from None

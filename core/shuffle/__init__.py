@@ -1,1 +1,1 @@
-"""Records in key order, in bounded memory: keys, sorted blocks and their merging."""
+"""The two shuffles, each in bounded memory: records into key order, and rows into groups."""

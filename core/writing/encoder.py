@@ -13,8 +13,7 @@ from shardwright.records.frames import Records
 from shardwright.runtime.spill import AnySpill
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Schema
-from shardwright.shuffle.blocks import Block, Run, Sorter, blocks_of
-from shardwright.shuffle.keys import KeyHistogram, keys_by_place
+from shardwright.shuffle.blocks import Block, KeyHistogram, Run, Sorter, blocks_of, keys_by_place
 from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions

@@ -14,7 +14,7 @@ from shardwright.dataset.layout import REJECTS
 from shardwright.dataset.manifest import RowCounts
 from shardwright.errors import DataError, counted
 from shardwright.plan.needed import ANY_KEY
-from shardwright.shuffle.keys import KeyHistogram
+from shardwright.shuffle.blocks import KeyHistogram
 from shardwright.steps.splitting import check_split_count
 from shardwright.table.rows import Account, BadRow, Fault, RowPlace
 from shardwright.writing.options import WriteOptions

@@ -13,7 +13,7 @@ import pytest
 
 import shardwright
 from shardwright import DataError, DatasetError, InputNotReadyError, UsageError
-from shardwright.shuffle import groups, lookup
+from shardwright.shuffle import groups
 from shardwright.sources import model
 from shardwright.steps import History, Join
 from shardwright.steps.joined import future
@@ -127,7 +127,7 @@ def test_a_history_is_served_raw_values_or_not_at_all(fit, settings):
 @pytest.mark.parametrize("is_small", [True, False])
 def test_two_rows_for_a_key_and_a_join_of_no_row_stop(is_small, tmp_path, monkeypatch):
     if not is_small:
-        monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
+        monkeypatch.setattr(groups, "BROADCAST_BYTES", 0)
         monkeypatch.setattr(groups, "LOAD_BYTES", 300)
     write_csv(tmp_path / "users.csv", [{"user": u, "age": n} for n, u in enumerate(["u1", "u2", "u1"])])
     with pytest.raises(DataError, match=r"user = 'u1', at \S+users.csv, line 2 and at \S+, line 4.*`where`"):
@@ -178,7 +178,7 @@ def test_a_job_with_a_join_from_its_files_to_its_server(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="lacks 'country'"):
         prepare({"user": "u1", "age": None})
 
-    monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
+    monkeypatch.setattr(groups, "BROADCAST_BYTES", 0)
     convert(clicks, *steps, output="shuffled", **options)
     assert files_in(tmp_path / "shuffled") == files_in(tmp_path / "out")
 

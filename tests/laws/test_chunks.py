@@ -1,7 +1,7 @@
 """The bytes do not depend on chunking, merge order, workers, processes or runner."""
 
 from shardwright.plan import plan, scan
-from shardwright.shuffle import groups, lookup
+from shardwright.shuffle import groups
 from shardwright.sources import model
 from shardwright.steps.registry import parse_steps
 from shardwright.transforms import Apply, ReadTable, WriteDataset, read_table
@@ -15,7 +15,7 @@ def test_small_chunks_on_other_workers_give_the_same_bytes(job, written, monkeyp
     monkeypatch.setattr(model, "CHUNK_BYTES", 700)
     monkeypatch.setattr(groups, "LOAD_BYTES", 2500)
     monkeypatch.setattr(scan, "HELD_CHUNK_BYTES", 500)
-    monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
+    monkeypatch.setattr(groups, "BROADCAST_BYTES", 0)
     monkeypatch.setattr(plan, "_HELD_INPUT_BYTES", range(1 << 30))
     if len(job.rows) % 3 == 0:
         monkeypatch.setattr(read_table, "LEAST_BYTES_KEPT", 0)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from shardwright.shuffle import groups, lookup
+from shardwright.shuffle import groups
 from tests.laws.drawing import FORMS
 from tests.support.steps import run_steps
 
@@ -89,7 +89,7 @@ def draw_case(name, round, folder):
 
 
 def in_small_blocks(monkeypatch):
-    monkeypatch.setattr(lookup, "BROADCAST_BYTES", 0)
+    monkeypatch.setattr(groups, "BROADCAST_BYTES", 0)
     monkeypatch.setattr(groups, "LOAD_BYTES", 2000)
     monkeypatch.setattr(groups, "_MOST_LOCAL_PARTS", 2)
 

@@ -10,7 +10,7 @@ from shardwright.pipelines.job import Job
 from shardwright.pipelines.running import Conversion
 from shardwright.runtime.runtime import Runtime
 from shardwright.shuffle import blocks
-from shardwright.shuffle.keys import MOST_BINS
+from shardwright.shuffle.blocks import MOST_BINS
 from shardwright.sources import model
 from shardwright.storage.local import LocalStore
 from shardwright.transforms import read_table, write_dataset

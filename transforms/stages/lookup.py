@@ -20,7 +20,7 @@ from shardwright.errors import DataError
 from shardwright.plan.input_spec import FileList
 from shardwright.plan.scan import Scan, held
 from shardwright.runtime.spill import AnySpill
-from shardwright.shuffle import groups, lookup
+from shardwright.shuffle import groups
 from shardwright.steps.joined.matcher import KEY, MATCHED, TIME, Matcher, Side, matchable, strays
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
@@ -117,7 +117,7 @@ def _answers(pieces: beam.PCollection, scan: beam.PCollection, at: int, title: s
 
 
 def _is_small(_: Any, __: int, seen: _Seen) -> int:
-    return int(seen.may_broadcast and seen.table_bytes <= lookup.BROADCAST_BYTES)
+    return int(seen.may_broadcast and seen.table_bytes <= groups.BROADCAST_BYTES)
 
 
 def _is_shuffled(_: Any, __: int, scan: Scan) -> int:
@@ -128,7 +128,7 @@ def _matcher(scan: Scan, at: int) -> Matcher:
     if not scan.nodes[at]:
         raise DataError("There are no rows to look up: the map made none.")
     operator: Any = scan.nodes[at][-1].operator
-    return operator if isinstance(operator, Matcher) else cast(lookup.Table, operator).matcher
+    return operator if isinstance(operator, Matcher) else cast(groups.LookupTable, operator).matcher
 
 
 def _with(scan: Scan, at: int, operator: Any, **changes: Any) -> Scan:
@@ -146,11 +146,12 @@ def _chosen(scan: Scan, at: int, seen: _Seen, small: Iterable[HeldChunk], size: 
         return _shuffled(scan, at, size + seen.table_bytes, seen.files, is_local)
     pieces = [piece for chunk in small for piece in chunk.pieces]
     matcher, own_files = _matcher(scan, at).ending_at(seen.latest), scan.origin.files if scan.origin else None
-    return _with(scan, at, lookup.Broadcast(matcher, seen.files, pieces, own_files), parts=_BROADCAST)
+    return _with(scan, at, groups.Broadcast(matcher, seen.files, pieces, own_files), parts=_BROADCAST)
 
 
 def _shuffled(scan: Scan, at: int, size: int, files: FileList | None, is_local: bool) -> Scan:
-    return _with(scan, at, lookup.Table(_matcher(scan, at), files), parts=groups.parts_for(size, is_local))
+    table = groups.LookupTable(_matcher(scan, at), files)
+    return _with(scan, at, table, parts=groups.parts_for(size, is_local))
 
 
 def _looked_up(scan: Scan, at: int, *found: Iterable[_Seen]) -> Scan:
@@ -209,7 +210,7 @@ class _ProbeFn(ScanFn):
         self._matched = False
 
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[_Seen]:
-        table, key = cast(lookup.Broadcast, scan.nodes[self.until][-1].operator), ""
+        table, key = cast(groups.Broadcast, scan.nodes[self.until][-1].operator), ""
         matcher = table.matcher
         while matcher.needs_a_match and not self._matched and (rows := next(batches, None)):
             keyed = matcher.with_keys(rows)
@@ -248,8 +249,8 @@ class _AnswerFn(WholeGroupsFn):
 
         def answered() -> Iterator[Rows]:
             with self.spilling() as spill:
-                for rows in lookup.answer_part(
-                    cast(lookup.Table, scan.nodes[at][-1].operator), pieces, spill
+                for rows in groups.answer_part(
+                    cast(groups.LookupTable, scan.nodes[at][-1].operator), pieces, spill
                 ):
                     self.runtime.progress.check()
                     seen.matched |= bool(rows.hidden[MATCHED].true_count)

@@ -7,8 +7,8 @@ import pytest
 
 from shardwright.records.frames import Records
 from shardwright.runtime.spill import SpillFile
-from shardwright.shuffle import blocks, keys
-from shardwright.shuffle.keys import MOST_BINS, KeyHistogram
+from shardwright.shuffle import blocks
+from shardwright.shuffle.blocks import MOST_BINS, KeyHistogram
 from tests.oracles.records import frame
 
 
@@ -24,13 +24,13 @@ def histogram_of(values):
 def test_keys_are_mixed_by_splitmix64():
     # The first outputs of the reference generator from the seed 0.
     states = np.array([0, 0x9E3779B97F4A7C15], np.uint64)
-    assert keys.splitmix(states).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    assert blocks.splitmix(states).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 
 def test_shuffled_keys_are_distinct_and_follow_the_seed():
     rows = np.arange(20_000)
     drawn = [
-        keys.shuffled_keys(seed, (rows + (file << 40)).astype(np.uint64), None)
+        blocks.shuffled_keys(seed, (rows + (file << 40)).astype(np.uint64), None)
         for seed in (0, 1)
         for file in (0, 1)
     ]
@@ -42,7 +42,7 @@ def test_equal_keys_are_ordered_by_content_not_arrival():
     payloads = [b"a", b"b", b"c", b"d"]
     orders = set()
     for arrival in (payloads, payloads[::-1]):
-        _, ordered = keys.in_key_order(np.full(4, 7, np.uint64), records_of(arrival))
+        _, ordered = blocks.in_key_order(np.full(4, 7, np.uint64), records_of(arrival))
         orders.add(tuple(map(bytes, ordered.payloads())))
     assert len(orders) == 1
 
