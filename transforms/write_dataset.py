@@ -34,7 +34,7 @@ from shardwright.table.rows import Rows
 from shardwright.transforms.elements import table_of_examples
 from shardwright.transforms.stages.passes import Tallies, run_passes
 from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, SpillingFn, count, in_step, runtime_for
-from shardwright.transforms.stages.scanning import ScanFn, runs_users_code
+from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.sharing import merging, share_locally, spreading
 from shardwright.transforms.table import Outline, Table, outline_of
 from shardwright.writing.bounds import check_chosen_splits
@@ -148,7 +148,7 @@ class _EncodeFn(ScanFn):
         assert self.output is not None
         if self._encoder is None:
             # A user's code may fill the buffers that it has handed over again.
-            joins = not any(map(runs_users_code, scan.stages))
+            joins = not scan.runs_users_code
             self._sorter = self._sorter or Sorter()
             self._encoder = BlockEncoder(
                 self.output.options, scan.schema, self.spill(), self.log.account, self._sorter, joins

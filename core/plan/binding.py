@@ -13,7 +13,7 @@ from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Schema
 from shardwright.sources.listing.versions import Listing
 from shardwright.sources.model import Reading
-from shardwright.splits.options import SplitOptions, SplitRule
+from shardwright.splits.options import SplitRule
 from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.rowwise import Select
@@ -26,14 +26,10 @@ def bind(scan: Scan, plan: Plan, seed: int | None = 0) -> Scan:
     if not scan.schema.features:  # No row is left, and a later check says why.
         return replace(scan, nodes=scan.nodes + ((),) * len(plan.body))
     binder = _Binder(plan, scan, seed)
-    keeping = binder.deciding.before_schema(scan.schema, scan.meanings)
-    head = ((keeping, *stages) if stages and stages[0].is_typing else stages for stages in scan.nodes)
-    reading = scan.reading
     if scan.origin:
         check_order(scan.origin.listing, plan, seed is not None)
-    if reading and scan.origin and scan.origin.map_input is None:
-        reading = replace(reading, also=binder.deciding.names)
-    scan = replace(scan, nodes=(*head, *map(binder.stages, plan.body)), reading=reading)
+    scan = binder.deciding.before_schema(scan)
+    scan = replace(scan, nodes=(*scan.nodes, *map(binder.stages, plan.body)))
     check_fit_bases(scan)
     refuse_unused_fits(scan.stages)
     return scan
@@ -50,10 +46,13 @@ class _Binder:
             after = schema_after(plan.steps[number], number, self._nths[number], schema)
             self._schemas[number] = schema, (schema := after)
             check_schema(schema)
-        self._options = self._with_default_key(plan.options)
+        self._options = plan.options
+        if (key_step := plan.order.key_step) is not None:
+            key, before = plan.steps[key_step].effects.key, self._schemas[key_step][0]
+            names = (name for pattern in key for name in picked_names(pattern, before) or [pattern])
+            self._options = replace(plan.options, split_key=tuple(dict.fromkeys(names)))
         if rule := SplitRule.of(self._options.recipe()):
-            salt = rule.salt_after(scan.lineage.chosen_by)
-            self._options = replace(self._options, split_salt=salt)
+            self._options = replace(self._options, split_salt=rule.salt_after(scan.lineage.chosen_by))
         self.deciding = DecidingColumns(self._options, scan.columns)
         self._encoded = EncodedColumns()
         self._operators: dict[int | None, Operator] = {}  # Of the steps that are bound so far.
@@ -63,13 +62,6 @@ class _Binder:
         if isinstance(node, AssignSplits):
             return self._assigning(node)
         return tuple(stage for task in node.tasks for stage in self._stages_of(task))
-
-    def _with_default_key(self, options: SplitOptions) -> SplitOptions:
-        if (number := self._plan.order.key_step) is None:
-            return options
-        key, schema = self._plan.steps[number].effects.key, self._schemas[number][0]
-        names = (name for pattern in key for name in picked_names(pattern, schema) or [pattern])
-        return replace(options, split_key=tuple(dict.fromkeys(names)))
 
     def _splitter(self) -> Splitter | None:
         """For the rows so far, unless they have their splits, or lack a column that decides those."""

@@ -21,23 +21,24 @@ from shardwright.table.rows import Rows
 _Key = tuple[int, int]  # A fitter's place, and the number of one of its vocabularies.
 
 
-def summarizers_among(stages: Sequence[Stage]) -> list[Summarizer[Any]]:
-    return [stage.operator for stage in stages if isinstance(stage.operator, Summarizer)]
+def summarizers_among(stages: Sequence[Stage]) -> dict[int, Summarizer[Any]]:
+    """By their places in the node."""
+    return {at: stage.operator for at, stage in enumerate(stages) if isinstance(stage.operator, Summarizer)}
 
 
 @dataclass
 class Summaries(ByValue):
-    fitters: Sequence[Summarizer[Any]] = ()
-    found: dict[int, Any] = field(default_factory=dict)  # By the fitter's place among them.
+    fitters: dict[int, Summarizer[Any]] = field(default_factory=dict)
+    found: dict[int, Any] = field(default_factory=dict)  # By the fitter's place.
     splits: set[str] = field(default_factory=set)
 
     def add(self, rows: Rows) -> None:
-        is_columnwise = all(fitter.columns is not None for fitter in self.fitters)
+        is_columnwise = all(fitter.columns is not None for fitter in self.fitters.values())
         if is_columnwise:
-            keys = (key for fitter in self.fitters for key in fitter.columns or ())
+            keys = (key for fitter in self.fitters.values() for key in fitter.columns or ())
             rows = replace(rows, columns={key: rows.columns[key] for key in keys}, hidden={})
         chosen: dict[str | None, Rows] = {None: rows}
-        for place, fitter in enumerate(self.fitters):
+        for place, fitter in self.fitters.items():
             if (split := fitter.fit_on) not in chosen:
                 assert rows.splits is not None
                 self.splits.update(pc.unique(rows.splits).to_pylist())

@@ -4,15 +4,17 @@ Splits must see the columns that decide them, also where the schema or a step le
 orders must see the values that they would see with no fitted step in the chain.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.errors import UsageError, suggest
+from shardwright.plan.scan import Scan
 from shardwright.schema.conform.casts import cast_scalars, without_nan
 from shardwright.schema.conform.rows import find_column
-from shardwright.schema.model import Feature, Meaning, Schema
+from shardwright.schema.model import Feature, Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.features import columns_of, has_parts, is_single, with_features
 from shardwright.steps.keys import key_text
@@ -48,18 +50,18 @@ class DecidingColumns:
         self._for_keys: list[Feature] = []
         self._for_rules: list[Feature] = []
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Those that must be read, even if the schema has no use for them."""
-        return (*self._options.split_inputs, *(feature.name for feature in self._for_rules))
-
-    def before_schema(self, schema: Schema, meanings: Mapping[str, Meaning]) -> Stage:
+    def before_schema(self, scan: Scan) -> Scan:
+        """The scan of the plan's head, which now reads and keeps what the schema would drop or round."""
+        schema, names = scan.schema, self._options.split_inputs
         untyped = self._in_rules - {name.casefold() for f in schema.features for name in columns_of(f)}
         lost = [name for name in self._columns if name.casefold() in untyped]
-        self._for_rules += (Feature(name, "string", meaning=meanings.get(name)) for name in lost)
-        features = {name: feature_for(name, schema) for name in self._options.split_inputs}
-        keys = [name for name, f in features.items() if f is None or f.type.startswith("float")]
-        return Stage(PerBatch(keep_as_read, keys, lost), Schema(()))
+        self._for_rules += (Feature(name, "string", meaning=scan.meanings.get(name)) for name in lost)
+        keys = [name for name in names if not (f := feature_for(name, schema)) or f.type.startswith("float")]
+        keeping = Stage(PerBatch(keep_as_read, keys, lost), Schema(()))
+        nodes = ((keeping, *stages) if stages and stages[0].is_typing else stages for stages in scan.nodes)
+        if scan.reading and scan.origin and scan.origin.map_input is None:
+            scan = replace(scan, reading=replace(scan.reading, also=(*names, *lost)))
+        return replace(scan, nodes=tuple(nodes))
 
     def before_step(self, before: Schema, after: Schema) -> list[Stage]:
         names = self._options.split_inputs

@@ -21,7 +21,6 @@ from shardwright.schema.model import Meaning, Schema
 from shardwright.steps.features import as_float64
 from shardwright.steps.fitted.fittable import scalars_of
 from shardwright.steps.fitted.numbers import as_doubles, finite
-from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import PerBatch, sources_of
 from shardwright.steps.patterns import is_picked, overlap
 from shardwright.steps.stage import Stage
@@ -63,7 +62,7 @@ class TextLook:
     def scan(self, scan: Scan) -> Scan | None:
         """As far as the schema. A map that is not held must not run twice, so its text goes unseen."""
         typed, left_out, times = self._columns(scan)
-        if not (typed or left_out or times) or any(isinstance(s.operator, RowMap) for s in scan.stages):
+        if not (typed or left_out or times) or scan.row_map:
             return None
         keeping = Stage(PerBatch(keep_as_read, (), (*left_out, *times.values())), Schema(()))
         stages = keeping, next(stage for stage in scan.stages if stage.is_typing)

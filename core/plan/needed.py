@@ -88,16 +88,12 @@ def is_unjoined_key(steps: Sequence[JobStep], options: SplitOptions, places: lis
 def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[Manifest, dict[str, Content]]:
     """The manifest and the files of its steps, with blanks for all that its columns cannot depend on."""
     jobs, files = manifest.jobs, dict(files)
-    chains = [[_step_of(record) for record in job.steps] for job in jobs]
-    steps = list(itertools.chain(*chains))
+    chains = [(job, list(numbered([_step_of(record) for record in job.steps]))) for job in jobs]
+    steps = [step for _, chain in chains for step, _ in chain]
     names = [name for job in jobs for name in job.schema_before_steps["features"]]
     names += (name for step in steps for name in (*step.effects.changes, *step.effects.adds))
-    paths = (
-        job.prefix + step.stored_path(nth)
-        for job, chain in zip(jobs, chains, strict=True)
-        for step, nth in numbered(chain)
-        if isinstance(step, Joining)
-    )
+    joins = ((job, step, nth) for job, chain in chains for step, nth in chain if isinstance(step, Joining))
+    paths = (job.prefix + step.stored_path(nth) for job, step, nth in joins)
     joined = {path: Added.parse(files[path].read()) for path in paths if path in files}
     names += (name for added in joined.values() for name in added.schema["features"])
     names += manifest.schema["features"]
@@ -109,8 +105,8 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     fits: dict[str, StoredFit] = {}
     if manifest.is_copy:  # An export has a column for each key of a weighted feature.
         needed = {path for name in needed for path in paths_to(name)}
-    for job, chain in reversed(list(zip(jobs, chains, strict=True))):
-        for step, nth in reversed(list(numbered(chain))):
+    for job, chain in reversed(chains):
+        for step, nth in reversed(chain):
             unneeded -= needed
             if isinstance(step, Columnwise) and (path := job.prefix + step.fit_path(nth)) in files:
                 fit = StoredFit.parse(files[path].read(), path, str)

@@ -48,6 +48,15 @@ class Scan(ByValue):
         return [stage for stages in self.nodes for stage in stages]
 
     @property
+    def row_map(self) -> RowMap | None:
+        """The job's map, unless its output is held already."""
+        return next((stage.operator for stage in self.stages if isinstance(stage.operator, RowMap)), None)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return bool(self.row_map) or any(stage.step and stage.step.effects.is_own for stage in self.stages)
+
+    @property
     def input_files(self) -> list[InputFile]:
         """The job's own, and then those of its other tables."""
         return [file for origin in (self.origin, *self.others) if origin for file in origin.files.all]
@@ -92,10 +101,12 @@ class Scan(ByValue):
         names = {*self.columns, *before_map, *(f.name for schema in typed for f in schema.features)}
         return None if kept.issuperset(map(str.casefold, names)) else frozenset(kept)
 
-    def with_operators(self, at: int, change: Callable[[Stage], Operator]) -> Scan:
-        """For the stages of one node, once its pass has run."""
-        stages = tuple(replace(stage, operator=change(stage)) for stage in self.nodes[at])
-        return replace(self, nodes=(*self.nodes[:at], stages, *self.nodes[at + 1 :]))
+    def with_operators(self, at: int, operators: Mapping[int, Operator], **changes: Any) -> Scan:
+        """For some stages of one node, by their places in it, once its pass has run."""
+        stages = list(self.nodes[at])
+        for place, operator in operators.items():
+            stages[place] = replace(stages[place], operator=operator)
+        return replace(self, nodes=(*self.nodes[:at], tuple(stages), *self.nodes[at + 1 :]), **changes)
 
     def rows(
         self,
@@ -117,15 +128,13 @@ class Scan(ByValue):
                 yield from _through(stages, rows, account)
             after_batch(count)
 
-    def is_repeatable(self, chunk: AnyChunk, until: int | None) -> bool:
-        """False where a map on the way to `until` is seen to depend on more than its row."""
-        stages = [stage for stages in self.nodes[self.done : until] for stage in stages]
-        for at, stage in enumerate(stages):
-            if isinstance(stage.operator, RowMap):
-                before = replace(self, nodes=(tuple(stages[:at]),), done=0)
-                rows = next(before.rows(chunk, Account()), None)
-                return rows is not None and stage.operator.is_repeatable(rows)
-        return True
+    def is_repeatable(self, chunk: AnyChunk) -> bool:
+        """False where its rows have yet to go through a map that is seen to depend on more than its row."""
+        if self.done or not self.row_map:
+            return True
+        before_map = replace(self, nodes=(self.nodes[0][:-1],))
+        rows = next(before_map.rows(chunk, Account()), None)
+        return rows is not None and self.row_map.is_repeatable(rows)
 
     def _read(self, chunk: AnyChunk, notices: Notices) -> Iterator[Rows]:
         if not isinstance(chunk, Chunk):

@@ -66,10 +66,6 @@ class TableSpec:
     tables: Tables  # Those of its own steps.
     is_own: bool
 
-    def comparing(self, names: Sequence[str]) -> TableSpec:
-        """With more columns whose text the job compares by what it spells."""
-        return replace(self, plan=replace(self.plan, times=(*self.plan.times, *names)))
-
 
 @dataclass(frozen=True)
 class Tables:

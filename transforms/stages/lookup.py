@@ -26,10 +26,10 @@ from shardwright.steps.stage import Stage
 from shardwright.table.arrays import present
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
-from shardwright.transforms.stages.plumbing import Setting, in_step
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, in_step
 from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.sharing import apart, merging
-from shardwright.transforms.stages.shuffle import CutFn, WholeGroupsFn, likely_size
+from shardwright.transforms.stages.shuffle import CutFn, likely_size
 from shardwright.transforms.table import Table
 
 _BROADCAST = 0  # As the number of parts.
@@ -131,11 +131,6 @@ def _matcher(scan: Scan, at: int) -> Matcher:
     return operator if isinstance(operator, Matcher) else cast(groups.LookupTable, operator).matcher
 
 
-def _with(scan: Scan, at: int, operator: Any, **changes: Any) -> Scan:
-    scan = scan.with_operators(at, lambda stage: operator if stage is scan.nodes[at][-1] else stage.operator)
-    return dataclasses.replace(scan, **changes)
-
-
 def _before(ours: Scan, theirs: Scan, at: int) -> Scan:
     """The table's scan, with the matcher as a last node."""
     return dataclasses.replace(theirs, nodes=(*theirs.nodes, (Stage(_matcher(ours, at), theirs.schema),)))
@@ -146,19 +141,20 @@ def _chosen(scan: Scan, at: int, seen: _Seen, small: Iterable[HeldChunk], size: 
         return _shuffled(scan, at, size + seen.table_bytes, seen.files, is_local)
     pieces = [piece for chunk in small for piece in chunk.pieces]
     matcher, own_files = _matcher(scan, at).ending_at(seen.latest), scan.origin.files if scan.origin else None
-    return _with(scan, at, groups.Broadcast(matcher, seen.files, pieces, own_files), parts=_BROADCAST)
+    table = groups.Broadcast(matcher, seen.files, pieces, own_files)
+    return scan.with_operators(at, {-1: table}, parts=_BROADCAST)
 
 
 def _shuffled(scan: Scan, at: int, size: int, files: FileList | None, is_local: bool) -> Scan:
-    table = groups.LookupTable(_matcher(scan, at), files)
-    return _with(scan, at, table, parts=groups.parts_for(size, is_local))
+    table: Any = groups.LookupTable(_matcher(scan, at), files)
+    return scan.with_operators(at, {-1: table}, parts=groups.parts_for(size, is_local))
 
 
 def _looked_up(scan: Scan, at: int, *found: Iterable[_Seen]) -> Scan:
+    if scan.parts == _BROADCAST:
+        return scan
     latest = functools.reduce(_Seen.merge, itertools.chain(*found), _Seen()).latest
-    return (
-        scan if scan.parts == _BROADCAST else _with(scan, at, _matcher(scan, at).ending_at(latest), done=at)
-    )
+    return scan.with_operators(at, {-1: _matcher(scan, at).ending_at(latest)}, done=at)
 
 
 def _check_matches(scan: Scan, at: int, measured: _Seen, *found: Iterable[_Seen]) -> None:
@@ -230,7 +226,7 @@ class _CutFn(CutFn):
                 yield from _cut(matchable(events), False, scan.parts, self.spill())
 
 
-class _CutEventsFn(WholeGroupsFn):
+class _CutEventsFn(SpillingFn):
     def process(self, chunk: HeldChunk, scan: Scan) -> Iterator[Any]:
         with self.runtime.progress.step():
             yield from _cut(chunk.rows(), False, scan.parts, self.spill())
@@ -240,7 +236,7 @@ def _cut(rows: Rows, is_ours: bool, parts: int, spill: AnySpill | None) -> Itera
     return ((part, (is_ours, piece)) for part, piece in (groups.cut(rows, parts, spill) if len(rows) else ()))
 
 
-class _AnswerFn(WholeGroupsFn):
+class _AnswerFn(SpillingFn):
     def process(self, part: tuple[int, Iterable[tuple[bool, Piece]]], scan: Scan, at: int) -> Iterator[Any]:
         matcher, seen = _matcher(scan, at), _Seen()
 

@@ -18,15 +18,15 @@ from shardwright.plan.tables import Tables, TableSpec, with_keys_checked, with_t
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.shuffle import groups
 from shardwright.steps.joined.step import Joining
-from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle, Summarizer
+from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput
 from shardwright.transforms.stages.lookup import look_up, look_up_among_own
-from shardwright.transforms.stages.plumbing import Setting, in_step
+from shardwright.transforms.stages.plumbing import Setting, SpillingFn, in_step
 from shardwright.transforms.stages.scanning import ScanFn, TableChunk, place_of
 from shardwright.transforms.stages.sharing import apart, merging, spread_on_a_cluster
-from shardwright.transforms.stages.shuffle import WholeGroupsFn, shuffle
+from shardwright.transforms.stages.shuffle import shuffle
 from shardwright.transforms.table import Table
 from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions
@@ -47,7 +47,8 @@ def bound(
     table = look_at(table, look, setting)
     for number, other in tables.by_step.items():
         compared = cast(Joining, plan.steps[number]).sources_of(look.by_value if look else ())
-        reading = _ReadOther(other.comparing(compared), _setting_for(other.is_own, setting))
+        theirs = dataclasses.replace(other.plan, times=(*other.plan.times, *compared))
+        reading = _ReadOther(dataclasses.replace(other, plan=theirs), _setting_for(other.is_own, setting))
         others[number] = pipeline | f"Table of step {number + 1}" >> reading
     scans = (AsSingleton(other.scan) for other, _ in others.values())
     binding = beam.Map(in_step(setting.runtime, _bound), plan, options, list(others), *scans)
@@ -211,14 +212,11 @@ def _fitted(
     else:
         for piece in candidates:
             summaries.add_candidates(piece.rows())
-        fitting = enumerate(stage for stage in scan.nodes[at] if isinstance(stage.operator, Summarizer))
-        operators = [summaries.finish(stage, place, keep if output else None) for place, stage in fitting]
+        stages, keeper = scan.nodes[at], keep if output else None
+        operators = {n: summaries.finish(stages[n], n, keeper) for n in summarizers_among(stages)}
         if checkpoints:
             checkpoints.keep(["fit"], operators, [each.stretch for each in staged])
-    fitted = iter(operators)
-    return scan.with_operators(
-        at, lambda s: next(fitted) if isinstance(s.operator, Summarizer) else s.operator
-    )
+    return scan.with_operators(at, operators)
 
 
 class _SummarizeFn(ScanFn):
@@ -248,10 +246,11 @@ class _SummarizeFn(ScanFn):
             yield from groups.cut(load, self._parts, self.spill())
 
 
-class _AddUpFn(WholeGroupsFn):
+class _AddUpFn(SpillingFn):
     def process(self, part: tuple[int, Iterable[Piece]], scan: Scan, at: int) -> Iterator[Piece]:
         summaries = Summaries(summarizers_among(scan.nodes[at]))
-        with self.runtime.progress.step():
-            for pieces in self.whole_groups(part[1], lambda rows: rows):
+        with self.runtime.progress.step(), self.spilling() as spill:
+            for pieces in groups.whole_groups(part[1], lambda rows: rows, spill):
+                self.runtime.progress.check()
                 for rows in groups.in_loads(summaries.candidates(HeldChunk(pieces).rows())):
                     yield Piece.of(rows, self.spill())

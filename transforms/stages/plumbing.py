@@ -1,6 +1,8 @@
 """Where a pass runs: its runtime, its scratch space and its counters."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +61,13 @@ class SpillingFn(beam.DoFn):
         """The bundle's scratch space, or None where rows and records must travel through the runner."""
         self._spill = self._spill or self._new_spill()
         return self._spill
+
+    @contextmanager
+    def spilling(self) -> Iterator[Callable[[], AnySpill]]:
+        """Without scratch space, it gives a file of this worker's that lasts as long as the context."""
+        with ExitStack() as stack:
+            on_this_worker = functools.cache(lambda: stack.enter_context(closing(SpillFile(None))))
+            yield lambda: self.spill() or on_this_worker()
 
     def _new_spill(self) -> AnySpill | None:
         runtime, output = self.runtime, self.output

@@ -22,8 +22,6 @@ from shardwright.runtime.progress import CONVERTING, Place
 from shardwright.runtime.runtime import Runtime
 from shardwright.runtime.spill import AnySpill, SpillFile, Stretch
 from shardwright.sources.model import Chunk
-from shardwright.steps.map.step import RowMap
-from shardwright.steps.stage import Stage
 from shardwright.storage.reads import Reads, first_changed, lines_in
 from shardwright.table.files import InputFile
 from shardwright.table.held import HeldChunk
@@ -152,7 +150,7 @@ class ScanFn(SpillingFn):
         self._scan, self._total = scan, Tally()
         self._waiting: list[TableChunk] = []  # For the worker process.
         self._chunks_together = 1
-        may_send = self._checkpoints and not any(map(runs_users_code, scan.stages))
+        may_send = self._checkpoints and not scan.runs_users_code
         self._delegate = Delegate(self.runtime.pool if may_send else None, self._twin)
         self._delegate.stop_unless_local(*(file.url for file in scan.input_files))
         self._delegate.stop_unless_local(*[self.output.folder] if self.output else [])
@@ -167,7 +165,7 @@ class ScanFn(SpillingFn):
 
     def _scan_chunk(self, chunk: TableChunk) -> Iterator[Any]:
         progress, scan, place, self.chunk = self.runtime.progress, self._scan, place_of(chunk), chunk
-        if any(isinstance(stage.operator, RowMap) for stage in scan.stages):
+        if scan.row_map:
             leave_random_to_users()
 
         def after_batch(rows: int) -> None:
@@ -202,7 +200,7 @@ class ScanFn(SpillingFn):
             changed = first_changed(itertools.chain(reads.lines, *map(lines_in, reads.parts)))
         except (FileNotFoundError, ValueError):
             return False
-        return changed is None and scan.is_repeatable(chunk, self.until)
+        return changed is None and scan.is_repeatable(chunk)
 
     def _noted(self, made: Iterable[Any]) -> Iterator[Any]:
         """Each is pickled at once, since what comes after this step may change it."""
@@ -266,7 +264,3 @@ class ScanFn(SpillingFn):
             self._made += map(dumps_by_value, self._scan_chunk(chunk))
         self._made += map(dumps_by_value, self.finish())
         return self._sealed()
-
-
-def runs_users_code(stage: Stage) -> bool:
-    return isinstance(stage.operator, RowMap) or bool(stage.step and stage.step.effects.is_own)

@@ -1,16 +1,13 @@
 """The shuffle that brings a regrouper's groups together."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 
 from shardwright.plan.scan import Scan
-from shardwright.runtime.spill import AnySpill, SpillFile
 from shardwright.shuffle import groups
 from shardwright.steps.features import in_groups
 from shardwright.steps.protocols import Regrouper
@@ -47,9 +44,7 @@ def _regrouper(scan: Scan, at: int) -> Regrouper:
 
 def _regrouped(scan: Scan, at: int) -> Scan:
     """For the chunks of whole groups that the shuffle gives."""
-    last, on_groups = scan.nodes[at][-1], _regrouper(scan, at).step
-    scan = scan.with_operators(at, lambda stage: on_groups if stage is last else stage.operator)
-    return dataclasses.replace(scan, done=at)
+    return scan.with_operators(at, {-1: _regrouper(scan, at).step}, done=at)
 
 
 def _likely_bytes(chunk: Any, scan: Scan, at: int) -> int:
@@ -81,28 +76,9 @@ class CutFn(ScanFn):
             yield from groups.cut(load, scan.parts, self.spill())
 
 
-class WholeGroupsFn(SpillingFn):
-    """Takes the pieces of one part."""
-
-    @contextmanager
-    def spilling(self) -> Iterator[Callable[[], AnySpill]]:
-        """Without scratch space, it gives a file of this worker's that lasts as long as the context."""
-        with ExitStack() as stack:
-            on_this_worker = functools.cache(lambda: stack.enter_context(closing(SpillFile(None))))
-            yield lambda: self.spill() or on_this_worker()
-
-    def whole_groups(
-        self, pieces: Iterable[Piece], thin: Callable[[Rows], Rows]
-    ) -> Iterator[tuple[Piece, ...]]:
-        """Without scratch space, a set may lie in a file that lasts only until the last set is taken."""
-        with self.spilling() as spill:
-            for whole in groups.whole_groups(pieces, thin, spill):
-                self.runtime.progress.check()
-                yield whole
-
-
-class _GatherFn(WholeGroupsFn):
+class _GatherFn(SpillingFn):
     def process(self, part: tuple[int, Iterable[Piece]], scan: Scan, at: int) -> Iterator[HeldChunk]:
-        with self.runtime.progress.step():
-            for pieces in self.whole_groups(part[1], _regrouper(scan, at).thin):
+        with self.runtime.progress.step(), self.spilling() as spill:
+            for pieces in groups.whole_groups(part[1], _regrouper(scan, at).thin, spill):
+                self.runtime.progress.check()
                 yield HeldChunk(pieces if self.spill() else tuple(each.with_bytes() for each in pieces))
