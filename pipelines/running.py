@@ -21,14 +21,13 @@ from shardwright.plan.binding import bind, check_order, with_columns_in_use
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.plan.looking import lines_about_looks
 from shardwright.plan.needed import is_unread_key
-from shardwright.plan.pinned_rules import PinnedRules
+from shardwright.plan.pins import Pins
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
 from shardwright.runtime.progress import SURVEYING, OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
 from shardwright.schema.files import load_schema, schema_to_dict
-from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
 from shardwright.sources.listing.versions import refuse_changes
@@ -60,10 +59,9 @@ class Conversion(Run[Output]):
         self.job = job = dataclasses.replace(job, steps=self._with_earlier_fits(), fitted=None)
         steps = job.all_steps()
         is_left_out = partial(is_unread_key, steps, options)
-        pin = self.day and PinnedSchema.read(*self.day, job.allow_new_columns, is_left_out)
-        spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pin)
+        pins = self.day and Pins.read(*self.day, job.allow_new_columns, is_left_out)
         earlier = next((s.earlier.job for s in job.steps if isinstance(s, Fittable) and s.earlier.job), None)
-        spec = spec.following(PinnedRules.beside(pin) if pin else None, earlier)
+        spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pins, earlier)
         self._plan = plan = plan_of(steps, options, spec.nodes())
         check_order(spec.listing, plan, options.shuffle)
         if spec.listing.databases and not spec.row_map:
@@ -91,8 +89,8 @@ class Conversion(Run[Output]):
 
     def list_inputs(self) -> None:
         self.spec = spec = self.spec.listed(self.notices)
-        if spec.rules and not any(each.split for each in spec.listing.inputs):
-            self.spec = dataclasses.replace(spec, rules=spec.rules.with_splits_of(spec.files.all))
+        if spec.pins and not any(each.split for each in spec.listing.inputs):
+            self.spec = dataclasses.replace(spec, pins=spec.pins.with_splits_of(spec.files.all))
         if (self.job.date or self.job.span) and self.job.min_rows != 0:
             refuse_empty_day(self.spec.files.all)
         self._tables = self._tables.listed(self.notices, self.spec.files.count)
@@ -235,7 +233,7 @@ def _check_steps_early(spec: InputSpec, steps: Sequence[JobStep]) -> None:
         return
     if spec.declared and spec.declared.is_complete:
         _bind(steps, spec.declared)
-    elif not spec.row_map and not spec.pin:
+    elif not spec.row_map and not spec.pins:
         _check_headers(spec, steps)
 
 

@@ -17,9 +17,9 @@ from shardwright.pipelines.running import Conversion
 from shardwright.plan.input_spec import InputSpec
 from shardwright.plan.needed import is_unjoined_key
 from shardwright.plan.order import ends_of
+from shardwright.plan.pins import Pins
 from shardwright.plan.tables import inputs_of, table_in
 from shardwright.runtime.progress import OnProgress
-from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
 from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
 from shardwright.splits.options import SplitOptions
@@ -188,7 +188,7 @@ def _with_days(job: Job, steps: Sequence[JobStep], spans: range) -> list[JobStep
 
 def _for_days(job: Job, step: Joining, before: Sequence[JobStep], spans: range) -> Joining:
     has_days = any(map(is_dated, (*job.inputs, *job.dated)))
-    step = step.with_table(pin=_pin_of(job, step, spans[-1]), is_dated=has_days)
+    step = step.with_table(read_pins=_pin_reader(job, step, spans[-1]), is_dated=has_days)
     own = TableOptions.part_of(job).changed()
     table = step.table or OtherTable("", job.inputs, own, is_own=True, is_dated=has_days)
     if table.is_in_memory:
@@ -243,7 +243,8 @@ def _with_query_for(table: OtherTable, step: Joining, spans: range) -> OtherTabl
     return dataclasses.replace(table, inputs=tuple(filled), options=given)
 
 
-def _pin_of(job: Job, step: Joining, span: int) -> PinnedSchema | None:
+def _pin_reader(job: Job, step: Joining, span: int) -> Callable[[], Pins] | None:
+    """Each attempt reads them anew, since one that has lost a race must follow the winner."""
     if not (step.table and is_dated(job.output)) or job.limit:
         return None
     steps, name = dataclasses.replace(job, fitted=None).all_steps(), _pin_name(step)
@@ -251,7 +252,7 @@ def _pin_of(job: Job, step: Joining, span: int) -> PinnedSchema | None:
     is_left_out = partial(is_unjoined_key, steps, SplitOptions.part_of(job), places)
     beside = Pattern(f"{storage.normalize(job.output)}.table-{name}")
     takes_all = any(map(is_glob, step.effects.adds))
-    return PinnedSchema.read(beside, span, job.allow_new_columns or not takes_all, is_left_out)
+    return partial(Pins.read, beside, span, job.allow_new_columns or not takes_all, is_left_out)
 
 
 def _pin_name(step: JobStep) -> str | None:

@@ -14,16 +14,15 @@ from shardwright.base.notices import Notices
 from shardwright.base.options import Fingerprint
 from shardwright.base.pickling import SharedInProcess
 from shardwright.dataset.manifest import JobRecord
-from shardwright.plan.pinned_rules import PinnedRules
+from shardwright.plan.pins import Pins, with_declarations_of, with_types_of
 from shardwright.plan.plan import TYPING
 from shardwright.plan.scan import Scan
 from shardwright.runtime.runtime import Runtime
 from shardwright.schema.conform.rows import with_whole
 from shardwright.schema.files import load_schema, schema_to_dict
-from shardwright.schema.infer.pinned import PinnedSchema, with_declarations_of, with_types_of
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.infer.resolve import resolve_schema, with_exact_times, with_input_types
-from shardwright.schema.model import Schema
+from shardwright.schema.model import Feature, Schema
 from shardwright.sources import model
 from shardwright.sources.formats.csv.header import refuse_headless
 from shardwright.sources.formats.images import classes_of
@@ -32,7 +31,7 @@ from shardwright.sources.listing.files import Input
 from shardwright.sources.listing.versions import Listing, versions_of
 from shardwright.sources.options import ReadOptions, TableOptions
 from shardwright.sources.survey import Findings
-from shardwright.splits.options import SplitOptions, SplitRule
+from shardwright.splits.options import SplitOptions
 from shardwright.steps.fetch import Fetch, fetched, names_files
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import MapInput, RowMap, with_declared_text, with_text_kept
@@ -71,21 +70,12 @@ class Origin:
     listing: Listing
     files: FileList
     guesses: Mapping[tuple[str, str], tuple[str, int]]
-    pin: PinnedSchema | None
-    held: Schema  # The input's, with the types that the pin gives it.
-    unpinned: Schema  # What that would be if the job were not dated.
     rows: int | None = None  # Of all files. They are counted for a map.
     map_input: Schema | None = None
-    reads: Reads | None = None  # So far. None where there can be none, or not all of them can be known.
     map_code: str | None = None  # The map's fingerprint.
+    reads: Reads | None = None  # So far. None where there can be none, or not all of them can be known.
     decimal_mark: str | None = None
-    rules: PinnedRules | None = None
-
-    def save_pins(self, split_rule: SplitRule | None) -> None:
-        if self.rules:
-            self.rules.save(split_rule, self.decimal_mark)
-        if self.pin:
-            self.pin.save(self.held, self.unpinned)
+    pins: Pins | None = None
 
 
 @dataclass(frozen=True)
@@ -97,13 +87,12 @@ class InputSpec:
     declared: Schema | None  # With a map, this describes the map's output.
     row_map: RowMap | None
     file_roots: tuple[str, ...]
-    pin: PinnedSchema | None
+    pins: Pins | None
+    fitted: JobRecord | None  # The job whose fit this one applies.
     recipe: Mapping[str, Any]  # With the content of the schema and the map in place of their names.
-    max_rejects: int | str | None = None  # Where the options are a whole job's, and it writes.
+    max_rejects: int | str | None  # Where the options are a whole job's, and it writes.
     files: FileList = field(default_factory=lambda: FileList(()))
     keeps_paths: bool = False  # Whether images and files are left for a later transform to fetch.
-    rules: PinnedRules | None = None
-    fitted: JobRecord | None = None  # The job whose fit this one applies.
 
     @classmethod
     def of(
@@ -112,8 +101,10 @@ class InputSpec:
         options: TableOptions,
         output: str | None = None,
         markers: Sequence[str] = (),
-        pin: PinnedSchema | None = None,
+        pins: Pins | None = None,
+        fitted: JobRecord | None = None,
     ) -> InputSpec:
+        """It reads numbers and types as the earlier runs did that made the `pins` and the fit."""
         read_options, recipe = ReadOptions.part_of(options), TableOptions.part_of(options).recipe()
         declared = row_map = None
         if options.schema is not None:
@@ -128,27 +119,18 @@ class InputSpec:
         elif isinstance(options, StepOptions):
             declared = with_whole(declared, whole_columns(options.steps))
         splits = isinstance(options, SplitOptions) and bool(options.named_splits or options.split_column)
+        listing = Listing(inputs, read_options, output, markers, splits, getattr(options, "scratch", None))
+        mark = (pins.rules.decimal_mark if pins else None) or (fitted.decimal_mark if fitted else None)
+        if mark and not (options.decimal or options.thousands in (".", ",")):
+            read_options = replace(read_options, decimal=mark)
         reading = model.Reading(read_options, declared, chunk_bytes=model.CHUNK_BYTES)
         if row_map:
             reading = replace(reading, declared=None, dropped=declared.drop if declared else ())
-        return cls(
-            Listing(inputs, read_options, output, markers, splits, getattr(options, "scratch", None)),
-            reading,
-            declared,
-            row_map,
-            tuple(map(storage.normalize, options.file_root)),
-            None if declared and declared.is_complete else pin,
-            recipe,
-            getattr(options, "max_rejects", None) if output else None,
-        )
-
-    def following(self, rules: PinnedRules | None, fitted: JobRecord | None) -> InputSpec:
-        """Reading numbers and types as the earlier runs did that this one builds on."""
-        options, reading = self.reading.options, self.reading
-        mark = (rules.decimal_mark if rules else None) or (fitted.decimal_mark if fitted else None)
-        if mark and not (options.decimal or options.thousands in (".", ",")):
-            reading = replace(reading, options=replace(options, decimal=mark))
-        return replace(self, reading=reading, rules=rules, fitted=fitted)
+        if pins and declared and declared.is_complete:
+            pins = replace(pins, schema=None)
+        roots = tuple(map(storage.normalize, options.file_root))
+        max_rejects = getattr(options, "max_rejects", None) if output else None
+        return cls(listing, reading, declared, row_map, roots, pins, fitted, recipe, max_rejects)
 
     def listed(self, notices: Notices, first: int = 0) -> InputSpec:
         """Its files are numbered from `first` on."""
@@ -195,7 +177,8 @@ class InputSpec:
         refuse_headless(findings.profile, self.reading)
         if not self.row_map:
             return self._as_fitted(findings.schema, findings.profile, findings.notices)
-        had = self.rules.map_input if self.rules else Schema(())
+        as_text = self.pins.rules.map_text if self.pins else ()
+        had = Schema(tuple(Feature(name, "string") for name in as_text))
         if self.fitted and self.fitted.map_input_schema:
             had = load_schema(self.fitted.map_input_schema)
         known = Schema((), infer_others=True, drop=(*sorted(findings.unknown),)) if findings.unknown else None
@@ -232,7 +215,7 @@ class InputSpec:
         row_map = replace(self.row_map, declared=self.declared, input_rows=input_rows, source=encoded)
         stages = Stage(MapInput(source), source), Stage(row_map, row_map.schema(source))
         reading = replace(self.reading, declared=with_text_kept(source, self.declared, findings.profile))
-        origin = Origin(self.listing, self.files, findings.guesses, None, source, source, input_rows, source)
+        origin = Origin(self.listing, self.files, findings.guesses, input_rows, source, row_map.fingerprint)
         return Scan((stages,), reading=reading, origin=origin)
 
     def scan(self, findings: Findings, mapped: Findings | None = None, input_rows: int | None = None) -> Scan:
@@ -255,8 +238,10 @@ class InputSpec:
             today = Schema(()) if made_none else self._as_fitted(resolve, profile, notices)
         else:
             start, today = Scan(()), self.input_schema(findings)
-        held = self.pin.hold(today, profile, self.declared, notices) if self.pin and today.features else today
-        map_input = start.origin.map_input if start.origin else None
+        pin = self.pins and self.pins.schema
+        held = pin.hold(today, profile, self.declared, notices) if pin and today.features else today
+        origin = start.origin or Origin(self.listing, self.files, findings.guesses)
+        map_input = origin.map_input
         read, lineage = self._inherited(map_input or held, findings)
         changed = (mapped or findings).changed
         held, lineage = past_map(read, held, lineage, changed) if map_input else (read, lineage)
@@ -268,20 +253,9 @@ class InputSpec:
         nodes = (typing, (), fetching) if self.fetches else (typing + fetching,)
         reads = Reads(set(self.known_reads)).merge((mapped or findings).reads)
         is_listed = self.row_map.code.watch is not None if self.row_map else has_files
-        origin = Origin(
-            self.listing,
-            self.files,
-            findings.guesses,
-            self.pin,
-            held,
-            today,
-            input_rows,
-            map_input,
-            reads if is_listed else None,
-            self.row_map.fingerprint if self.row_map else None,
-            findings.decimal_mark(map_input or held) or (self.fitted.decimal_mark if self.fitted else None),
-            self.rules and self.rules.seeing(map_input, findings.profile),
-        )
+        mark = findings.decimal_mark(map_input or held) or (self.fitted.decimal_mark if self.fitted else None)
+        pins = self.pins and self.pins.seeing(held, today, map_input, findings.profile)
+        origin = replace(origin, reads=reads if is_listed else None, decimal_mark=mark, pins=pins)
         reading = start.reading or replace(self.reading, declared=held)
         return Scan(start.nodes + nodes, notices, tuple(profile.names()), reading, origin, lineage=lineage)
 

@@ -82,12 +82,13 @@ class TextLook:
     def answer(self, seen: Seen, scan: Scan) -> Scan:
         if self.scan(scan) is None:
             return scan
-        pin = scan.origin.pin if scan.origin else None
+        pins = scan.origin.pins if scan.origin else None
+        day_first = pins.schema.day_first if pins and pins.schema else {}
         found = {name: Meaning("timestamp", is_zoned=name in seen.flagged) for name in self._columns(scan)[2]}
         for name, profile in seen.texts.items():
-            if meaning := profile.meaning(pin.day_first.get(name) if pin else None):
+            if meaning := profile.meaning(day_first.get(name)):
                 found[name] = meaning
-        origin = scan.origin and replace(scan.origin, pin=pin and pin.with_spellings(found))
+        origin = scan.origin and replace(scan.origin, pins=pins and replace(pins, meanings=found))
         scan = _with_schemas(scan, lambda schema: with_meanings(schema, found))
         return replace(scan, origin=origin, meanings=found)
 

@@ -77,9 +77,10 @@ class Scan(ByValue):
         origins = [each for each in (*self.others, self.origin) if each]
         for origin in origins:
             origin.listing.check_still(origin.files.all)
-        if not (self.origin and self.origin.listing.options.limit):  # A trial pins nothing.
-            for origin in origins:
-                origin.save_pins(self.split_rule if origin is self.origin else None)
+        is_trial = self.origin and self.origin.listing.options.limit
+        for origin in origins:
+            if origin.pins and not is_trial:
+                origin.pins.save(self.split_rule if origin is self.origin else None, origin.decimal_mark)
 
     def schema_before(self, at: int) -> Schema:
         return next(stages[-1].schema for stages in reversed(self.nodes[:at]) if stages)

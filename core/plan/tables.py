@@ -14,7 +14,6 @@ from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
 from shardwright.plan.needed import ANY_KEY, is_unjoined_key, with_stand_ins
-from shardwright.plan.pinned_rules import PinnedRules
 from shardwright.plan.plan import Plan, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.numbers import FINITE, WHOLE
@@ -77,14 +76,13 @@ class Tables:
         found, markers = {}, own.listing.markers if own else ()
         for number, step in enumerate(steps):
             if isinstance(step, Joining) and (table := step.table):
+                pins, fitted = (table.read_pins() if table.read_pins else None), None
+                if own and table.is_own:
+                    pins, fitted = own.pins, own.fitted
                 try:
-                    spec = InputSpec.of(inputs_of(table), options_of(table), output, markers, table.pin)
+                    spec = InputSpec.of(inputs_of(table), options_of(table), output, markers, pins, fitted)
                 except UsageError as error:
                     raise step.refusal(f"in `table`: {error}") from None
-                if own and table.is_own:
-                    spec = replace(spec, pin=own.pin).following(own.rules, own.fitted)
-                elif table.pin:
-                    spec = spec.following(PinnedRules.beside(table.pin), None)
                 plan = plan_of(table.steps, SplitOptions(), spec.nodes())
                 plan = replace(plan, times=tuple(step.their_times), keys=tuple(step.by.values()))
                 found[number] = TableSpec(spec, plan, cls.of(table.steps, output, own), table.is_own)
@@ -130,7 +128,7 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
             for line in with_stand_ins(other.notices.lines(), stand_ins):
                 notices.add(f"In the table of step {number + 1}: {line}")
         read = (each for each in (other.origin, *other.others) if each)
-        origins += (replace(each, pin=None, rules=None) if step.is_own else each for each in read)
+        origins += (replace(each, pins=None) if step.is_own else each for each in read)
     return replace(scan, notices=notices, others=tuple(origins)), replace(plan, steps=tuple(steps))
 
 
@@ -149,7 +147,7 @@ def respelled_columns(scan: Scan) -> dict[str, str]:
 
 def with_keys_checked(scan: Scan, plan: Plan) -> Scan:
     """Stops a job whose keys would change as their text is read as numbers, as 1.10 becomes 1.1."""
-    if not (scan.origin and scan.reading) or scan.origin.map_input:
+    if not (scan.origin and scan.reading and (held := scan.reading.declared)) or scan.origin.map_input:
         return scan
     keys = list(plan.keys)
     for step in reversed(plan.steps):
@@ -157,20 +155,18 @@ def with_keys_checked(scan: Scan, plan: Plan) -> Scan:
             keys = [name for name in keys if not is_picked(name, list(step.effects.changes))]
         elif isinstance(step, Joining):
             keys = [*keys, *step.by, *(step.by.values() if step.is_own else ())]
-    held, flags = scan.origin.held, scan.origin.unpinned.inferred_numbers
+    flags = held.inferred_numbers
     checked = {
         f: flags[f.name] & FINITE == WHOLE
         for f in held.features
         if f.name in flags and f.type in NUMBERS and not f.shape and is_picked(f.name, keys)
     }
-    typing, *later = scan.nodes
-    if not checked or not any(stage.is_typing for stage in typing):
+    if not checked:
         return scan
     # A source leaves as text a column that is wanted as two types.
     twins = (Feature(f"{f.name} as text", "string", column=f.source) for f in checked)
-    declared = scan.reading.declared or held
-    declared = replace(declared, features=(*declared.features, *twins))
-    nodes = ((Stage(PerBatch(_check_keys, checked), Schema(())), *typing), *later)
+    declared = replace(held, features=(*held.features, *twins))
+    nodes = ((Stage(PerBatch(_check_keys, checked), Schema(())), *scan.nodes[0]), *scan.nodes[1:])
     return replace(scan, nodes=nodes, reading=replace(scan.reading, declared=declared))
 
 

@@ -10,7 +10,7 @@ from shardwright import DataError, InputNotReadyError, UsageError
 from shardwright.launch.cli import run
 from shardwright.launch.deploy import flex_main
 from shardwright.pipelines import backfill, convert
-from shardwright.schema.infer.pinned import PinnedSchema
+from shardwright.plan.pins import Pins
 from shardwright.storage.dated import Pattern
 from tests.support.jobs import as_multiset, manifest_in, numbered, rows_in, write_csv
 
@@ -162,12 +162,29 @@ def test_a_column_that_starts_empty_is_typed_by_its_first_value(day):
 
 
 def test_a_first_day_that_loses_the_race_to_pin_is_held_to_the_winner(day, monkeypatch):
-    unpinned = PinnedSchema.read(Pattern(os.path.abspath(OUTPUT)), 20514, False, lambda _: False)
+    unpinned = Pins.read(Pattern(os.path.abspath(OUTPUT)), 20514, False, lambda _: False)
     day(1, [{"a": 1, "b": 2}])
-    monkeypatch.setattr(PinnedSchema, "read", lambda *_: unpinned)
+    monkeypatch.setattr(Pins, "read", lambda *_: unpinned)
     with pytest.raises(shardwright.DatasetError, match="has just pinned"):
         day(2, [{"a": 1, "junk": 2}])
     assert day(3, [{"a": 3, "b": 4}]).status == "written"
+
+
+def test_a_day_that_loses_the_race_to_pin_a_table_follows_the_winner(day, folder, monkeypatch):
+    join, save = ["join: {table: prices.csv, by: id}"], Pins.save
+
+    def after_another_day(*given):
+        monkeypatch.setattr(Pins, "save", save)
+        write_csv(folder / "prices.csv", [{"id": 1, "price": 0.5}])
+        day(1, [{"id": 1}], steps=join)
+        write_csv(folder / "prices.csv", [{"id": 1, "price": 2}])
+        save(*given)
+
+    write_csv(folder / "prices.csv", [{"id": 1, "price": 2}])
+    monkeypatch.setattr(Pins, "save", after_another_day)
+    day(2, [{"id": 1}], steps=join)
+    rows = shardwright.load(OUTPUT, date="2026-03-01..2026-03-02").rows()
+    assert [repr(row["price"]) for row in rows] == ["0.5", "2.0"]
 
 
 def test_a_mistyped_undated_input_is_not_waited_for(day, folder):

@@ -73,7 +73,7 @@ def run_steps(table, *steps, chunk_rows=1000, schema=None, **split_options):
         and load_schema(schema if "features" in schema else {"features": schema, "infer_others": True}),
     )
     typed = with_input_types(resolve_schema(declared, profile := profile_rows(whole), notices), profile)
-    origin = Origin(Listing((), ReadOptions()), FileList([FILE]), {}, None, typed, typed)
+    origin = Origin(Listing((), ReadOptions()), FileList([FILE]), {})
     scan = Scan(((Stage(Conform(typed), typed),),), notices, tuple(whole.columns), origin=origin)
     held = [HeldChunk((Piece.of(rows, None),)) for rows in reversed(chunks)]
 

@@ -124,8 +124,8 @@ def _bound(
         return scan
     if scan.schema.features:
         check_bounded_features(options, scan.schema)
-        if scan.origin and scan.origin.rules:
-            scan.origin.rules.check(scan.split_rule)
+        if scan.origin and scan.origin.pins:
+            scan.origin.pins.checked(scan.split_rule)
     elif options.min_rows == 0:
         raise DataError("There are no columns to convert: the map made no row. Declare them in a schema.")
     return scan

@@ -18,7 +18,6 @@ import pyarrow as pa
 from shardwright.base.options import NAMES, TEXT, Kind, choice, number_or_nan, option
 from shardwright.base.passwords import without_password
 from shardwright.schema.files import load_schema, schema_to_dict
-from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
@@ -55,7 +54,7 @@ class OtherTable:
     is_dated: bool = False  # Whether the job's rows are those of some days only.
     is_complete: bool = False  # Whether a dated job has waited for every day that its windows reach.
     feeds_window: bool = False  # Whether its step prepares neighbouring days, of which it withholds no row.
-    pin: PinnedSchema | None = None  # In a dated job, so that the added columns keep their types.
+    read_pins: Callable[[], Any] | None = None  # In a dated job, so that the added columns keep their types.
     schema: Schema = field(default_factory=lambda: Schema(()))  # Known once it is surveyed.
     respelled: Mapping[str, str] = field(default_factory=dict)  # Likewise: as its source says.
 

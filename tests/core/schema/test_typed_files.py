@@ -13,9 +13,9 @@ import pytest
 
 from shardwright import DataError, UsageError, dict_to_example
 from shardwright.base.notices import Notices
+from shardwright.plan.pins import PinnedSchema
 from shardwright.schema.conform.casts import cast_scalars
 from shardwright.schema.files import load_schema
-from shardwright.schema.infer.pinned import PinnedSchema
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.parquet import source as parquet

@@ -1,5 +1,5 @@
 from shardwright.base.notices import Notices
-from shardwright.schema.infer.pinned import PinnedSchema
+from shardwright.plan.pins import PinnedSchema
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import Feature
 from shardwright.sources.model import Reading
