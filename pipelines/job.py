@@ -15,6 +15,8 @@ Status = Literal["written", "up to date", "submitted", "planned", "not ready", "
 
 # Beam's switches that may be on by default. For any other, false is the same as leaving it out.
 OFF_SWITCHES = ("--no_use_public_ips", "--no_pipeline_type_check", "--no_save_main_session")
+# A flag for one of a pair replaces the other in a job file.
+_ALTERNATIVES = [{"shards", "shard_size"}, {"split", "split_column"}, {"map", "map_batches"}]
 
 
 def _beam_arguments(value: Any) -> tuple[str, ...]:
@@ -132,6 +134,13 @@ def read_job_file(location: str) -> dict[str, Any]:
         return _located(Job.parsed(written), storage.parent(url))
     except UsageError as error:
         raise UsageError(f"{url}: {error}") from None
+
+
+def overridden(written: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A job file's options, with these in their place. Beam's are added to the file's."""
+    replaced = {name for pair in _ALTERNATIVES if flags.keys() & pair for name in pair}
+    kept = {name: value for name, value in written.items() if name not in replaced}
+    return {**kept, **flags, "beam": (*written.get("beam", ()), *flags.get("beam", ()))}
 
 
 def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:

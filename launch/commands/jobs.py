@@ -16,7 +16,7 @@ from shardwright.dataset.layout import REJECTS
 from shardwright.errors import InputNotReadyError, ShardwrightError, UsageError, counted, format_bytes
 from shardwright.launch import console
 from shardwright.launch.console import json_flag, print_json, print_line, print_notice
-from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, read_job_file
+from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, overridden, read_job_file
 from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas, import_beam
 from shardwright.sources.options import TableOptions
 from shardwright.steps.registry import StepOptions
@@ -48,8 +48,6 @@ GROUPS = (
 )
 
 _CLOSE = 0.8  # Among Beam's hundreds of flags, something is always a little alike.
-# A flag for one of a pair replaces the other in the file.
-_ALTERNATIVES = [("shards", "shard_size"), ("split", "split_column"), ("map", "map_batches")]
 
 _OF_ROWS = {option.name for option in (*TableOptions.declared(), *StepOptions.declared())}
 _SCHEMA_OPTIONS = [each for each in Job.declared() if each.name in (*_OF_ROWS, "date", "span", "workers")]
@@ -185,10 +183,7 @@ def run_file(job_file: str, as_json: bool, **flags: Any) -> int:
     Example:
       shardwright run nightly.yaml --date 2026-03-01
     """
-    written, flagged = read_job_file(job_file), _given(flags)
-    replaced = {name for pair in _ALTERNATIVES if flagged.keys() & set(pair) for name in pair}
-    kept = {name: value for name, value in written.items() if name not in replaced}
-    return _run_job(kept | flagged | {"beam": (*written.get("beam", ()), *flags["beam"])}, as_json)
+    return _run_job(overridden(read_job_file(job_file), _given(flags)), as_json)
 
 
 @click.command(cls=_WithBeamFlags, options=ADOPT_OPTIONS)

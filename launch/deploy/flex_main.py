@@ -12,7 +12,7 @@ import apache_beam as beam
 from shardwright.base.options import Option
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.launch.console import print_error, print_json
-from shardwright.pipelines.job import Job, read_job_file
+from shardwright.pipelines.job import Job, overridden, read_job_file
 from shardwright.pipelines.lifecycle import remote_runner
 from shardwright.pipelines.schedule import Schedule
 
@@ -43,8 +43,8 @@ def job_of(arguments: Sequence[str]) -> Job:
     written = read_job_file(str(parameters.pop("job"))) if "job" in parameters else {}
     # An unset variable looks like an empty field, and must not run the job file's day in place of its own.
     parameters |= dict.fromkeys(empty & {"date", "span"} & written.keys(), "")
-    fixed = {"runner": "DataflowRunner", "wait": False, "beam": [*written.get("beam", ()), *launchers]}
-    return Job.of(written | parameters | fixed)
+    fixed = {"runner": "DataflowRunner", "wait": False, "beam": launchers}
+    return Job.of(overridden(written, parameters | fixed))
 
 
 def main(arguments: Sequence[str]) -> int:

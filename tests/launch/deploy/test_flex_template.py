@@ -3,6 +3,8 @@ import os
 import re
 import tomllib
 
+import pytest
+
 from shardwright.launch.deploy.flex_main import job_of, main
 from shardwright.transforms.beam_private import FlagParser
 from tests.support.installed import ROOT, run
@@ -25,6 +27,24 @@ def test_parameters_become_the_job_and_the_launchers_flags_pass_untouched():
     job = job_of(["--inputs=train=gs://b/a,1.csv;test=gs://b/c", "--shuffle=false", "--seed=", *launchers])
     assert job.inputs == ("train=gs://b/a,1.csv", "test=gs://b/c")
     assert (job.shuffle, job.wait, job.runner, job.beam) == (False, False, "DataflowRunner", tuple(launchers))
+
+
+@pytest.mark.parametrize(
+    ("written", "value", "parameter"),
+    [
+        ("shard_size", "1MB", "shards=2"),
+        ("shards", 2, "shard_size=1MB"),
+        ("split", "a=1,b=1", "split_column=part"),
+        ("map", "maps:row", "map_batches=maps:batch"),
+    ],
+)
+def test_a_parameter_replaces_its_alternative_in_the_job_file(tmp_path, written, value, parameter):
+    (file := tmp_path / "job.json").write_text(json.dumps({written: value, "beam": {"region": "r"}}))
+    name = parameter.partition("=")[0]
+    job = job_of([f"--job={file}", f"--{parameter}", "--project=p"])
+    assert getattr(job, name) and not getattr(job, written)
+    assert job.beam == ("--region=r", "--project=p")
+    assert getattr(job_of([f"--job={file}", f"--{name}="]), written)
 
 
 def test_a_range_of_days_is_refused(capsys):
