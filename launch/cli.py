@@ -18,7 +18,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.launch.commands.jobs import adopt, convert, run_file, schema
 from shardwright.launch.commands.reading import cat, diff, export, info, instructions, report, verify
 from shardwright.launch.console import outlive_reader, print_error, print_notice
-from shardwright.pipelines.runners import beam_start
+from shardwright.pipelines.runners import claim_process
 
 _VERBOSE = click.Option(
     ["--verbose"], is_flag=True, expose_value=False, help="Show the traceback of an error."
@@ -82,7 +82,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    beam_start.claim_process()
+    claim_process()
     logging.getLogger().addHandler(logging.NullHandler())  # Beam and its job servers log there too.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)

@@ -28,12 +28,10 @@ from shardwright.errors import (
     suggest,
 )
 from shardwright.pipelines.job import Job, Status, Summary
-from shardwright.pipelines.runners import Submission
-from shardwright.pipelines.runners.beam_start import import_beam
+from shardwright.pipelines.runners import import_beam
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.progress import OnProgress, SupervisedProgress
-from shardwright.runtime.runtime import Runtime
 from shardwright.schema.files import load_schema
 from shardwright.sources.listing.versions import describe_inputs
 from shardwright.steps.fitted import reuse
@@ -63,7 +61,6 @@ class Run(ABC, Generic[T]):
     """One run of a job whose locations hold no placeholders. A subclass says what it reads and builds."""
 
     target: T
-    runner: "LocalRunner | RemoteRunner"
     reads_database = False
     may_read = False  # Whether its map or its fetching may read other files than the inputs.
     known_reads: frozenset[bytes] = frozenset()  # Some of those.
@@ -72,12 +69,10 @@ class Run(ABC, Generic[T]):
         if not job.output:
             raise UsageError("No output was given. Name a folder with --output.")
         self.job, self.folder, self.day = job, storage.normalize(job.output), day
-        self.notices, self.runtime = Notices(), Runtime()
+        self.runner = LocalRunner(job, on_progress) if job.is_local else remote_runner(job)
+        self.notices, self.runtime = Notices(), self.runner.runtime
         self.files = FileList(())
         self.other_files: Sequence[InputFile] = ()  # Of the tables that steps name.
-        if job.is_local:
-            self.runtime = Runtime.local(SupervisedProgress(on_progress), job.scratch)
-            self.runner = LocalRunner(job, self.runtime)
 
     @abstractmethod
     def prepare(self, owner: str) -> list[str]:
@@ -112,11 +107,7 @@ class Run(ABC, Generic[T]):
 
     def _check_and_run(self, owner: str) -> Summary:
         finished = self._prepares_from_output() and self._finish_commit()
-        locations = self.prepare(owner)
-        if not self.job.is_local:
-            self.runner = remote_runner(self.job)
-            self.runtime = Runtime(stages_rows=self.runner.stages_rows)  # For the graph of a dry run.
-        self.runner.check([*locations, self.folder])
+        self.runner.check([*self.prepare(owner), self.folder])
         if self.job.dry_run and (self.reads_database or not self.job.is_local):
             what = "from a database" if self.job.is_local else "for a remote runner"
             self.notices.add(f"A dry run {what} makes no connection, so no file was looked at.")
@@ -179,21 +170,21 @@ class Run(ABC, Generic[T]):
     def _make(self, state: FolderState) -> Summary:
         if not isinstance(self.runner, LocalRunner):
             input_bytes = self.files.bytes + sum(file.size for file in self.other_files)
-            self.runtime = self.runner.runtime(self.target.staging, input_bytes)
+            self.runner.expect(self.target.staging, input_bytes)
         self.before_building(state)
         self.target = dataclasses.replace(self.target, replaces=state.digest)
         if self.job.dry_run:
             if state.waiting_commit():
                 self.notices.add("A run would first finish the commit that an earlier run left.")
             return self._dry_run()
-        submission = self._submit()
-        if not submission.finished:
-            return Summary("submitted", self.folder, details=dict(submission.details))
+        details = self._submit()
+        if self.runner.may_be_running:
+            return Summary("submitted", self.folder, details=details)
         self._tidy()
         if reused := self.runtime.reused():
             work = ", ".join(counted(count, noun) for noun, count in reused.items())
             self.notices.add(f"Resumed an earlier run of this job, and reused its work: {work}.")
-        return self._outcome(submission)
+        return self._outcome(details)
 
     def _tidy(self) -> None:
         self._checkpoints.clear()
@@ -202,12 +193,12 @@ class Run(ABC, Generic[T]):
             clear_leftovers(self.target)
 
     def _dry_run(self) -> Summary:
-        details = {**self.plan(), **self.runner.run(self.build).details}
+        details = {**self.plan(), **self.runner.run(self.build)}
         if self.target.replaces:
             details["replaces"] = "the dataset that is there"
         return Summary("planned", self.folder, details=details)
 
-    def _submit(self) -> Submission:
+    def _submit(self) -> dict[str, str]:
         existed = self.target.store.is_folder(self.folder)
         try:
             with self.target.in_use():
@@ -215,7 +206,7 @@ class Run(ABC, Generic[T]):
                     self.runtime.resumable = self._checkpoints.path, self._checkpoints.key
                 return self.runner.run(self.build)
         except BaseException as error:
-            if isinstance(self.runner, LocalRunner) or not self.runner.may_be_running:
+            if not self.runner.may_be_running:
                 self._clear_after(error)
                 if not existed:
                     self.target.store.remove_if_empty(self.folder)
@@ -241,7 +232,7 @@ class Run(ABC, Generic[T]):
                     "Run the job again to finish it, with nothing converted again."
                 )
 
-    def _outcome(self, submission: Submission) -> Summary:
+    def _outcome(self, details: dict[str, str]) -> Summary:
         """Judged by what the folder holds, not by what the runner says."""
         state, progress = self.target.read_folder(), self.runtime.progress
         if (manifest := state.manifest) is None or self._differences(state):
@@ -252,7 +243,7 @@ class Run(ABC, Generic[T]):
         if isinstance(progress, SupervisedProgress) and not progress.published:
             notice = "Another run published the same dataset first."
             return self._summary(manifest, "up to date", notices=[notice])
-        return self._summary(manifest, "written", notices=manifest.notices, details=dict(submission.details))
+        return self._summary(manifest, "written", notices=manifest.notices, details=details)
 
     def _summary(self, manifest: Manifest, status: Status, **more: Any) -> Summary:
         splits = {

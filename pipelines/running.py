@@ -25,8 +25,7 @@ from shardwright.plan.pins import Pins
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
-from shardwright.runtime.progress import SURVEYING, OnProgress, SupervisedProgress
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.progress import SURVEYING, OnProgress
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
@@ -203,7 +202,7 @@ class _Receiver(SharedInProcess):
 
 def inspect(job: Job, on_progress: OnProgress | None = None) -> Scan:
     """Runs the survey alone, for the schema and the guesses behind it. The job holds no placeholders."""
-    notices, receiver, runtime = Notices(), _Receiver(), Runtime.local(SupervisedProgress(on_progress))
+    notices, receiver, runner = Notices(), _Receiver(), LocalRunner(job, on_progress)
     spec, steps = InputSpec.of(parse_inputs(job.inputs), job).listed(notices), job.all_steps()
     plan = plan_of(steps, SplitOptions(), spec.nodes())
     tables = Tables.of(steps).listed(notices, spec.files.count)
@@ -215,10 +214,11 @@ def inspect(job: Job, on_progress: OnProgress | None = None) -> Scan:
         from shardwright.transforms.stages.passes import bound
         from shardwright.transforms.stages.plumbing import Setting
 
-        table = pipeline | ScanInput(spec, Setting(runtime))
-        _ = bound(table, plan, Setting(runtime), tables)[0].scan | beam.Map(receiver.receive)
+        setting = Setting(runner.runtime)
+        table, _ = bound(pipeline | ScanInput(spec, setting), plan, setting, tables)
+        _ = table.scan | beam.Map(receiver.receive)
 
-    LocalRunner(job, runtime).run(build)
+    runner.run(build)
     receiver.scan.notices.merge(notices)
     return receiver.scan
 

@@ -17,7 +17,7 @@ from apache_beam.runners.worker import opcounters, sdk_worker, statesampler
 from apache_beam.transforms import userstate
 from apache_beam.utils import thread_pool_executor
 
-from shardwright.errors import UsageError
+from shardwright.errors import UsageError, missing_extra
 
 _SAMPLING_MILLISECONDS = 10
 
@@ -49,11 +49,8 @@ def new_pipeline(runner: Any, options: PipelineOptions) -> Pipeline:
 def require_dataflow_client() -> None:
     try:
         importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
-    except ImportError:
-        raise UsageError(
-            "DataflowRunner needs the 'dataflow' extra. In Shardwright's source folder, run: "
-            "pip install '.[dataflow]'"
-        ) from None
+    except ImportError as error:
+        raise missing_extra("DataflowRunner", "dataflow", error) from None
 
 
 def dataflow_errors(runner: Any, job_id: str) -> list[str]:

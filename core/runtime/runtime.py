@@ -40,14 +40,6 @@ class Runtime(SharedInProcess):
     def __reduce__(self) -> tuple[Any, ...]:
         return super().__reduce__() if self.is_local else (Runtime, (self.progress, self.stages_rows))
 
-    @classmethod
-    def local(cls, progress: Progress, scratch: str | None = None, workers: int = 1) -> "Runtime":
-        return cls(progress, is_local=True, scratch_folder=scratch, workers=workers)
-
-    def use(self, workers: int, prepare: Callable[[], object]) -> None:
-        """Each process that takes over the run's own tasks first calls `prepare`."""
-        self.workers, self.pool = workers, self.keep(StandbyPool(workers, prepare))
-
     def keep(self, resource: Closeable, owner: str = "") -> Closeable:
         """Until the run ends, or its owner releases it."""
         return self._resources[owner].enter_context(closing(resource))

@@ -17,7 +17,7 @@ from shardwright.errors import InputNotReadyError, ShardwrightError, UsageError,
 from shardwright.launch import console
 from shardwright.launch.console import json_flag, print_json, print_line, print_notice
 from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary, failure, overridden, read_job_file
-from shardwright.pipelines.runners.beam_start import import_arrow_without_pandas, import_beam
+from shardwright.pipelines.runners import import_arrow_without_pandas, import_beam
 from shardwright.sources.options import TableOptions
 from shardwright.steps.registry import StepOptions
 

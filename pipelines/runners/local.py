@@ -5,10 +5,10 @@ from typing import Any
 
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
-from shardwright.pipelines.runners import Build, InThread, Submission
-from shardwright.pipelines.runners.beam_start import import_beam, quiet_beam, start_worker_process
+from shardwright.pipelines.runners import Build, InThread, import_beam, quiet_beam, start_worker_process
 from shardwright.runtime.machine import default_workers
-from shardwright.runtime.progress import SupervisedProgress
+from shardwright.runtime.pool import StandbyPool
+from shardwright.runtime.progress import OnProgress, SupervisedProgress
 from shardwright.runtime.runtime import Runtime
 
 _SECONDS_TO_STOP = 1.0
@@ -19,9 +19,12 @@ _LOCAL_FLAGS = ("--direct_num_workers", "--direct_runner_bundle_repeat", "--prof
 class LocalRunner:
     """The kernel and Arrow release the GIL. Where threads still wait for it, the runtime adds processes."""
 
-    def __init__(self, job: Job, runtime: Runtime) -> None:
-        assert isinstance(runtime.progress, SupervisedProgress)
-        self.job, self._runtime, self._progress = job, runtime, runtime.progress
+    may_be_running = False
+
+    def __init__(self, job: Job, on_progress: OnProgress | None = None) -> None:
+        self.job, self._progress = job, SupervisedProgress(on_progress)
+        workers = job.workers or default_workers()
+        self.runtime = Runtime(self._progress, is_local=True, scratch_folder=job.scratch, workers=workers)
 
     def check(self, locations: Sequence[str]) -> None:
         for flag in self.job.beam:
@@ -31,8 +34,8 @@ class LocalRunner:
                     "Leave it out, or choose a runner with --runner. Local threads are set by --workers."
                 )
 
-    def run(self, build: Build) -> Submission:
-        job = self.job
+    def run(self, build: Build) -> dict[str, str]:
+        job, runtime = self.job, self.runtime
         import_beam(for_local_run=True)
         from shardwright.transforms.beam_private import new_pipeline, with_views_remembered, without_delays
 
@@ -41,14 +44,13 @@ class LocalRunner:
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-            workers = job.workers or default_workers()
-            self._runtime.use(workers, start_worker_process)
-            flags = [f"--direct_num_workers={workers}", "--no_pipeline_type_check", *job.beam]
+            runtime.pool = runtime.keep(StandbyPool(runtime.workers, start_worker_process))
+            flags = [f"--direct_num_workers={runtime.workers}", "--no_pipeline_type_check", *job.beam]
             pipeline = new_pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
             build(pipeline)
             if not job.dry_run:
                 self._run(pipeline)
-        return Submission(finished=not job.dry_run)
+        return {}
 
     def _run(self, pipeline: Any) -> None:
         progress = self._progress
@@ -66,6 +68,6 @@ class LocalRunner:
             thread.ends_within(_SECONDS_TO_STOP)
             raise
         finally:
-            self._runtime.close()
+            self.runtime.close()
         if progress.failure is not None:
             raise progress.failure

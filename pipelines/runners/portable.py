@@ -21,7 +21,7 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 from shardwright.base.notices import log_notice
 from shardwright.errors import ShardwrightError, StorageError, UsageError
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners import Build, Submission
+from shardwright.pipelines.runners import Build
 from shardwright.pipelines.runners.remote import LOST_WORKER, RemoteRunner
 from shardwright.runtime.machine import default_workers
 from shardwright.transforms import beam_private
@@ -118,7 +118,7 @@ class Portable(RemoteRunner):
         # Nothing tells what a cluster elsewhere is made of, so it gets the sources to compile.
         return "unknown" if self.is_elsewhere else platform.machine()
 
-    def run(self, build: Build, earlier_attempts: int = 0) -> Submission:
+    def run(self, build: Build, earlier_attempts: int = 0) -> dict[str, str]:
         may_repeat = earlier_attempts < RETRIES and "number_of_execution_retries" not in self.other_flags
         self._keeps_spark_workers = False
         try:

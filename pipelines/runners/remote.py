@@ -18,8 +18,7 @@ from shardwright import errors
 from shardwright.base.notices import log_notice
 from shardwright.errors import ShardwrightError, UsageError, suggest
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.runners import Build, InThread, Submission
-from shardwright.pipelines.runners.beam_start import quiet_beam
+from shardwright.pipelines.runners import Build, InThread, quiet_beam
 from shardwright.pipelines.runners.package import build_package
 from shardwright.runtime.progress import Heartbeat
 from shardwright.runtime.runtime import Runtime
@@ -69,12 +68,11 @@ class RemoteRunner:
         self.may_be_running = False  # From the submission until the job is seen in a terminal state.
         self.input_bytes = 0
         self._locations: Sequence[str] = ()
-        self._heartbeat: Heartbeat | None = None
+        self.runtime = Runtime(stages_rows=self.stages_rows)
 
-    def runtime(self, staging: str, input_bytes: int) -> Runtime:
-        """What the workers are given."""
-        self._heartbeat, self.input_bytes = Heartbeat(staging, self.may_queue), input_bytes
-        return Runtime(self._heartbeat, stages_rows=self.stages_rows)
+    def expect(self, staging: str, input_bytes: int) -> None:
+        """Tells it how much the workers will read, and where they are to show that they get on."""
+        self.runtime.progress, self.input_bytes = Heartbeat(staging, self.may_queue), input_bytes
 
     def check(self, locations: Sequence[str]) -> None:
         """Workers must be able to reach the `locations`."""
@@ -84,7 +82,7 @@ class RemoteRunner:
             self.pipeline = self._new_pipeline(dry_run=True)
             self._stall_minutes()
 
-    def run(self, build: Build) -> Submission:
+    def run(self, build: Build) -> dict[str, str]:
         self.result, self.may_be_running = None, False
         with quiet_beam(), tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
             self.pipeline = self._new_pipeline(self.job.dry_run)
@@ -93,16 +91,16 @@ class RemoteRunner:
             details = self._stage_package(Path(folder))
             if self.job.dry_run:
                 self.translate()
-                return Submission(False, details)
+                return details
             try:
                 self.result = self.pipeline.run()
             except Exception as error:
                 raise explain_failure(error, "The job could not be submitted") from error
             self.may_be_running = True
             details |= self.describe()
-            if waits := self.job.wait and "template" not in details:
+            if self.job.wait and "template" not in details:
                 self._follow(f"job {details.get('job_id', '')}".strip(), details.get("console_url", ""))
-            return Submission(waits, details)
+            return details
 
     def check_options(self, local_path: str | None) -> None:
         """`local_path` is the first of the workers' locations that lies on this machine."""
@@ -186,12 +184,12 @@ class RemoteRunner:
 
     def _follow(self, name: str, console_url: str) -> None:
         """Returns once the job is done, and raises if it ends in any other way."""
-        beat, minutes = self._heartbeat, self._stall_minutes()
+        beat, minutes = self.runtime.progress, self._stall_minutes()
         try:
             log_notice(f"Waiting for {name}. {console_url}".strip())
             waiting = InThread(self.wait)  # A runner that has run out of memory may never answer again.
             while not waiting.ends_within(SECONDS_BETWEEN_LOOKS):
-                if beat and beat.seconds_of_silence() > 60 * minutes:
+                if isinstance(beat, Heartbeat) and beat.seconds_of_silence() > 60 * minutes:
                     self._stop(name)
                     raise ShardwrightError(
                         f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. "

@@ -17,7 +17,6 @@ import pytest
 import shardwright
 from shardwright import ShardwrightError, UsageError
 from shardwright.pipelines import convert
-from shardwright.runtime.progress import Progress
 from shardwright.runtime.runtime import Runtime
 from shardwright.sources import model
 from shardwright.steps.map import caller, calls
@@ -54,7 +53,7 @@ def wait_until(condition):
 
 @contextmanager
 def on_two_workers(function):
-    runtime = Runtime.local(Progress(), workers=2)
+    runtime = Runtime(is_local=True, workers=2)
     try:
         yield RowMap.load(function, False).run_by(runtime)
     finally:

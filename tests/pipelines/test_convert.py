@@ -82,7 +82,7 @@ def test_many_tiny_files_keep_their_order_on_a_worker_for_each_core_or_on_those_
     monkeypatch.setattr(local, "default_workers", lambda: 2)
     workers, run = [], local.LocalRunner._run
     monkeypatch.setattr(
-        local.LocalRunner, "_run", lambda it, p: workers.append(it._runtime.workers) or run(it, p)
+        local.LocalRunner, "_run", lambda it, p: workers.append(it.runtime.workers) or run(it, p)
     )
     convert(tmp_path / "in", tmp_path / "one", shuffle=False, shards=3)
     assert (workers, ids(tmp_path / "one")) == ([2], list(range(360)))

@@ -12,8 +12,6 @@ from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.plan import plan_of
 from shardwright.plan.tables import Tables
-from shardwright.runtime.progress import SupervisedProgress
-from shardwright.runtime.runtime import Runtime
 from shardwright.table.rows import Account
 from shardwright.transforms.stages.passes import run_passes
 from shardwright.transforms.stages.plumbing import Setting
@@ -46,11 +44,11 @@ class _KeepFn(ScanFn):
 
 def run_plan(read, steps=(), **options):
     """`read(pipeline, setting)` gives the table. Every bad row is allowed, and lands in the account."""
-    outcome, runtime = Outcome(), Runtime.local(SupervisedProgress())
+    outcome, runner = Outcome(), LocalRunner(Job(workers=1))
     options = WriteOptions.of({"max_rejects": 2**62} | options)
 
     def build(pipeline):
-        setting = Setting(runtime, Output(folder, "test", options=options))
+        setting = Setting(runner.runtime, Output(folder, "test", options=options))
         table = read(pipeline, setting)
         plan = plan_of(steps, options, outline_of(table, "A test").head)
         scanned, tallies = run_passes(table, plan, setting, Tables.of(steps).listed(Notices(), 1), options)
@@ -63,6 +61,6 @@ def run_plan(read, steps=(), **options):
         check(log, bad_rows)
 
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(RejectLog, "_check", noting):
-        LocalRunner(Job(workers=1), runtime).run(build)
+        runner.run(build)
     outcome.account.notices.merge(outcome.scan.notices)
     return outcome

@@ -46,7 +46,8 @@ def test_workers_convert_on_s3_and_a_pipeline_reads_it_back(cluster, s3_bucket, 
     job = Job.of({"runner": "PortableRunner", "workers": SLOTS, "beam": flags})
     runner = remote_runner(job)
     runner.check([s3_bucket])
-    assert runner.run(build).finished
+    runner.run(build)
+    assert not runner.may_be_running
     expected = pyarrow.csv.read_csv(TRIPS)["trip_id"].to_pylist()
     assert sorted((tmp_path / "ids").read_text().split()) == sorted(map(str, expected))
 

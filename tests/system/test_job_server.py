@@ -23,10 +23,11 @@ def test_a_job_may_outlast_the_job_servers_timeout():
         {"runner": "PortableRunner", "beam": [*flags, "--environment_type=beam:env:embedded_python:v1"]}
     )
     try:
-        done = remote_runner(job).run(lambda pipeline: pipeline | beam.Create([7]) | beam.Map(time.sleep))
+        runner = remote_runner(job)
+        runner.run(lambda pipeline: pipeline | beam.Create([7]) | beam.Map(time.sleep))
     finally:
         server.stop()
-    assert done.finished
+    assert not runner.may_be_running
 
 
 def test_a_job_that_makes_no_progress_is_stopped(monkeypatch, tmp_path):

@@ -36,7 +36,7 @@ def runtime_for(pipeline: beam.Pipeline) -> Runtime:
     workers = options.view_as(DirectOptions).direct_num_workers or default_workers()
     progress = Progress(ARGUMENTS)
     if in_process:
-        return Runtime.local(progress, workers=workers)
+        return Runtime(progress, is_local=True, workers=workers)
     return Runtime(progress, stages_rows=isinstance(pipeline.runner, PortableRunner))
 
 

@@ -30,9 +30,10 @@ def run(runner, flags, location="gs://my-bucket/out", input_bytes=0, **options):
     job = Job.of({"runner": runner, "beam": flags.split(), "output": location, "dry_run": True} | options)
     remote, built = remote_runner(job), []
     remote.check([location])
-    remote.runtime(f"{location}/staging", input_bytes)
-    submission = remote.run(lambda pipeline: built.append(pipeline) or pipeline | beam.Impulse())
-    return submission, built[0].options.get_all_options()
+    remote.expect(f"{location}/staging", input_bytes)
+    details = remote.run(lambda pipeline: built.append(pipeline) or pipeline | beam.Impulse())
+    assert remote.result is None and not remote.may_be_running
+    return details, built[0].options.get_all_options()
 
 
 @pytest.mark.parametrize(
@@ -109,10 +110,9 @@ def test_missing_tools_and_credentials_are_named(offline, monkeypatch, tmp_path)
     ],
 )
 def test_a_dry_run_names_the_package_and_connects_to_nothing(offline, runner, flags, location, package):
-    submission, options = run(runner, flags, location)
-    assert not submission.finished
+    details, options = run(runner, flags, location)
     staged = [path.rpartition("/")[2] for path in options["extra_packages"] or ()]
-    assert staged == list(submission.details.values())
+    assert staged == list(details.values())
     wheel = platform.system() == "Linux" and package in ("native", platform.machine())
     assert [name.endswith(".whl") for name in staged] == ([] if package is None else [wheel])
 
