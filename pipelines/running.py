@@ -172,9 +172,6 @@ class AdoptionRun(Run[Adoption]):
             counters: dict[str | None, Iterator[int]] = defaultdict(count)
             return ((file, next(counters[file.split])) for file in files.all)
 
-        def scan(pair: tuple[InputFile, int]) -> Scanned:
-            return target.scan(*pair, runtime.progress)
-
         def publish(staged: StagedDataset) -> None:
             refuse_changes(files.all, list_adoptable(inputs, target.folder, Notices()))
             runtime.progress.commit(lambda: commit(target, staged))
@@ -184,7 +181,7 @@ class AdoptionRun(Run[Adoption]):
             | beam.Impulse()
             | "List files" >> beam.FlatMap(numbered)
             | "Spread files" >> spreading(lambda pair: pair[0].index)
-            | "Scan files" >> beam.Map(in_step(runtime, scan))
+            | "Scan files" >> beam.Map(in_step(runtime, lambda at: target.scan(*at, runtime.progress)))
             | "Merge scans" >> merging(Scanned)
             | "Stage metadata" >> beam.Map(in_step(runtime, lambda found: target.describe(found, files.all)))
             # So that a commit that is retried publishes the same attempt.

@@ -206,11 +206,9 @@ class _SurveyFn(beam.DoFn):
     def _survey_of(self, chunk: Chunk) -> Any:
         name, checkpoints = ascii((chunk.file, chunk.name)), self._checkpoints
         with self._runtime.progress.step():
-            if checkpoints:
-                checkpoints.begin()
-                if found := checkpoints.find(name):
-                    self._runtime.progress.advance(SURVEYING, 1)
-                    return found.value()
+            if checkpoints and (found := checkpoints.find(name)):
+                self._runtime.progress.advance(SURVEYING, 1)
+                return found.value()
             if (survey := self._run(survey_chunk, chunk, 1)) is not None and checkpoints:
                 checkpoints.keep([name], survey)
         return survey

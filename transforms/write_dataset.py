@@ -37,7 +37,6 @@ from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, SpillingF
 from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.sharing import merging, share_locally, spreading
 from shardwright.transforms.table import Outline, Table, outline_of
-from shardwright.writing.bounds import check_chosen_splits
 from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS, WriteOptions
@@ -200,9 +199,7 @@ def _store(table: Table, tallies: Tallies, target: Output, runtime: Runtime, exp
 
 def _planned(tally: Tally, scan: Scan, target: Output, runtime: Runtime) -> ShardPlan:
     runtime.progress.expect(WRITING, tally.counts().written)
-    plan = plan_shards(target, scan.schema, tally)
-    check_chosen_splits(scan.stages, plan)
-    return plan
+    return plan_shards(target, scan, tally)
 
 
 def _cut(element: SplitBlock, plan: ShardPlan, is_coarse: bool) -> list[tuple[Key, Block]]:

@@ -33,10 +33,7 @@ SHARD_BYTES = 256 << 20
 _OPTIONS = "group_size:1,snappy"  # Grain wants each record on its own. zstd is three times slower.
 _TEMPLATE = "{DATASET}-{SPLIT}.array_record-{SHARD_X_OF_Y}"
 
-
-class Exported(NamedTuple):
-    records: dict[str, int]  # For each split that was written.
-    bytes: int
+Exported = tuple[dict[str, int], int]  # The records of each split that was written, and the bytes of all.
 
 
 def export_parquet(dataset: Dataset, split: str, url: str, columns: Columns = None) -> Exported:
@@ -49,7 +46,7 @@ def export_parquet(dataset: Dataset, split: str, url: str, columns: Columns = No
             if lineage := _exported_lineage(dataset, split):
                 writer.add_key_value_metadata({FOOTER_KEY: lineage.to_footer()})
         files[url] = file.result().url
-    return Exported({str(split): records}, file.result().file.bytes)
+    return {str(split): records}, file.result().file.bytes
 
 
 def _exported_lineage(dataset: Dataset, split: str) -> Lineage | None:
@@ -101,7 +98,7 @@ def export_array_record(dataset: Dataset, expression: str, folder: str) -> Expor
         contents[layout.DATASET_INFO] = describe_info(name, "array_record", described)
         for path, content in contents.items():
             files[storage.join(folder, path)] = target.stage_bytes(path, content).url
-    return Exported({split: info.num_examples for split, info in splits.items()}, total)
+    return {split: info.num_examples for split, info in splits.items()}, total
 
 
 def _splits(dataset: Dataset, expression: str) -> Mapping[str, BaseSplitInfo]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError, excerpt
+from shardwright.errors import UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
 from shardwright.plan.needed import ANY_KEY, is_unjoined_key, with_stand_ins
 from shardwright.plan.plan import Plan, plan_of
@@ -33,7 +33,7 @@ from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import decoded, to_mask
 from shardwright.table.files import InputFile
-from shardwright.table.rows import Fault, Rows
+from shardwright.table.rows import Fault, Rows, error_at
 
 
 def table_in(step: JobStep) -> OtherTable | None:
@@ -187,5 +187,5 @@ def _check_keys(rows: Rows, checked: Mapping[Feature, bool]) -> Rows:
                 "In the schema of its table, declare it as string to match texts, or as "
                 f"{feature.type.replace('float32', 'float64')} to match numbers.",
             )
-            raise DataError(str(rows.reject({at: fault}).rejected[-1]))
+            raise error_at(rows, at, fault)
     return rows

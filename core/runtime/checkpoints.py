@@ -81,6 +81,7 @@ class Checkpoints(SharedInProcess):
                     self._found |= dict.fromkeys(each.names, each)
 
     def find(self, name: str | None) -> Checkpoint | None:
+        self.begin()  # For a pass with no settings. Any other has begun already.
         if name is None or (found := self._found.get(name)) is None:
             return None
         with found.lock:

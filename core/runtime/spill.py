@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +19,7 @@ from shardwright.storage.local import LocalRangeReader, reporting
 T = TypeVar("T")
 
 _FILE_SPAN = 1 << 40  # The addresses that each file of a staged spill has to itself.
-_READS_AT_ONCE, _READ_AHEAD_BYTES = 32, 32 << 20
+_READS_AT_ONCE = 32
 
 
 class Stretch(NamedTuple):
@@ -145,11 +146,24 @@ def in_loads_of(
         yield load
 
 
-def read_together(read: Callable[[T], T], items: Iterable[T]) -> Iterator[T]:
-    """Many at a time, since an object store takes far longer to answer than to send a small range."""
-    with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
-        for load in in_loads_of(_READ_AHEAD_BYTES, items):
-            yield from threads.map(read, load)
+def read_together(read: Callable[[T], T], items: Iterable[Any], most_bytes: int = 32 << 20) -> Iterator[T]:
+    """Many at a time, since an object store takes far longer to answer than to send a small range.
+
+    The results come in order. Threads work ahead on no more items than have `most_bytes` together.
+    """
+    ahead, sizes = deque[Future[T]](), deque[int]()
+    threads = ThreadPoolExecutor(_READS_AT_ONCE)
+    try:
+        for item in items:
+            sizes.append(item.nbytes)
+            while ahead and (sum(sizes) > most_bytes or len(ahead) == 2 * _READS_AT_ONCE):
+                yield ahead.popleft().result()
+                sizes.popleft()
+            ahead.append(threads.submit(read, item))
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def open_private(path: str) -> Any:

@@ -8,9 +8,7 @@ import posixpath
 import re
 import stat
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,7 +18,7 @@ import pyarrow as pa
 from shardwright import storage
 from shardwright.errors import StorageError, excerpt
 from shardwright.example.images import BadImageError, exif_orientation, inspect_image, source_id_of
-from shardwright.runtime.spill import in_loads_of
+from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.checks import BOXES_OF_IMAGE
 from shardwright.schema.conform.boxes import on_stored_pixels, within_image
 from shardwright.schema.model import FETCHED, Feature, Field, Schema
@@ -34,7 +32,7 @@ from shardwright.table.rows import BadRowError, Fault, Faults, Rows
 BATCH_BYTES = 4 << 20
 AHEAD_BYTES = 64 << 20
 MAX_ROW_BYTES = 2000 << 20  # An Example must be under 2 GiB.
-_THREADS, _SLOW_SECONDS = 32, 0.002
+_SLOW_SECONDS = 0.002
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
@@ -74,28 +72,13 @@ class Files:
 
 
 def prefetched(task: Callable[[Files], Files], rows: Iterable[Files]) -> Iterator[Files]:
-    """The task's results in order. Threads work ahead, on no more rows than have AHEAD_BYTES together.
-
-    Threads only cost time where files come from memory, so they start once two tasks in a row are slow.
-    """
+    """Threads only cost time where files come from memory, so they start after two slow tasks in a row."""
     rows, lateness = iter(rows), 0
     while lateness < 2 and (files := next(rows, None)):
         start, done = time.perf_counter(), task(files)
         lateness = lateness + 1 if time.perf_counter() - start > _SLOW_SECONDS else 0
         yield done
-    ahead, sizes = deque[Future[Files]](), deque[int]()
-    with ThreadPoolExecutor(_THREADS, "shardwright-fetch") as pool:
-        try:
-            for files in rows:
-                sizes.append(files.nbytes)
-                while ahead and (sum(sizes) > AHEAD_BYTES or len(ahead) == 2 * _THREADS):
-                    yield ahead.popleft().result()
-                    sizes.popleft()
-                ahead.append(pool.submit(task, files))
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    yield from read_together(task, rows, AHEAD_BYTES)
 
 
 class _Loader:

@@ -187,6 +187,11 @@ class Rows:
         return json.dumps({name: value(column) for name, column in self.columns.items()}, default=str)
 
 
+def error_at(rows: Rows, index: int, fault: Fault) -> DataError:
+    """For a fault that stops the job, whatever its budget of bad rows."""
+    return DataError(str(rows._bad_row(index, fault)))
+
+
 def with_hidden(rows: Rows, more: Mapping[Hidden, pa.Array]) -> Rows:
     return replace(rows, hidden={**rows.hidden, **more})
 

@@ -1,7 +1,7 @@
 """The bounds that a dataset must keep to be committed, or to pass for up to date."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 
 from shardwright.dataset.layout import fit_path
 from shardwright.dataset.manifest import Manifest, RowCounts
@@ -9,7 +9,6 @@ from shardwright.errors import DataError, UsageError, counted, suggest
 from shardwright.schema.model import Schema
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares
-from shardwright.steps.stage import Stage
 from shardwright.writing.options import OTHERS, WriteOptions
 
 _MORE_UNKNOWN = 0.3  # Than in a fit's own data.
@@ -72,11 +71,3 @@ def check_bounded_features(options: WriteOptions, schema: Schema) -> None:
         for name in bounds or ():
             if name not in names and (flag, name) != ("--max-drift", OTHERS):
                 raise UsageError(f"{flag}: there is no feature {name!r}. {suggest(name, names, 'features')}")
-
-
-def check_chosen_splits(stages: Iterable[Stage], splits: Collection[str]) -> None:
-    """A misspelt split would leave a step with nothing to do."""
-    for step in (stage.step for stage in stages if stage.step):
-        for name in step.effects.splits:
-            if name not in splits:
-                raise step.refusal(f"there is no split {name!r}. {suggest(name, splits, 'splits')}")

@@ -12,7 +12,8 @@ from shardwright import storage
 from shardwright.base.vectors import Keys
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
-from shardwright.errors import DataError, UsageError, counted, first_few
+from shardwright.errors import DataError, UsageError, counted, first_few, suggest
+from shardwright.plan.scan import Scan
 from shardwright.records.files import Shard
 from shardwright.records.frames import Records
 from shardwright.records.shard import write_shard
@@ -67,11 +68,11 @@ class SplitPlan:
 ShardPlan = dict[str, SplitPlan]
 
 
-def plan_shards(target: Output, schema: Schema, tally: Tally) -> ShardPlan:
+def plan_shards(target: Output, scan: Scan, tally: Tally) -> ShardPlan:
     """Refuses rows that are not fit to commit."""
     options = target.options
     check_budget(tally, options)
-    check_bounds(options, schema, tally.counts(), tally.missing)
+    check_bounds(options, scan.schema, tally.counts(), tally.missing)
     named = [
         *(options.named_splits or target.input_splits),
         *sorted(tally.splits, key=lambda s: (s != DEFAULT_SPLIT, s)),
@@ -80,7 +81,12 @@ def plan_shards(target: Output, schema: Schema, tally: Tally) -> ShardPlan:
         raise DataError(
             f"Split names differ only in letter case, which many disks ignore: {sorted(set(named))}."
         )
-    return {name: _split_plan(name, options, tally) for name in dict.fromkeys(named or [DEFAULT_SPLIT])}
+    plan = {name: _split_plan(name, options, tally) for name in dict.fromkeys(named or [DEFAULT_SPLIT])}
+    for step in (stage.step for stage in scan.stages if stage.step):
+        for name in step.effects.splits:
+            if name not in plan:  # A misspelt split would leave the step with nothing to do.
+                raise step.refusal(f"there is no split {name!r}. {suggest(name, plan, 'splits')}")
+    return plan
 
 
 def _split_plan(name: str, options: WriteOptions, tally: Tally) -> SplitPlan:
@@ -142,10 +148,7 @@ class ShardWriter:
 
     def find(self, split: str, number: int, count: int) -> StagedShard | None:
         """One that an earlier run has staged. A commit takes its files from one folder, so they move here."""
-        if self._checkpoints is None:
-            return None
-        self._checkpoints.begin()
-        if not (found := self._checkpoints.find(f"{split} {number} {count}")):
+        if not (self._checkpoints and (found := self._checkpoints.find(f"{split} {number} {count}"))):
             return None
         shard: StagedShard = found.value()
         return replace(shard, file=self._copy(shard.file), index=self._copy(shard.index))

@@ -368,14 +368,14 @@ def export(split: str, to: str, output: str, columns: str | None, as_json: bool,
 
     dataset, url = _dataset(chosen), storage.normalize(output)
     if to == "parquet":
-        done = export_parquet(dataset, split, url, None if columns is None else columns.split(","))
+        records, size = export_parquet(dataset, split, url, None if columns is None else columns.split(","))
     elif columns is None:
-        done = export_array_record(dataset, split, url)
+        records, size = export_array_record(dataset, split, url)
     else:
         raise UsageError("--columns is for Parquet. To leave features out of records, convert with --select.")
     if as_json:
-        print_json({"output": url, "records": done.records, "bytes": done.bytes})
+        print_json({"output": url, "records": records, "bytes": size})
     else:
-        parts = ", ".join(f"{counted(count, 'record')} as {name}" for name, count in done.records.items())
-        parts = parts if to == "array_record" else counted(sum(done.records.values()), "row")
-        print_line(f"Wrote {parts} to {url} ({format_bytes(done.bytes)}).")
+        parts = ", ".join(f"{counted(count, 'record')} as {name}" for name, count in records.items())
+        parts = parts if to == "array_record" else counted(sum(records.values()), "row")
+        print_line(f"Wrote {parts} to {url} ({format_bytes(size)}).")

@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardwright import storage
 from shardwright.base.options import TEXT, Kind, choice, option
 from shardwright.dataset.layout import chat_path
-from shardwright.errors import DataError, NoColumnError, counted, suggest
+from shardwright.errors import NoColumnError, counted, suggest
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.chat.conversations import Span, UnprovedError, conversation_of
 from shardwright.steps.chat.model import CONFIG, config_of, model_of
@@ -23,7 +23,7 @@ from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenize import TokenizerOperator, TokenizerStep
 from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located
 from shardwright.table import VARIABLE
-from shardwright.table.rows import BadRowError, Fault, Faults, Rows
+from shardwright.table.rows import BadRowError, Fault, Faults, Rows, error_at
 
 _MADE = Feature("input_ids", "int64", (VARIABLE,)), Feature("labels", "int64", (VARIABLE,), pad_value=IGNORED)
 _USUAL_COLUMNS = "messages, conversations, or prompt with completion"
@@ -170,7 +170,7 @@ class _Chatting(TokenizerOperator):
                 faults[at] = error.fault
             except UnprovedError as error:
                 fault = Fault(f"the mask cannot be proved, as the template {error}", fix=_UNPROVED)
-                raise DataError(str(rows.reject({at: fault}).rejected[-1])) from None
+                raise error_at(rows, at, fault) from None
         encoded = model.encode([text for text, _ in rendered.values()])
         for (at, (text, spans)), ids in zip(rendered.items(), encoded, strict=True):
             try:

@@ -32,7 +32,7 @@ from shardwright.steps.protocols import Step
 from shardwright.table.arrays import ARROW_TYPES, Mask, decoded, present, typed_as, values_of, without
 from shardwright.table.batches import as_usual
 from shardwright.table.files import InputFile
-from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Faults, Hidden, Rows, with_hidden
+from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Faults, Hidden, Rows, error_at, with_hidden
 
 if TYPE_CHECKING:
     from shardwright.steps.joined.step import Joining
@@ -334,7 +334,7 @@ def _by_value(rows: Rows, feature: Feature) -> tuple[pa.Array, Faults]:
 def _as_numbers(rows: Rows, feature: Feature, type: str, is_strict: bool = True) -> pa.Array:
     column, faults = _by_value(rows, feature)
     if faults and is_strict:
-        raise DataError(str(rows.reject({min(faults): faults[min(faults)]}).rejected[-1]))
+        raise error_at(rows, min(faults), faults[min(faults)])
     values = column.cast(ARROW_TYPES[type], safe=False)
     return without_nan(values) if type == "float64" else values.cast(pa.int64())
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardwright.base.options import TEXT, Kind, choice, integer, option
 from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import tokenizer_path
-from shardwright.errors import DataError, counted, excerpt, suggest
+from shardwright.errors import counted, excerpt, suggest
 from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.features import with_features
 from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects
@@ -22,7 +22,7 @@ from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, is_model_
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import LIST_TYPES, Lists, decoded, present, unnest
 from shardwright.table.batches import even_slices
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.rows import Fault, Faults, Rows, error_at
 
 _BATCH_BYTES = 1 << 20  # Of text. A tokenizer may take a hundred times as much to work on it.
 _TOKEN = Kind(
@@ -155,7 +155,7 @@ class _Tokenizing(TokenizerOperator):
             ids, faults = self._ids(rows.columns[name], rows.counts)
             named = {row: dataclasses.replace(fault, column=name) for row, fault in faults.items()}
             for row in (row for row, fault in named.items() if fault.reason == _STRUCTURED):
-                raise DataError(str(rows.reject({row: named[row]}).rejected[-1]))
+                raise error_at(rows, row, named[row])
             rows = rows.with_columns({name: ids}).reject(named)
         for ids in (rows.columns[name] for name in self.names):
             while isinstance(ids.type.value_type, LIST_TYPES):
