@@ -6,7 +6,7 @@ import time
 
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.running import Conversion
-from shardwright.runtime.progress import SURVEYING, WRITING
+from shardwright.runtime.runtime import SURVEYING, WRITING
 
 source, output, workers = sys.argv[1:]
 job = Job.of({"inputs": source, "output": output, "split": "train=90,test=10", "workers": int(workers)})

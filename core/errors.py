@@ -45,6 +45,10 @@ class InputNotReadyError(ShardwrightError):
     exit_status = 75
 
 
+class StoppedError(Exception):
+    """Ends a step because the run has failed elsewhere."""
+
+
 def suggest(name: str, known: Iterable[str], what: str) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = list(known)

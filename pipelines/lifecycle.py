@@ -31,14 +31,14 @@ from shardwright.pipelines.job import Job, Status, Summary
 from shardwright.pipelines.runners import import_beam
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.input_spec import FileList
-from shardwright.runtime.progress import OnProgress, SupervisedProgress
+from shardwright.runtime.runtime import OnProgress, SupervisedProgress
 from shardwright.schema.files import load_schema
 from shardwright.sources.listing.versions import describe_inputs
 from shardwright.steps.fitted import reuse
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import disown, new_owner
 from shardwright.table.files import InputFile
-from shardwright.writing.bounds import check_bounds, check_unknown
+from shardwright.writing.tally import check_bounds, check_unknown
 
 if TYPE_CHECKING:
     from shardwright.pipelines.runners.remote import RemoteRunner

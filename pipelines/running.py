@@ -25,7 +25,7 @@ from shardwright.plan.pins import Pins
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables, table_in
-from shardwright.runtime.progress import SURVEYING, OnProgress
+from shardwright.runtime.runtime import SURVEYING, OnProgress
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
@@ -172,6 +172,9 @@ class AdoptionRun(Run[Adoption]):
             counters: dict[str | None, Iterator[int]] = defaultdict(count)
             return ((file, next(counters[file.split])) for file in files.all)
 
+        def scan(pair: tuple[InputFile, int]) -> Scanned:
+            return target.scan(*pair, runtime.progress)
+
         def publish(staged: StagedDataset) -> None:
             refuse_changes(files.all, list_adoptable(inputs, target.folder, Notices()))
             runtime.progress.commit(lambda: commit(target, staged))
@@ -181,7 +184,7 @@ class AdoptionRun(Run[Adoption]):
             | beam.Impulse()
             | "List files" >> beam.FlatMap(numbered)
             | "Spread files" >> spreading(lambda pair: pair[0].index)
-            | "Scan files" >> beam.Map(in_step(runtime, lambda at: target.scan(*at, runtime.progress)))
+            | "Scan files" >> beam.Map(in_step(runtime, scan))
             | "Merge scans" >> merging(Scanned)
             | "Stage metadata" >> beam.Map(in_step(runtime, lambda found: target.describe(found, files.all)))
             # So that a commit that is retried publishes the same attempt.

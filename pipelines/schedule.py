@@ -19,7 +19,7 @@ from shardwright.plan.needed import is_unjoined_key
 from shardwright.plan.order import ends_of
 from shardwright.plan.pins import Pins
 from shardwright.plan.tables import inputs_of, table_in
-from shardwright.runtime.progress import OnProgress
+from shardwright.runtime.runtime import OnProgress
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
 from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
 from shardwright.splits.options import SplitOptions

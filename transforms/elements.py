@@ -1,9 +1,10 @@
-"""Between tables and a pipeline's own elements: dicts, Arrow batches and Examples."""
+"""Between a pipeline's own elements (dicts, Arrow batches and Examples), and tables and datasets."""
 
 import dataclasses
 import datetime
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import apache_beam as beam
 import numpy as np
@@ -16,10 +17,11 @@ from shardwright.base import MAX_NESTING
 from shardwright.base.arguments import TableArguments
 from shardwright.base.notices import Notices
 from shardwright.base.options import NAMES, naming_arguments, with_option_docs
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.encode import encode_rows
 from shardwright.plan.plan import plan_of
 from shardwright.plan.scan import AnyChunk, Scan
+from shardwright.reading.dataset import Dataset, Split, load
 from shardwright.schema.arrow_fields import as_described, as_names, described_batch, features_in
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.conform.stored import to_stored
@@ -29,6 +31,8 @@ from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import locate
 from shardwright.sources.options import INPUTS, GivenSchema, Inputs, TableOptions
+from shardwright.splits.expression import ALL
+from shardwright.splits.info import BaseSplitInfo, FileInstruction, SubSplitInfo, instructions_between
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fetch import Fetch, names_files
 from shardwright.steps.stage import Conform, Stage
@@ -51,6 +55,9 @@ _EXAMPLES_ADVICE = (
 _DICTS_PER_BATCH = 1024
 
 _Batch = tuple[Rows, set[Feature]]  # With the features that the metadata of its fields describes.
+
+_FORMS = {"rows": dict[str, Any], "records": bytes, "arrow": pa.RecordBatch}
+_TASK_RECORDS = 250_000
 
 
 class ToTable(beam.PTransform):
@@ -373,3 +380,68 @@ class ReadRows(ReadTable):
     def expand(self, begin: Any) -> beam.PCollection:
         spec = dataclasses.replace(self._listed(), keeps_paths=True)
         return begin | ScanInput(spec, Setting(runtime_for(begin.pipeline))) | ToArrow()
+
+
+class ReadDataset(beam.PTransform):
+    """Read the records of a split expression, in no particular order.
+
+    Parameters
+    ----------
+    dataset : str or Dataset
+        A folder, or what `shardwright.load` gave for several folders or a window.
+    split : str
+        An expression such as `train[:90%]+test`.
+    form : {'rows', 'records', 'arrow'}
+        The elements: dicts with None in the gaps, serialized Examples, or Arrow record batches.
+    columns : list of str
+        The keys to decode. By default, all.
+
+    Examples
+    --------
+    >>> with beam.Pipeline("FnApiRunner") as pipeline:
+    ...     rows = pipeline | ReadDataset("out", "train[:10]+test[:5]")
+    ...     _ = rows | beam.combiners.Count.Globally() | beam.Map(print)
+    15
+    """
+
+    def __init__(
+        self,
+        dataset: str | os.PathLike[str] | Dataset,
+        split: Split = ALL,
+        *,
+        form: Literal["rows", "records", "arrow"] = "rows",
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        if form not in _FORMS:
+            raise UsageError(f"Unknown form {form!r}. {suggest(str(form), _FORMS, 'forms')}")
+        if form == "records" and columns is not None:
+            raise UsageError("Serialized records are not decoded, so they take no columns.")
+        self._dataset, self._split, self._form, self._columns = dataset, split, form, columns
+        self.with_output_types(_FORMS[form])
+
+    def display_data(self) -> dict[str, Any]:
+        return {"dataset": str(self._dataset), "split": str(self._split), "form": self._form}
+
+    def expand(self, start: Any) -> Any:
+        dataset = self._dataset if isinstance(self._dataset, Dataset) else load(self._dataset)
+        info = self._split if isinstance(self._split, BaseSplitInfo) else dataset.splits[self._split]
+        _read([], dataset, self._form, self._columns)  # Wrong columns are refused before the job starts.
+        tasks = [
+            list(instructions_between(info, first, first + _TASK_RECORDS))
+            for first in range(0, info.num_examples, _TASK_RECORDS)
+        ]
+        return (
+            start
+            | "Plan" >> beam.Create(tasks).with_output_types(Any)
+            | "Read" >> beam.FlatMap(_read, dataset, self._form, self._columns)
+        )
+
+
+def _read(
+    task: list[FileInstruction], dataset: Dataset, form: str, columns: Sequence[str] | None
+) -> Iterator[Any]:
+    split = SubSplitInfo("task", task)
+    if form == "records":
+        return dataset.records(split)
+    return iter((dataset.rows if form == "rows" else dataset.arrow_batches)(split, columns=columns))

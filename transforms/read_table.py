@@ -20,8 +20,7 @@ from shardwright.errors import UsageError
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.plan.scan import Scan, held
 from shardwright.runtime.pool import Delegate
-from shardwright.runtime.progress import CONVERTING, SURVEYING
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.runtime import CONVERTING, SURVEYING, Runtime
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.sources.listing.files import Input, parse_inputs
 from shardwright.sources.model import Chunk, Reading
@@ -34,7 +33,7 @@ from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, in_step, 
 from shardwright.transforms.stages.scanning import ScanFn, place_of
 from shardwright.transforms.stages.sharing import apart, merging, share_locally, spread_on_a_cluster
 from shardwright.transforms.table import Outline, Table, table_of
-from shardwright.writing.rejects import TrialLog
+from shardwright.writing.tally import TrialLog
 
 LEAST_BYTES_KEPT = 1 << 20  # A smaller file is surveyed again sooner than its survey is kept.
 

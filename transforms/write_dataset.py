@@ -21,8 +21,7 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables
 from shardwright.records.frames import Records
 from shardwright.runtime.pool import Delegate
-from shardwright.runtime.progress import WRITING
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.runtime import WRITING, Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
 from shardwright.schema.conform.stored import without_overflows
 from shardwright.schema.model import Schema
@@ -31,7 +30,6 @@ from shardwright.sources.options import Location
 from shardwright.steps.nodes import recipe_of
 from shardwright.storage.lock import new_owner
 from shardwright.table.rows import Rows
-from shardwright.transforms.elements import table_of_examples
 from shardwright.transforms.stages.passes import Tallies, run_passes
 from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, SpillingFn, count, in_step, runtime_for
 from shardwright.transforms.stages.scanning import ScanFn
@@ -40,8 +38,8 @@ from shardwright.transforms.table import Outline, Table, outline_of
 from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS, WriteOptions
-from shardwright.writing.rejects import Tally
 from shardwright.writing.shards import Output, ShardPlan, ShardWriter, StagedShard, plan_shards, stage_shard
+from shardwright.writing.tally import Tally
 
 # With more shards than this, a run's share of one shard is so small that two rounds cost less than one.
 MOST_SHARDS_IN_ONE_ROUND = 1024
@@ -81,6 +79,8 @@ class WriteDataset(beam.PTransform):
 
     @naming_arguments(ARGUMENTS)
     def expand(self, given: Any) -> beam.PCollection:
+        from shardwright.transforms.elements import table_of_examples  # Late, since no whole job needs them.
+
         is_examples = isinstance(given, beam.PCollection)
         outline = Outline(runtime_for(given.pipeline)) if is_examples else outline_of(given, "WriteDataset")
         tables = outline.other_tables(self._folder)

@@ -25,7 +25,7 @@ from shardwright.errors import DataError, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, Holdings, add_keys, check_labels, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
 from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, Payloads, checked_length, gunzip
-from shardwright.runtime.progress import SURVEYING, Progress
+from shardwright.runtime.runtime import SURVEYING, Progress
 from shardwright.schema.checks import check_schema
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import AUTO, FETCHED, Feature, Field, Schema

@@ -17,7 +17,7 @@ from shardwright.shuffle.blocks import Block, KeyHistogram, Run, Sorter, blocks_
 from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.table.rows import Rows
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.rejects import Tally
+from shardwright.writing.tally import Tally
 
 _TINY_ROWS, _TINY_BYTES = 1024, 256 << 10
 _JOINED_BYTES, _MOST_JOINED = 2 << 20, 256

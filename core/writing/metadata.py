@@ -44,9 +44,8 @@ from shardwright.steps.splitting import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
 from shardwright.table.files import CellStyle
-from shardwright.writing.bounds import check_unknown
-from shardwright.writing.rejects import Tally, join_rejects
 from shardwright.writing.shards import Output, ShardPlan, SplitPlan, StagedShard, notices_about, stage_shard
+from shardwright.writing.tally import Tally, check_unknown, join_rejects
 
 
 def stage_metadata(

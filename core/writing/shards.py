@@ -20,9 +20,8 @@ from shardwright.records.shard import write_shard
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.schema.model import Schema
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.writing.bounds import check_bounds
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions
-from shardwright.writing.rejects import Tally, check_budget
+from shardwright.writing.tally import Tally, check_bounds, check_budget
 
 RANGES = 1024  # Enough to keep a cluster busy, and few enough that a run's share of each is not tiny.
 

@@ -6,10 +6,8 @@ from typing import Any
 from shardwright.errors import UsageError
 from shardwright.pipelines.job import OFF_SWITCHES, Job
 from shardwright.pipelines.runners import Build, InThread, import_beam, quiet_beam, start_worker_process
-from shardwright.runtime.machine import default_workers
-from shardwright.runtime.pool import StandbyPool
-from shardwright.runtime.progress import OnProgress, SupervisedProgress
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.pool import StandbyPool, default_workers
+from shardwright.runtime.runtime import OnProgress, Runtime, SupervisedProgress
 
 _SECONDS_TO_STOP = 1.0
 _SECONDS_TO_COMMIT = 10.0

@@ -23,7 +23,7 @@ from shardwright.errors import ShardwrightError, StorageError, UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import Build
 from shardwright.pipelines.runners.remote import LOST_WORKER, RemoteRunner
-from shardwright.runtime.machine import default_workers
+from shardwright.runtime.pool import default_workers
 from shardwright.transforms import beam_private
 
 SHARED_DISK = "shared_disk"

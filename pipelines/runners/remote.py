@@ -20,8 +20,7 @@ from shardwright.errors import ShardwrightError, UsageError, suggest
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import Build, InThread, quiet_beam
 from shardwright.pipelines.runners.package import build_package
-from shardwright.runtime.progress import Heartbeat
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.runtime import Heartbeat, Runtime
 from shardwright.storage import basename, is_local
 from shardwright.transforms.beam_private import FlagParser, new_pipeline
 

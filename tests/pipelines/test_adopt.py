@@ -13,7 +13,7 @@ from shardwright.commit.folder import Journal, write_journal
 from shardwright.dataset.manifest import parse_manifest
 from shardwright.launch.cli import run
 from shardwright.pipelines import adopt, convert
-from shardwright.runtime.progress import Progress
+from shardwright.runtime.runtime import Progress
 from shardwright.schema.files import load_schema
 from shardwright.writing.adoption import Adoption, Scanned
 from tests.oracles.records import frame

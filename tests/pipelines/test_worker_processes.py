@@ -11,7 +11,7 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from shardwright import DataError
 from shardwright.pipelines import convert
 from shardwright.runtime import pool
-from shardwright.runtime.progress import SupervisedProgress
+from shardwright.runtime.runtime import SupervisedProgress
 from shardwright.sources import model
 from shardwright.steps import Step
 from shardwright.transforms import read_table

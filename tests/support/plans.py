@@ -18,8 +18,8 @@ from shardwright.transforms.stages.plumbing import Setting
 from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.table import outline_of
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.rejects import RejectLog
 from shardwright.writing.shards import Output
+from shardwright.writing.tally import RejectLog
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import remote_runner
 from shardwright.storage import store_for
-from shardwright.transforms.read_dataset import ReadDataset
+from shardwright.transforms import ReadDataset
 from tests.support.cluster import SLOTS, wait_until
 from tests.support.installed import COMMAND, TRIPS, dataset_files, shardwright_json, started
 

@@ -5,13 +5,12 @@ from apache_beam.testing.util import assert_that, equal_to
 
 import shardwright
 from shardwright import UsageError
-from shardwright.transforms import read_dataset
-from shardwright.transforms.read_dataset import ReadDataset
+from shardwright.transforms import ReadDataset, elements
 from tests.support.datasets import ID, encode, numbered, write_dataset
 
 
 def test_each_form_holds_the_records_of_the_expression(tmp_path, monkeypatch):
-    monkeypatch.setattr(read_dataset, "_TASK_RECORDS", 3)
+    monkeypatch.setattr(elements, "_TASK_RECORDS", 3)
     write_dataset(tmp_path, {"train": numbered(5, 0, 5), "test": numbered(1, start=50)}, compression="gzip")
     split, expected = "train[10%:]+test", [{"id": i} for i in (*range(1, 10), 50)]
     with beam.Pipeline(FnApiRunner()) as pipeline:

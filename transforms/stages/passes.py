@@ -28,9 +28,8 @@ from shardwright.transforms.stages.scanning import ScanFn, TableChunk, place_of
 from shardwright.transforms.stages.sharing import apart, merging, spread_on_a_cluster
 from shardwright.transforms.stages.shuffle import shuffle
 from shardwright.transforms.table import Table
-from shardwright.writing.bounds import check_bounded_features
 from shardwright.writing.options import WriteOptions
-from shardwright.writing.rejects import Tally
+from shardwright.writing.tally import Tally, check_bounded_features
 
 _MOST_TITLE = 80
 _INPUT_BYTES_FOR_A_PART = 16 << 20  # A part that turns out too large is cut again.

@@ -14,9 +14,8 @@ from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from apache_beam.runners.portability.portable_runner import PortableRunner
 
 from shardwright import storage
-from shardwright.runtime.machine import default_workers
-from shardwright.runtime.progress import Progress
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.pool import default_workers
+from shardwright.runtime.runtime import Progress, Runtime
 from shardwright.runtime.spill import AnySpill, SpillFile, StagedSpill
 from shardwright.sources.options import TableOptions
 from shardwright.writing.options import WriteOptions

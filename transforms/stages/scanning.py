@@ -18,8 +18,7 @@ from shardwright.base.pickling import dumps_by_value
 from shardwright.plan.scan import Scan
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
-from shardwright.runtime.progress import CONVERTING, Place
-from shardwright.runtime.runtime import Runtime
+from shardwright.runtime.runtime import CONVERTING, Place, Runtime
 from shardwright.runtime.spill import AnySpill, SpillFile, Stretch
 from shardwright.sources.model import Chunk
 from shardwright.storage.reads import Reads, first_changed, lines_in
@@ -30,7 +29,7 @@ from shardwright.transforms.beam_private import leave_random_to_users
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn, count
 from shardwright.transforms.stages.sharing import share_locally
 from shardwright.transforms.table import Table
-from shardwright.writing.rejects import RejectLog, Tally
+from shardwright.writing.tally import RejectLog, Tally
 
 _SECONDS_TOGETHER = 0.25  # Small chunks go to a worker process in groups that take about so long.
 

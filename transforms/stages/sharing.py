@@ -10,7 +10,7 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.base.pickling import SharedInProcess
-from shardwright.runtime.machine import default_workers
+from shardwright.runtime.pool import default_workers
 from shardwright.runtime.runtime import Runtime
 
 Key = Callable[[Any], Any]

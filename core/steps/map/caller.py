@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, StoppedError
 from shardwright.runtime.pool import POLL_SECONDS, Pool, WorkerLostError
-from shardwright.runtime.progress import BEFORE_ALL, Progress, StoppedError
+from shardwright.runtime.runtime import BEFORE_ALL, Progress
 from shardwright.steps.map.calls import MapCalls, MapOutput
 
 SECONDS_BEFORE_WORKERS = 0.5  # About what they take to start.

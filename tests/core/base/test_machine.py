@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardwright.runtime import machine
+from shardwright.runtime import pool
 
 GIB = 1 << 30
 UNIFIED = "42 32 0:39 / /sys/fs/cgroup rw,relatime shared:9 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -17,7 +17,7 @@ SEPARATE = (
 @pytest.fixture
 def workers_with(tmp_path, monkeypatch):
     """On an imitation of /proc and /sys, for a host with 64 cores."""
-    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(pool, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
 
     def workers(groups, mounts, limits):
@@ -25,7 +25,7 @@ def workers_with(tmp_path, monkeypatch):
         for name, text in (files | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        return machine.default_workers()
+        return pool.default_workers()
 
     return workers
 
@@ -73,8 +73,8 @@ def test_limits_of_version_1(workers_with, quota, memory, workers):
 
 
 def test_a_system_with_no_control_groups(workers_with):
-    assert machine.default_workers() == 64
+    assert pool.default_workers() == 64
 
 
 def test_this_machine():
-    assert 1 <= machine.default_workers() <= os.cpu_count()
+    assert 1 <= pool.default_workers() <= os.cpu_count()

@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardwright.runtime import progress
-from shardwright.runtime.progress import Heartbeat
+from shardwright.runtime import runtime
+from shardwright.runtime.runtime import Heartbeat
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1.0, gmtime=lambda: None)
     clock.monotonic, clock.strftime = lambda: clock.now, lambda *_: str(clock.now // 60)
-    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr(runtime, "time", clock)
     return clock
 
 
