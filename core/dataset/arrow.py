@@ -11,7 +11,7 @@ from shardwright.base.vectors import Integers
 from shardwright.example.decode import NO_CLASS, DecodedColumn, Decoder
 from shardwright.records.frames import Payloads
 from shardwright.schema.model import Feature, Field
-from shardwright.table.arrays import ARROW_TYPES, Lists
+from shardwright.table.arrays import ARROW_TYPES, Lists, from_bytes
 from shardwright.table.logical import type_refusal
 
 _TYPES = ARROW_TYPES | {"string": pa.large_string(), "bytes": pa.large_binary()}
@@ -27,15 +27,12 @@ def arrow_schema(fields: Sequence[Field]) -> pa.Schema:
 def arrow_array(field: Field, column: DecodedColumn) -> pa.Array:
     rows, kind = len(column.present), _TYPES[field.dtype]
     gaps = rows - np.count_nonzero(column.present)
-    validity = pa.py_buffer(np.packbits(column.present, bitorder="little")) if gaps else None
-    buffers = [pa.py_buffer(column.values)]
-    if field.dtype in ("string", "bytes"):
-        buffers.insert(0, pa.py_buffer(column.value_offsets))
+    validity = np.packbits(column.present, bitorder="little") if gaps else None
+    data = [column.value_offsets, column.values] if field.dtype in ("string", "bytes") else [column.values]
     if not field.shape:
-        return pa.Array.from_buffers(kind, rows, [validity, *buffers], gaps)
-    items = pa.Array.from_buffers(kind, int(column.row_offsets[-1]), [None, *buffers], 0)
-    offsets = pa.py_buffer(column.row_offsets)
-    return pa.Array.from_buffers(pa.large_list(kind), rows, [validity, offsets], gaps, children=[items])
+        return from_bytes(kind, rows, [validity, *data], gaps)
+    items = from_bytes(kind, int(column.row_offsets[-1]), [None, *data], 0)
+    return from_bytes(pa.large_list(kind), rows, [validity, column.row_offsets], gaps, children=[items])
 
 
 def stored_batches(fields: Sequence[Field], batches: Iterable[Payloads]) -> pa.RecordBatchReader:
@@ -73,9 +70,9 @@ class TypedDecoder:
         self._decoder = Decoder([field for column in columns for field in column.fields()])
         self._classes = {each.name: pa.array(each.names, pa.string()) for each in columns if each.names}
 
-    def arrays(self, records: Payloads) -> list[pa.Array]:
+    def arrays(self, records: Payloads) -> dict[str, pa.Array]:
         keys = zip(self._decoder.fields, self._decoder.columns_of(records), strict=True)
-        return [self._array(column, keys, records) for column in self._columns]
+        return {column.name: self._array(column, keys, records) for column in self._columns}
 
     def _array(
         self, column: Feature, keys: Iterator[tuple[Field, DecodedColumn]], records: Payloads

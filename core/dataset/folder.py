@@ -1,7 +1,6 @@
 """One dataset's folder, as its metadata described it at the time of loading."""
 
 import weakref
-from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -225,12 +224,3 @@ class PinnedFile:
         except (FileNotFoundError, StorageError) as error:
             self._witness.confirm()
             raise StorageError(f"{self.stat.url} changed or failed while it was read: {error}") from error
-
-
-def pad_values(folders: Sequence[Folder]) -> dict[str, set[int]]:
-    """The fillers that the folders store for each key."""
-    found: dict[str, set[int]] = {}
-    for feature in (feature for folder in folders for feature in folder.features):
-        if feature.pad_value is not None:
-            found.setdefault(feature.fields()[0].key, set()).add(feature.pad_value)
-    return found

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, find_folder, load_folder, pad_values
+from shardwright.dataset.folder import Folder, find_folder, load_folder
 from shardwright.errors import DatasetError, UsageError, excerpt, first_few, suggest
 from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
@@ -439,7 +439,7 @@ class Dataset:
     def _tensors(self, columns: Columns, shaping: Shaping) -> Tensors:
         from shardwright.reading.tensors import Tensors
 
-        return Tensors(self._select(columns), self.missing, pad_values(self._folders), shaping)
+        return Tensors(self._select(columns), self.missing, self._folders, shaping)
 
     @contextmanager
     def _unreplaced(self) -> Iterator[None]:

@@ -40,7 +40,7 @@ def typed_batches(schema: Schema, columns: Columns, batches: Iterable[Payloads])
 
     def decode() -> Iterator[pa.RecordBatch]:
         for records in batches:
-            yield pa.RecordBatch.from_arrays(decoder.arrays(records), schema=decoder.schema)
+            yield pa.record_batch(decoder.arrays(records), schema=decoder.schema)
         for line in notices.lines():
             log_notice(line)
 
@@ -123,17 +123,14 @@ class Viewer:
 
     def __init__(self, columns: Iterable[Feature], decode: Collection[str] = ()) -> None:
         stored = list(columns)
-        self._decoder = TypedDecoder(stored, Notices())
+        self.decoder = TypedDecoder(stored, Notices())
         self._changes = {
             each.name: [decoded, *map(undoing, undone(each)[1] if each.name in decode else ())]
             for each in stored
         }
 
     def arrays(self, records: Payloads) -> dict[str, pa.Array]:
-        return self.shown(self.stored(records))
-
-    def stored(self, records: Payloads) -> dict[str, pa.Array]:
-        return dict(zip(self._changes, self._decoder.arrays(records), strict=True))
+        return self.shown(self.decoder.arrays(records))
 
     def shown(self, stored: dict[str, pa.Array]) -> dict[str, pa.Array]:
         return {name: reduce(with_scalars, changes, stored[name]) for name, changes in self._changes.items()}
@@ -154,7 +151,7 @@ def found_rows(
     for records in in_batches(dataset._runs(split), most_records, _BYTES_SHOWN):
         wanted = np.flatnonzero(holds(records)) if holds else np.arange(len(records))
         if len(wanted):
-            stored = {name: array.take(wanted) for name, array in viewer.stored(records).items()}
+            stored = {name: array.take(wanted) for name, array in viewer.decoder.arrays(records).items()}
             shown = viewer.shown(stored)
             for name, tokenizer in labels.items():
                 taught = pa.array(_taught(tokenizer, ids) for ids in stored[name].to_pylist())

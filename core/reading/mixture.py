@@ -7,7 +7,6 @@ from fractions import Fraction
 from itertools import chain
 from typing import Unpack
 
-from shardwright.dataset.folder import pad_values
 from shardwright.errors import UsageError, excerpt
 from shardwright.reading.agreement import common_fields, lineage_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys
@@ -102,7 +101,7 @@ class Mixture:
         lineage_of(folders := list(chain(*groups)), keys)  # It refuses ids that mean different things.
         common_fields(groups, set(keys))
         gaps = {key for dataset in self._datasets for key in dataset.missing}
-        tensors = Tensors(self._datasets[0]._select(keys), gaps, pad_values(folders), shaping)
+        tensors = Tensors(self._datasets[0]._select(keys), gaps, folders, shaping)
         return MixedBatches(ElasticOrder(self._records(split), self._shares, plan), tensors)
 
     def _records(self, split: Split | None) -> list[TrainingSource]:

@@ -5,14 +5,16 @@ Every batch has the same keys, and a mask or lengths stand beside each filler.
 
 import numbers
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwright.base.vectors import bucket
+from shardwright.dataset.folder import Folder
 from shardwright.errors import UsageError, suggest
 from shardwright.example import decode
 from shardwright.example.decode import NUMBER_TYPES, BadExampleError, DecodedColumn, Decoder, Mask
@@ -121,9 +123,11 @@ class Tensor:
 
 class Tensors:
     def __init__(
-        self, fields: Sequence[Field], gaps: Collection[str], stored: Mapping[str, set[int]], shaping: Shaping
+        self, fields: Sequence[Field], gaps: Collection[str], folders: Sequence[Folder], shaping: Shaping
     ) -> None:
-        """`stored` has the fillers that the datasets store for each key."""
+        stored = defaultdict[str, set[int]](set)  # The fillers that the folders store for each key.
+        for feature in (f for folder in folders for f in folder.features if f.pad_value is not None):
+            stored[feature.fields()[0].key].add(cast(int, feature.pad_value))
         keys = [field.key for field in fields]
         texts = [field.key for field in fields if field.dtype in _EMPTY]
         lists = [field.key for field in fields if field.shape == (VARIABLE,)]
@@ -134,7 +138,7 @@ class Tensors:
         else:
             widths = sizes_by_key("pad", pad, lists, "list columns")
         self.tensors = [
-            Tensor(field, key in gaps, stored.get(key, set()), buckets.get(key, 0), widths.get(key), shaping)
+            Tensor(field, key in gaps, stored[key], buckets.get(key, 0), widths.get(key), shaping)
             for key, field in zip(keys, fields, strict=True)
         ]
         if taken := {*keys} & {key for each in self.tensors for key in (each.present_key, each.lengths_key)}:

@@ -3,15 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
-from shardwright.base.vectors import Keys, splitmix
 from shardwright.errors import UsageError
-from shardwright.example.encode import encode_rows, hashes_of
 from shardwright.schema.conform.casts import convert_column
-from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.rows import Fault as Fault  # `shardwright.steps` takes it from here.
@@ -63,27 +58,6 @@ def held_to(rows: Rows, features: Iterable[Feature], step: str) -> Rows:
             typed[feature.name], more = convert_column(column, None, plain, rows.notices)
             faults = {row: replace(f, column=feature.name) for row, f in more.items()} | faults
     return replace(rows, columns=rows.columns | typed).reject(faults)
-
-
-def ids_of(rows: Rows, schema: Schema) -> Keys:
-    """Rows of a PCollection have no place, so theirs is a hash of their content."""
-    if (ids := rows.ids) is not None:
-        return ids
-    runs = encode_rows(to_stored(rows, schema, Notices()).columns, len(rows))
-    hashes: Keys = np.concatenate([np.empty(0, np.uint64), *map(hashes_of, runs)])
-    return hashes >> np.uint64(1)  # They are held as int64.
-
-
-def in_groups(rows: Rows, schema: Schema, groups: Keys) -> Rows:
-    """With their groups' keys, and numbered by their ids, so that files can be mixed."""
-    ids = ids_of(rows, schema) if rows.groups is None else rows.numbers  # An earlier node made those ids.
-    return replace(rows, groups=groups, numbers=ids.view(np.int64), file=None, raw=None)
-
-
-def identities_of(rows: Rows, schema: Schema) -> Keys:
-    """Hashes that also tell apart the rows that were made of one, and so share its id."""
-    hashes = splitmix(ids_of(rows, schema))
-    return hashes if rows.parts is None else hashes + rows.parts.astype(np.uint64)
 
 
 def as_float64(schema: Schema, names: Collection[str]) -> Schema:

@@ -14,8 +14,8 @@ from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.errors import counted
 from shardwright.schema.conform.by_value import order_keys
 from shardwright.schema.model import Feature, Schema
-from shardwright.steps.features import columns_of, has_parts, ids_of, is_single, parallel_within
-from shardwright.steps.keys import check_ordered, key_at, key_hashes, key_numbers, runs, sorted_by
+from shardwright.steps.features import columns_of, has_parts, is_single, parallel_within
+from shardwright.steps.keys import check_ordered, ids_of, key_at, key_hashes, key_numbers, runs, sorted_by
 from shardwright.steps.nodes import REQUIRED, UNENCODED, Context, Declared, Effects, Shuffle
 from shardwright.steps.protocols import Regrouper
 from shardwright.table import VARIABLE

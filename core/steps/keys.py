@@ -1,4 +1,4 @@
-"""Telling rows apart, and ordering them, by the values of some of their columns.
+"""Telling rows apart, and ordering them, by their ids or by the values of some of their columns.
 
 Within one column, `key_hashes` and `key_numbers` compare exactly, so two texts are never one key. Where a
 key must agree between types, tables or days, it is `key_text`.
@@ -12,16 +12,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
-from shardwright.base.vectors import Integers, Keys
+from shardwright.base.vectors import Integers, Keys, splitmix
 from shardwright.errors import UsageError, excerpt
-from shardwright.example.encode import crcs_of, encode_rows
+from shardwright.example.encode import crcs_of, encode_rows, hashes_of
 from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import is_single
-from shardwright.table.arrays import Lists, decoded, with_scalars
+from shardwright.table.arrays import Lists, decoded, from_bytes, with_scalars
 from shardwright.table.rows import Rows
+
+
+def ids_of(rows: Rows, schema: Schema) -> Keys:
+    """Rows of a PCollection have no place, so theirs is a hash of their content."""
+    if (ids := rows.ids) is not None:
+        return ids
+    runs = encode_rows(to_stored(rows, schema, Notices()).columns, len(rows))
+    hashes: Keys = np.concatenate([np.empty(0, np.uint64), *map(hashes_of, runs)])
+    return hashes >> np.uint64(1)  # They are held as int64.
+
+
+def in_groups(rows: Rows, schema: Schema, groups: Keys) -> Rows:
+    """With their groups' keys, and numbered by their ids, so that files can be mixed."""
+    ids = ids_of(rows, schema) if rows.groups is None else rows.numbers  # An earlier node made those ids.
+    return replace(rows, groups=groups, numbers=ids.view(np.int64), file=None, raw=None)
+
+
+def identities_of(rows: Rows, schema: Schema) -> Keys:
+    """Hashes that also tell apart the rows that were made of one, and so share its id."""
+    hashes = splitmix(ids_of(rows, schema))
+    return hashes if rows.parts is None else hashes + rows.parts.astype(np.uint64)
 
 
 def key_hashes(rows: Rows, features: Sequence[Feature]) -> Keys:
@@ -33,8 +54,8 @@ def key_numbers(rows: Rows, features: Sequence[Feature]) -> Integers:
     """Equal for equal values and for no others, counted from 0 in the order in which they first appear."""
     keys = []
     for run in encode_rows(_as_stored(rows, features), len(rows)):
-        offsets, data = map(pa.py_buffer, (np.append(run.starts, run.nbytes), run.data[: run.nbytes].copy()))
-        keys.append(pa.Array.from_buffers(pa.large_binary(), len(run), [None, offsets, data]))
+        offsets, data = np.append(run.starts, run.nbytes), run.data[: run.nbytes].copy()
+        keys.append(from_bytes(pa.large_binary(), len(run), [None, offsets, data], 0))
     return np.asarray(pc.dictionary_encode(pa.concat_arrays(keys)).indices, np.int64)
 
 

@@ -238,8 +238,8 @@ class JobStep:
         """Those that it needs once rows have their splits. `is_split` says whether the input gives them."""
         return ()
 
-    def from_stored(self, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        """The step that serves requests, from what the manifest keeps. `read` gives a file of the dataset."""
+    def from_stored(self, nth: int, read: Callable[[str], bytes]) -> JobStep:
+        """The step that serves requests, with the files that it stored. `read` gives one by its path."""
         return self
 
     def computation_of(self, column: str) -> str | None:
@@ -289,10 +289,6 @@ class Declared(Options, JobStep):
             if setting.default is REQUIRED and settings.get(name) is None:
                 raise cls.error(f"it needs `{name}`. {setting.help}")
         return cls(**settings)
-
-    @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        return cls.from_settings(settings)
 
     @classmethod
     def error(cls, problem: str) -> UsageError:

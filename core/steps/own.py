@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -97,10 +97,10 @@ class OwnFitter(Fittable, OwnStep):
     def effects(self) -> Effects:
         return replace(super().effects, is_encoding=True)
 
-    def from_stored(self, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
+    def from_stored(self, nth: int, read: Callable[[str], bytes]) -> Self:
         if self.why_unstorable:
             raise UsageError(f"The step {self.name} is a fitter. Give the step that its `finish` returned.")
-        return self.with_stored_fit(nth, read)
+        return super().from_stored(nth, read)
 
     def fit_settings(self) -> dict[str, Any]:
         return {"fitter": json.loads(json.dumps(self._settings))}

@@ -13,15 +13,8 @@ import xxhash
 from shardwright.base.options import NAMES, SHARE, TEXT, Kind, integer, option
 from shardwright.base.vectors import splitmix
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
-from shardwright.steps.features import (
-    columns_of,
-    has_parts,
-    held_to,
-    identities_of,
-    parallel_within,
-    with_features,
-)
-from shardwright.steps.keys import portable_hashes
+from shardwright.steps.features import columns_of, has_parts, held_to, parallel_within, with_features
+from shardwright.steps.keys import identities_of, portable_hashes
 from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects, PerBatch
 from shardwright.steps.patterns import is_glob, is_picked, overlap, picks
 from shardwright.steps.protocols import Step

@@ -32,8 +32,7 @@ from shardwright.schema.conform.stored import stored_columns, to_stored
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
 from shardwright.splits.options import SplitOptions
-from shardwright.steps.features import identities_of
-from shardwright.steps.keys import key_as_stored, key_text, named
+from shardwright.steps.keys import identities_of, key_as_stored, key_text, named
 from shardwright.steps.nodes import Context, Keeper, PerBatch, Summarizer
 from shardwright.steps.protocols import Regrouper, Step
 from shardwright.steps.sql.expression import SqlExpression

@@ -9,7 +9,7 @@ from apache_beam.pvalue import AsSingleton
 
 from shardwright.plan.scan import Scan
 from shardwright.shuffle import groups
-from shardwright.steps.features import in_groups
+from shardwright.steps.keys import in_groups
 from shardwright.steps.protocols import Regrouper
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows

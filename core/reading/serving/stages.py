@@ -27,6 +27,7 @@ from shardwright.schema.model import TEMPORAL, Feature, Meaning, Schema
 from shardwright.steps.features import as_float64, columns_of, has_parts, with_features
 from shardwright.steps.fetch import Fetch, names_files
 from shardwright.steps.fitted.fittable import Columnwise, Encoding
+from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
@@ -34,8 +35,8 @@ from shardwright.steps.nodes import Context, JobStep
 from shardwright.steps.own import as_job_step
 from shardwright.steps.patterns import is_picked, is_read, spelled_as
 from shardwright.steps.protocols import Step
-from shardwright.steps.registry import is_own, step_class, whole_columns
-from shardwright.steps.rowwise import Drop, Select
+from shardwright.steps.registry import is_own, whole_columns
+from shardwright.steps.rowwise import Derive, Drop, Select
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table import arrays
 from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, with_scalars, without
@@ -239,7 +240,6 @@ def _refuse_other_code(job: JobRecord, name: str, original: str) -> NoReturn:
 
 
 def _steps(url: str, job: JobRecord, files: Mapping[str, Content], own: Iterator[Any]) -> Iterator[JobStep]:
-    @functools.cache
     def read(path: str) -> bytes:
         if job.prefix + path not in files:
             raise DatasetError(f"{url}/{job.prefix}{path} is missing. {REMEDY}")
@@ -247,8 +247,8 @@ def _steps(url: str, job: JobRecord, files: Mapping[str, Content], own: Iterator
 
     before = Counter[str]()
     for record in job.steps:
-        kind = next(own) if is_own(record.name, record.settings) else step_class(record.name)
-        yield kind.from_stored(record.settings, before[record.name], read)
+        step = next(own) if is_own(record.name, record.settings) else recorded_step(record)
+        yield step.from_stored(before[record.name], read)
         before[record.name] += 1
 
 
@@ -272,14 +272,14 @@ def _servable(step: JobStep, trained: Schema, served: Schema, waiting: Sequence[
             f"The step {step.name} needs what a step makes that serving skips: {excerpt(lacking)}. "
             "For the ids of tokens, use dataset.vocabulary."
         )
-    kept, replaced, derive = {}, [], step_class("derive").from_settings
+    kept, replaced = {}, []
     for name, text in step.settings().items():
-        if any(is_read(each, used_by(derive({name: text}))) for each in lacking):
+        if any(is_read(each, used_by(Derive({name: text}))) for each in lacking):
             lacking.append(name)
             replaced += [name] * (name in shapes)
         else:
             kept[name] = text
-    return [*([derive(kept)] if kept else ()), *([Drop(tuple(replaced))] if replaced else ())]
+    return [*([Derive(kept)] if kept else ()), *([Drop(tuple(replaced))] if replaced else ())]
 
 
 def _fitted_within(step: JobStep, schema: Schema) -> JobStep | None:

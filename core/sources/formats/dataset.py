@@ -82,7 +82,7 @@ class DatasetSource(Source):
         reader = stored.shards.open(url, stored.lengths[url])
         runs = reader.read(chunk.start, chunk.end) if chunk.rows else ()
         for records in in_batches(runs, BATCH_RECORDS, BATCH_BYTES):
-            columns = dict(zip(names, decoder.arrays(records), strict=True))
+            columns = dict(zip(names, decoder.arrays(records).values(), strict=True))
             yield Rows(columns, np.arange(row, row := row + len(records)), chunk.file)
 
     def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:

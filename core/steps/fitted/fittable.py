@@ -67,7 +67,7 @@ class Fittable(JobStep):
         vars(changed)["earlier"] = replace(self.earlier, **changes)
         return changed
 
-    def with_stored_fit(self, nth: int, read: Callable[[str], bytes]) -> Self:
+    def from_stored(self, nth: int, read: Callable[[str], bytes]) -> Self:
         return self.with_earlier(fit=StoredFit.parse(read(self.fit_path(nth)), self.fit_path(nth), read))
 
     def given_figures(self) -> Figures | None:
@@ -143,11 +143,6 @@ class Columnwise(Fittable, Declared):
 
     def remarks(self, figures: Mapping[str, Figures], counts: Mapping[str, int]) -> Sequence[str]:
         return ()
-
-    @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> Self:
-        step = cls.from_settings({name: value for name, value in settings.items() if name != "fitted"})
-        return step.with_stored_fit(nth, read)
 
     @property
     def effects(self) -> Effects:

@@ -122,12 +122,6 @@ class _Labeller(Matcher):
             rows = self._without(without_hidden(rows, flag), to_mask(rows.hidden[flag]), why)
         return rows
 
-    def times_in(self, rows: Rows) -> dict[str, Times]:
-        """Those of each split that has any."""
-        times = rows.hidden[self.for_later("time")]
-        found = {name: times.filter(is_in).drop_null() for name, is_in in in_splits(rows.splits)}
-        return {name: values_of(each) + 0 for name, each in found.items() if len(each)}  # -0 becomes 0.
-
     def clear_of(self, rows: Rows, others: Sequence[tuple[str, "_Periods"]]) -> Rows:
         """Those whose windows reach none of the periods that `others` pairs with their split."""
         times, ends = rows.hidden[self.for_later("time")], values_of(rows.hidden[self.for_later("end")])
@@ -180,7 +174,9 @@ class _SampleTimes(Summarizer[dict[str, Times]]):
     weighted: frozenset[str]
 
     def summarize(self, rows: Rows) -> dict[str, Times]:
-        return self.merge({}, self.labeller.times_in(rows))
+        times = rows.hidden[self.labeller.for_later("time")]
+        found = {name: values_of(times.filter(is_in).drop_null()) for name, is_in in in_splits(rows.splits)}
+        return self.merge({}, {name: each + 0 for name, each in found.items() if len(each)})  # -0 becomes 0.
 
     def merge(self, first: dict[str, Times], second: dict[str, Times]) -> dict[str, Times]:
         names, merged = first.keys() | second.keys(), {}

@@ -22,11 +22,11 @@ from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.steps.features import in_groups, parts_of
+from shardwright.steps.features import parts_of
 from shardwright.steps.fitted.lineage import VOCABULARY, agreed
-from shardwright.steps.fitted.tokens import crcs_of_tokens
+from shardwright.steps.fitted.tokens import UNKNOWN_ID, crcs_of_tokens
 from shardwright.steps.joined.events import EARLIEST, LATEST, Aggregate, Ends, Events, Partial, Windows
-from shardwright.steps.keys import check_ordered, key_at, key_text, named
+from shardwright.steps.keys import check_ordered, in_groups, key_at, key_text, named
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
 from shardwright.table.arrays import ARROW_TYPES, Mask, decoded, present, typed_as, values_of, without
@@ -42,7 +42,6 @@ KEY, TIME, KNOWN, MATCHED = (Hidden("lookup", name) for name in ("key", "time", 
 
 _TEXTS = ("string", "bytes", "label", "json")
 _WIDER = {"float32": "float64", "file": "bytes"}  # The types in which a table's columns are kept.
-_UNKNOWN = 1  # A vocabulary's id for all the tokens that it lacks, which is therefore no key.
 _NOTHING = pa.scalar(b"", pa.large_binary())
 _MATCHES = Aggregate(Feature("matches", "int64"))
 
@@ -293,7 +292,7 @@ def _keys(rows: Rows, features: Sequence[Feature], forms: Sequence[str]) -> pa.A
     for feature, form in zip(features, forms, strict=True):
         column = decoded(rows.columns[feature.name])
         if [each.step for each in feature.encodings[-1:]] == [VOCABULARY]:
-            column = without(column, values_of(column) == _UNKNOWN)
+            column = without(column, values_of(column) == UNKNOWN_ID)  # It stands for many tokens.
         if form != "string":
             parts.append(_as_bytes(_as_numbers(rows, feature, form)))
             continue

@@ -26,7 +26,6 @@ from shardwright.steps.joined.events import LATEST, Aggregate, Ends, Extreme, Su
 from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, count_matches
 from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects, JobStep, Lookup, Map, Node, PerBatch
 from shardwright.steps.patterns import is_picked, spelled_as
-from shardwright.steps.protocols import name_of
 from shardwright.steps.rowwise import Where
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import to_mask
@@ -229,15 +228,13 @@ class Joining(Declared):
         stored = Added(schema_to_dict(Schema(tuple(added))), meanings, fitted)
         return {self.stored_path(nth): stored.to_json()}
 
-    @classmethod
-    def stored_path(cls, nth: int) -> str:
-        return f"joined/{name_of(cls)}-{nth}.json"
+    def stored_path(self, nth: int) -> str:
+        return f"joined/{self.name}-{nth}.json"
 
-    @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        stored = Added.parse(read(cls.stored_path(nth)))
+    def from_stored(self, nth: int, read: Callable[[str], bytes]) -> JobStep:
+        stored = Added.parse(read(self.stored_path(nth)))
         added = with_meanings(load_schema(stored.schema), stored.meanings)
-        return FromRequest(name_of(cls), added.features, stored.fitted)
+        return FromRequest(self.name, added.features, stored.fitted)
 
     def nodes_after_splits(self, options: SplitOptions, is_split: bool) -> Sequence[Node]:
         counting = Map.of("the share that matched", lambda at: PerBatch(at.follows.with_matches_counted))

@@ -20,7 +20,7 @@ from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, splitmix
 from shardwright.errors import counted, first_few
 from shardwright.schema.model import TYPES, Feature, Schema
-from shardwright.steps.features import in_groups
+from shardwright.steps.keys import in_groups
 from shardwright.steps.nodes import (
     Context,
     Declared,

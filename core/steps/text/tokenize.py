@@ -53,9 +53,8 @@ class TokenizerStep(Declared):
     def __getstate__(self) -> dict[str, Any]:
         return {"file": self.file} | vars(self)
 
-    @classmethod
-    def from_stored(cls, settings: Any, nth: int, read: Callable[[str], bytes]) -> Self:
-        step = cls.from_settings({name: value for name, value in settings.items() if name != "sha256"})
+    def from_stored(self, nth: int, read: Callable[[str], bytes]) -> Self:
+        step = dataclasses.replace(self)  # Not `copy.copy`, which would fetch the tokenizer.
         content, *config = map(read, step.paths(nth))
         vars(step).update(file=TokenizerFile.of(content, step.tokenizer, *config), is_serving=True)
         return step

@@ -11,7 +11,9 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
+from shardwright.dataset.manifest import StepRecord
 from shardwright.errors import DataError, UsageError
+from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.text import tokenize
 from shardwright.steps.text.tokenize import Tokenize
 from shardwright.steps.text.tokenizer import is_model_name
@@ -169,7 +171,8 @@ def test_it_is_fetched_once_and_travels_with_the_step(path):
     Path(path).unlink()
     assert step.settings() == settings and files == {"tokenizer.json": content}
     assert run_steps({"text": TEXTS}, pickle.loads(sent)).column("text") == expected
-    restored = Tokenize.from_stored(json.loads(json.dumps(settings)), 0, files.__getitem__)
+    restored = recorded_step(StepRecord("tokenize", json.loads(json.dumps(settings)), 1, 1))
+    restored = restored.from_stored(0, files.__getitem__)
     assert run_steps({"text": TEXTS}, restored).rows == run_steps({"text": TEXTS}, step).rows
 
 
