@@ -6,21 +6,18 @@ import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.dataset.folder import Folder, find_folder, load_folder
-from shardwright.errors import DatasetError, UsageError, excerpt, first_few, suggest
-from shardwright.reading.agreement import common_fields, common_missing, lineage_of, tokens_of
+from shardwright.dataset.folder import Folder
+from shardwright.errors import DatasetError, UsageError, first_few, suggest
+from shardwright.reading import metadata
 from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
 from shardwright.schema.model import Feature, Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
-from shardwright.storage.dated import LATEST, Pattern, is_dated, parse_spans, span_label
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -35,21 +32,6 @@ if TYPE_CHECKING:
 Split = str | Expression | BaseSplitInfo
 
 _DEFAULT_BATCH = 8192
-_FIRST_DAY = -719162  # 0001-01-01
-_LONGEST_WINDOW = 100_000
-
-
-@dataclass(frozen=True)
-class Window:
-    """What a pattern resolved to. Days are written YYYY-MM-DD, and spans as numbers."""
-
-    pattern: str
-    folders: dict[str, str]  # By day, oldest first.
-    missing: list[str]
-
-    def __str__(self) -> str:
-        days = list(self.folders)
-        return f"{days[0]}..{days[-1]}" + f", without {first_few(self.missing, 10)}" * bool(self.missing)
 
 
 def load(
@@ -75,76 +57,7 @@ def load(
     check_crcs
         Check each record's CRC, that each shard is the one named, and the checksum of one that is read whole.
     """
-    return Dataset(*load_folders(folders, date, span, last, allow_missing), check_crcs)
-
-
-def load_folders(
-    locations: Sequence[str | os.PathLike[str]],
-    date: str | datetime.date | None,
-    span: str | int | None,
-    last: int | None,
-    allow_missing: bool,
-) -> tuple[list[Folder], Window | None]:
-    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
-        given = excerpt(locations)
-        raise UsageError(f"Give one or more folders, each as an argument of its own, not {given}.")
-    urls = [storage.normalize(location) for location in locations]
-    if any(map(is_dated, urls)):
-        if len(urls) > 1:
-            raise UsageError("A dated pattern is loaded alone, without other folders or patterns.")
-        date, span = (None if choice is None else str(choice) for choice in (date, span))
-        return _load_window(urls[0], date, span, last, allow_missing)
-    if (date, span, last) != (None, None, None) or allow_missing:
-        example = "out/{YYYY}-{MM}-{DD}"
-        raise UsageError(f"A window needs a dated pattern such as {example!r}, not {urls[0]}.")
-    if len(set(urls)) < len(urls):
-        twice = max(urls, key=urls.count)
-        raise UsageError(f"{twice} is given twice. To read records twice, use a split like train+train.")
-    return [load_folder(url) for url in urls], None
-
-
-def _load_window(
-    location: str, date: str | None, span: str | None, last: int | None, allow_missing: bool
-) -> tuple[list[Folder], Window]:
-    pattern = Pattern(location)
-    flag, chosen, other = ("--date", date, span) if pattern.by_date else ("--span", span, date)
-    if other is not None:
-        raise UsageError(f"{location} is chosen from with {flag}.")
-    if chosen is None and last is None:
-        raise UsageError(
-            f"{location} is a pattern, so say what to read: {flag} FIRST..LAST, {flag} latest or "
-            f"--last N ({flag[2:]}= or last= in Python)."
-        )
-    if last is not None and last not in range(1, _LONGEST_WINDOW + 1):
-        raise UsageError(f"--last must lie between 1 and {_LONGEST_WINDOW:,}, and is {last!r}.")
-    if last is not None and ".." in (chosen or ""):
-        raise UsageError(f"With --last (last=), {flag} names only the end of the window, not a range.")
-
-    folder_at = cache(find_folder)  # A version that is still being staged is not there yet.
-    if chosen is None or chosen == LATEST:
-        newest = next((found.span for found in pattern.newest_first() if folder_at(found.location)), None)
-        if newest is None:
-            raise DatasetError(f"No dataset fits {location}.")
-        spans = range(newest, newest + 1)
-    else:
-        spans = parse_spans(chosen, pattern.by_date)
-    if last is not None:
-        spans = range(spans.stop - int(last), spans.stop)
-        if spans.start < (_FIRST_DAY if pattern.by_date else 0):
-            start = "the year 1" if pattern.by_date else "span 0"
-            raise UsageError(f"--last {last} reaches back before {start}.")
-
-    latest: dict[int, Folder] = {}
-    for found in reversed(pattern.find(spans)):  # Each span's greatest version comes first.
-        if found.span not in latest and (folder := folder_at(found.location)):
-            latest[found.span] = folder
-    present = {span_label(span, pattern.by_date): latest[span] for span in spans if span in latest}
-    missing = [span_label(span, pattern.by_date) for span in spans if span not in latest]
-    if missing and not (present and allow_missing):
-        advice = " To read the rest, pass --allow-missing (allow_missing=True)." if present else ""
-        raise DatasetError(f"{location} has no dataset for {first_few(missing, 10)}.{advice}")
-    urls = {day: folder.url for day, folder in present.items()}
-    return list(present.values()), Window(location, urls, missing)
+    return Dataset(*metadata.load_folders(folders, date, span, last, allow_missing), check_crcs)
 
 
 class Dataset:
@@ -169,13 +82,13 @@ class Dataset:
         The days that a dated pattern resolved to, or None.
     """
 
-    def __init__(self, folders: Sequence[Folder], window: Window | None, check_crcs: bool) -> None:
+    def __init__(self, folders: Sequence[Folder], window: metadata.Window | None, check_crcs: bool) -> None:
         self._folders = folders
         self._check_crcs = check_crcs
-        self._fields = common_fields([folders] if window else [[folder] for folder in folders])
+        self._fields = metadata.common_fields([folders] if window else [[folder] for folder in folders])
         if len(folders) > 1:
             _ = self._lineage  # It refuses folders in which an id or a split means different things.
-        self.missing = common_missing(folders, self._fields)
+        self.missing = metadata.common_missing(folders, self._fields)
         self.window = window
         named: dict[str, list[BaseSplitInfo]] = {}
         for split in chain.from_iterable(folder.splits for folder in folders):
@@ -191,9 +104,7 @@ class Dataset:
         return f"<Dataset {first_few((folder.url for folder in self._folders), 1)}: {sizes}>"
 
     def _repr_html_(self) -> str:
-        from shardwright.reading.summary import as_html, summarize
-
-        return as_html(summarize(self))
+        return metadata.as_html(metadata.summarize(self))
 
     @property
     def fields(self) -> list[Field]:
@@ -226,13 +137,9 @@ class Dataset:
 
         The split is copied once into the cache of `datasets`, a batch at a time, and mapped from there.
         """
-        from shardwright.reading.huggingface import cached_dataset
+        from shardwright.reading.decoding import as_huggingface
 
-        info = self._info(split)
-        # Only a manifest has the checksums that tell one content from another.
-        versions = [folder.witness.stat for folder in self._folders if folder.manifest is None]
-        identity = [self._shards.fingerprint(info.file_instructions), self._check_crcs, self.schema]
-        return cached_dataset(self.schema, self._table(info, columns), [*identity, *versions])
+        return as_huggingface(self, self._info(split), columns)
 
     def records(self, split: Split = ALL) -> Iterator[bytes]:
         """Serialized Examples."""
@@ -294,9 +201,8 @@ class Dataset:
         turn. Every batch is full, so an epoch leaves out the records beyond the last full one.
         """
         from shardwright.reading.training.batches import TrainingBatches
-        from shardwright.reading.training.elastic import ElasticOrder
+        from shardwright.reading.training.orders import ElasticOrder, ShareOrder
         from shardwright.reading.training.plan import Batching, TrainingSource
-        from shardwright.reading.training.shares import ShareOrder
 
         ending = (equal_batches, drop_remainder, every_record)
         plan = Batching.of(batch_size, global_batch_size, seed, buffer_bytes, host, worker, epochs, *ending)
@@ -366,7 +272,7 @@ class Dataset:
     def vocabulary(self, name: str) -> list[Any]:
         """The tokens of a column that the step `vocabulary` changed. A token's id is its index + 2."""
         with self._unreplaced():
-            return tokens_of(self._lineage, name)
+            return metadata.tokens_of(self._lineage, name)
 
     def preprocessor(
         self,
@@ -394,7 +300,7 @@ class Dataset:
 
     @lazy
     def _lineage(self) -> Lineage:
-        return lineage_of(self._folders)
+        return metadata.lineage_of(self._folders)
 
     @lazy
     def _shards(self) -> Shards:

@@ -1,18 +1,21 @@
-"""A dataset's columns as people know them: with their own types, and with what their ids stand for."""
+"""A dataset's columns with their own types and what their ids stand for, for people and their libraries."""
 
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import compress, groupby
+from itertools import compress, groupby, repeat
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 
+import shardwright
 from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
@@ -23,8 +26,8 @@ from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.tokens import tokens_in
-from shardwright.steps.text.tokenizer import IGNORED, Tokenizer, TokenizerFile
-from shardwright.table.arrays import Mask, decoded, present, scalar_type, to_mask, with_scalars
+from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS, Tokenizer, TokenizerFile
+from shardwright.table.arrays import Lists, Mask, decoded, present, scalar_type, to_mask, unnest, with_scalars
 from shardwright.table.rows import Rows
 
 _CELLS_SHOWN, _BYTES_SHOWN = 500_000, 1 << 20  # At a time.
@@ -221,3 +224,74 @@ def plain_double(value: float) -> float | str:
 def plain_float(value: float) -> float | str:
     """The shortest decimal that stands for the same float32: 0.1, not 0.10000000149011612."""
     return plain_double(float(str(np.float32(value))))
+
+
+def as_huggingface(dataset: Dataset, info: BaseSplitInfo, chosen: Columns) -> Any:
+    """It maps an Arrow file into memory. The records are read only if its cache lacks that file."""
+    datasets = import_optional("datasets", "to_huggingface needs datasets. Run: pip install datasets")
+    from filelock import FileLock
+
+    table, schema = dataset._table(info, chosen), dataset.schema
+    names = table.schema.names
+    packed = [name for name in names if name + SEGMENT_IDS in names and name + POSITIONS in names]
+    if len(packed) == 1:
+        empty = _kept_apart(pa.RecordBatch.from_pylist([], table.schema), packed[0])
+        table = pa.RecordBatchReader.from_batches(empty.schema, map(_kept_apart, table, repeat(packed[0])))
+    images = {f"{each.name}/encoded": each.name for each in schema.features if each.type == "image"}
+    columns = {part.name: part for feature in schema.features for part in plain_features_of(feature)}
+    features = datasets.Features()
+    for name, feature in datasets.Features.from_arrow_schema(table.schema).items():
+        if name in columns and columns[name].names:
+            feature = datasets.ClassLabel(names=list(columns[name].names))
+            for _ in columns[name].shape:
+                feature = datasets.List(feature)
+        features[images.get(name, name)] = datasets.Image() if name in images else feature
+
+    # Only a manifest has the checksums that tell one content from another.
+    versions = [folder.witness.stat for folder in dataset._folders if folder.manifest is None]
+    identity = [dataset._shards.fingerprint(info.file_instructions), dataset._check_crcs, schema, *versions]
+    # By the names that were chosen, since packed columns lose theirs.
+    key = xxhash.xxh3_128_hexdigest(repr([shardwright.__version__, *identity, names]).encode())
+    path = Path(datasets.config.HF_DATASETS_CACHE, "shardwright", key, "data.arrow")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # The processes of a distributed run all get here at once.
+            if not path.exists():
+                _write_arrow(path, table, features.arrow_schema)
+    return datasets.Dataset.from_file(str(path))
+
+
+def _kept_apart(batch: pa.RecordBatch, tokens: str) -> pa.RecordBatch:
+    """Packed rows as transformers and TRL take them. A row's padding is one more document, with no labels."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    rows, segments = unnest(columns.pop(tokens + SEGMENT_IDS))
+    del columns[tokens + POSITIONS]
+    ids, segments = columns.pop(tokens), segments.to_numpy()
+    starts = np.union1d(np.flatnonzero(np.diff(segments)) + 1, rows.offsets)
+    positions = np.arange(len(segments)) - np.repeat(starts[:-1], np.diff(starts))
+    if "labels" not in columns:
+        labels = np.where((positions == 0) | (segments == 0), IGNORED, unnest(ids)[1].to_numpy())
+        columns["labels"] = rows.holding(pa.array(labels))
+    lengths = Lists(np.searchsorted(starts, rows.offsets)).holding(pa.array(np.diff(starts)))
+    apart = {"position_ids": rows.holding(pa.array(positions)), "seq_lengths": lengths}
+    return pa.record_batch({"input_ids": ids} | columns | apart)
+
+
+def _write_arrow(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> None:
+    unfinished = path.with_suffix(".partial")
+    try:
+        with pa.OSFile(str(unfinished), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+            for batch in batches:
+                columns = list(map(_as_type, batch.columns, schema.types))
+                writer.write_batch(pa.record_batch(columns, schema=schema))
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _as_type(column: pa.Array, type: pa.DataType) -> pa.Array:
+    if pa.types.is_struct(type):  # An image, as its bytes and its path.
+        parts = [column.cast(pa.binary()), pa.nulls(len(column), pa.string())]
+        return pa.StructArray.from_arrays(parts, fields=list(type), mask=column.is_null())
+    is_label = pa.types.is_dictionary(scalar_type(column.type))
+    return (with_scalars(column, lambda labels: labels.indices) if is_label else column).cast(type)

@@ -8,12 +8,12 @@ from itertools import chain
 from typing import Unpack
 
 from shardwright.errors import UsageError, excerpt
-from shardwright.reading.agreement import common_fields, lineage_of
 from shardwright.reading.arguments import Columns, Shaping, choose_keys
 from shardwright.reading.dataset import Dataset, Split
+from shardwright.reading.metadata import common_fields, lineage_of
 from shardwright.reading.tensors import Tensors
 from shardwright.reading.training.batches import TrainingBatches
-from shardwright.reading.training.elastic import ElasticOrder
+from shardwright.reading.training.orders import ElasticOrder
 from shardwright.reading.training.plan import Batching, TrainingSource
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 

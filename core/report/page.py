@@ -20,9 +20,9 @@ from shardwright.dataset import layout
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import counted, first_few, format_bytes
-from shardwright.reading.dataset import Dataset, Window
+from shardwright.reading.dataset import Dataset
 from shardwright.reading.decoding import plain_float
-from shardwright.reading.summary import declared_types, summarize
+from shardwright.reading.metadata import Window, declared_types, summarize
 from shardwright.report.statistics import APPROXIMATE, Distribution, FeatureStatistics, Statistics
 from shardwright.report.wording import between, describe_step, format_share, format_value, visible
 from shardwright.schema.model import Field

@@ -14,7 +14,7 @@ from shardwright.dataset.arrow import stored_batches
 from shardwright.dataset.shards import in_background
 from shardwright.errors import format_bytes
 from shardwright.reading.dataset import Dataset
-from shardwright.reading.summary import declared_types
+from shardwright.reading.metadata import declared_types
 from shardwright.report.wording import between, format_number, format_share, format_value
 from shardwright.schema.model import Field
 from shardwright.table.arrays import decoded

@@ -20,7 +20,8 @@ from shardwright.report.wording import format_share, format_value, visible
 
 if TYPE_CHECKING:
     from shardwright.dataset.folder import Folder
-    from shardwright.reading.dataset import Dataset, Window
+    from shardwright.reading.dataset import Dataset
+    from shardwright.reading.metadata import Window
     from shardwright.report.statistics import Statistics
 
 # JSON lets these through, but a terminal would obey them or a reader would take them for a line's end.
@@ -46,7 +47,7 @@ _CHOOSING = (
 
 
 def _folders(chosen: dict[str, Any]) -> tuple[list["Folder"], "Window | None"]:
-    from shardwright.reading.dataset import load_folders
+    from shardwright.reading.metadata import load_folders
 
     folders, window = load_folders(**chosen)
     if window:
@@ -73,7 +74,7 @@ def info(stats: bool, expressions: tuple[str, ...], as_json: bool, **chosen: Any
       shardwright info out --stats --split 'train[:10%]' --split test
       shardwright info 'out/{YYYY}-{MM}-{DD}' --last 30
     """
-    from shardwright.reading.summary import summarize
+    from shardwright.reading.metadata import summarize
 
     if expressions and not stats:
         raise UsageError(

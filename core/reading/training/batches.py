@@ -13,9 +13,8 @@ from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.tensors import INFINITE, UNKNOWN, Batch, Tensors, batch_dataset
-from shardwright.reading.training.elastic import ElasticOrder
+from shardwright.reading.training.orders import ElasticOrder, ShareOrder
 from shardwright.reading.training.plan import ALONE, Position, Share, checked_position
-from shardwright.reading.training.shares import ShareOrder
 
 if TYPE_CHECKING:
     from shardwright.reading.training.pytorch import TorchBatches, TorchLoader

@@ -11,7 +11,7 @@ from shardwright.errors import UsageError
 from shardwright.reading.arguments import require
 from shardwright.reading.tensors import Batch, Tensors
 from shardwright.reading.training.batches import Order, Passes, TrainingBatches, for_this_host
-from shardwright.reading.training.elastic import ElasticOrder
+from shardwright.reading.training.orders import ElasticOrder
 from shardwright.reading.training.plan import ALONE, Position, checked_position, name_of
 
 _MOST_LOCAL_HOSTS, _MOST_WORKERS = 64, 256

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardwright
 from shardwright import DatasetError, UsageError
-from shardwright.reading.training.elastic import DrawOrder, Stripes
+from shardwright.reading.training.orders import DrawOrder, Stripes
 from shardwright.reading.training.plan import permutation
 from tests.support.datasets import numbered, write_dataset
 from tests.support.training import fetched_from_shards, lists, steps_of
