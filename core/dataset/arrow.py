@@ -26,7 +26,7 @@ def arrow_schema(fields: Sequence[Field]) -> pa.Schema:
 
 def arrow_array(field: Field, column: DecodedColumn) -> pa.Array:
     rows, kind = len(column.present), _TYPES[field.dtype]
-    gaps = rows - np.count_nonzero(column.present)
+    gaps = rows - int(np.count_nonzero(column.present))
     validity = np.packbits(column.present, bitorder="little") if gaps else None
     data = [column.value_offsets, column.values] if field.dtype in ("string", "bytes") else [column.values]
     if not field.shape:

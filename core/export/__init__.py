@@ -19,8 +19,7 @@ from shardwright.dataset import layout
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import StorageError, missing_extra
-from shardwright.reading.arguments import Columns
-from shardwright.reading.dataset import Dataset
+from shardwright.reading.dataset import Columns, Dataset
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL

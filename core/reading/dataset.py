@@ -1,20 +1,21 @@
-"""`load`, and the ways to read what it loaded. Loading imports neither NumPy nor Arrow."""
+"""`load`, and the ways to read what it loaded, with their arguments. It imports neither NumPy nor Arrow."""
 
 from __future__ import annotations
 
 import datetime
+import importlib
+import numbers
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from shardwright import storage
 from shardwright.base import lazy
 from shardwright.dataset.folder import Folder
 from shardwright.errors import DatasetError, UsageError, first_few, suggest
 from shardwright.reading import metadata
-from shardwright.reading.arguments import Columns, Shaping, choose_keys, require
 from shardwright.schema.model import Feature, Field, Schema
 from shardwright.splits.expression import ALL, Expression
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo, SplitDict
@@ -30,8 +31,23 @@ if TYPE_CHECKING:
     from shardwright.steps.fitted.lineage import Lineage
 
 Split = str | Expression | BaseSplitInfo
+Side = Literal["left", "right"]
+Filler = float | str | bytes
+Fillers = Filler | Mapping[str, Filler] | None
+Columns = Sequence[str] | None
+Sizes = int | Mapping[str, int]
 
 _DEFAULT_BATCH = 8192
+
+
+class Shaping(TypedDict, total=False):
+    """How values become tensors. `Dataset` describes each option."""
+
+    hash_buckets: Sizes | None
+    pad: Sizes
+    truncate: Side | None
+    pad_side: Side
+    pad_value: Fillers
 
 
 def load(
@@ -361,3 +377,27 @@ class Dataset:
 def _is_given(shaping: Shaping) -> bool:
     plain = {"pad": False, "pad_side": "right"}
     return any(value not in (None, plain.get(name)) for name, value in shaping.items())
+
+
+def require(least: int, **values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, numbers.Integral) or int(value) < least:
+            raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def choose_keys(columns: Columns, known: Collection[str]) -> list[str]:
+    keys = dict.fromkeys(known)
+    if isinstance(columns, str) or (columns is not None and not len(columns)):
+        raise UsageError(f"columns is a list of one or more keys, not {columns!r}.")
+    for key in () if columns is None else columns:
+        if key not in keys:
+            raise UsageError(f"There is no column {key!r}. {suggest(str(key), keys, 'columns')}")
+    return list(keys if columns is None else dict.fromkeys(columns))
+
+
+def import_optional(module: str, refusal: str) -> Any:
+    """`refusal` says what to do without it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UsageError(f"{refusal} ({error})") from error

@@ -19,8 +19,7 @@ import shardwright
 from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.errors import DataError
-from shardwright.reading.arguments import Columns, choose_keys, import_optional
-from shardwright.reading.dataset import Dataset
+from shardwright.reading.dataset import Columns, Dataset, choose_keys, import_optional
 from shardwright.records.frames import Payloads, in_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema
 from shardwright.splits.info import BaseSplitInfo

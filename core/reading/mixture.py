@@ -8,8 +8,7 @@ from itertools import chain
 from typing import Unpack
 
 from shardwright.errors import UsageError, excerpt
-from shardwright.reading.arguments import Columns, Shaping, choose_keys
-from shardwright.reading.dataset import Dataset, Split
+from shardwright.reading.dataset import Columns, Dataset, Shaping, Split, choose_keys
 from shardwright.reading.metadata import common_fields, lineage_of
 from shardwright.reading.tensors import Tensors
 from shardwright.reading.training.batches import TrainingBatches

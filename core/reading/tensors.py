@@ -18,7 +18,7 @@ from shardwright.dataset.folder import Folder
 from shardwright.errors import UsageError, suggest
 from shardwright.example import decode
 from shardwright.example.decode import NUMBER_TYPES, BadExampleError, DecodedColumn, Decoder, Mask
-from shardwright.reading.arguments import Fillers, Shaping, Sizes, import_optional
+from shardwright.reading.dataset import Fillers, Shaping, Sizes, import_optional
 from shardwright.records.frames import Payloads, masked_crc
 from shardwright.schema.model import Field
 from shardwright.table import VARIABLE

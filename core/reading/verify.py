@@ -19,8 +19,7 @@ from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError, Decoder, check_labels
 from shardwright.example.proto import Example
-from shardwright.reading.arguments import choose_keys
-from shardwright.reading.dataset import Dataset
+from shardwright.reading.dataset import Dataset, choose_keys
 from shardwright.reading.decoding import Viewer, columns_of, plain_values
 from shardwright.records import files
 from shardwright.records.files import PAGE_BYTES, Shard, StoredFile, read_pieces, short_digest

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardwright.errors import UsageError
-from shardwright.reading.arguments import Columns, Sizes, choose_keys
+from shardwright.reading.dataset import Columns, Sizes, choose_keys
 from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
 from shardwright.reading.serving.stages import ANY_UUID, UUID_WITH_HYPHENS, ReadRequests, is_narrow
 from shardwright.reading.tensors import sizes_by_key

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shardwright.base.notices import log_notice
 from shardwright.dataset.shards import in_background
 from shardwright.errors import UsageError
-from shardwright.reading.arguments import require
+from shardwright.reading.dataset import require
 from shardwright.reading.tensors import INFINITE, UNKNOWN, Batch, Tensors, batch_dataset
 from shardwright.reading.training.orders import ElasticOrder, ShareOrder
 from shardwright.reading.training.plan import ALONE, Position, Share, checked_position

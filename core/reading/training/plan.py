@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shardwright.dataset.shards import Shards
 from shardwright.errors import UsageError
-from shardwright.reading.arguments import require
+from shardwright.reading.dataset import require
 from shardwright.records.frames import Payloads
 from shardwright.splits.info import BaseSplitInfo, FileInstruction, instructions_between
 from shardwright.storage import is_local

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shardwright.errors import UsageError
-from shardwright.reading.arguments import require
+from shardwright.reading.dataset import require
 from shardwright.reading.tensors import Batch, Tensors
 from shardwright.reading.training.batches import Order, Passes, TrainingBatches, for_this_host
 from shardwright.reading.training.orders import ElasticOrder
