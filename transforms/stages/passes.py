@@ -22,11 +22,10 @@ from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle
 from shardwright.table.held import HeldChunk, Piece
 from shardwright.table.rows import Rows
 from shardwright.transforms.read_table import ScanInput
-from shardwright.transforms.stages.lookup import look_up, look_up_among_own
 from shardwright.transforms.stages.plumbing import Setting, SpillingFn, in_step
 from shardwright.transforms.stages.scanning import ScanFn, TableChunk, place_of
 from shardwright.transforms.stages.sharing import apart, merging, spread_on_a_cluster
-from shardwright.transforms.stages.shuffle import shuffle
+from shardwright.transforms.stages.shuffle import look_up, look_up_among_own, shuffle
 from shardwright.transforms.table import Table
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.tally import Tally, check_bounded_features
