@@ -19,6 +19,7 @@ from shardwright.dataset import layout
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import StorageError, missing_extra
+from shardwright.plan.needed import lineage_of_only
 from shardwright.reading.dataset import Columns, Dataset
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema
@@ -42,20 +43,23 @@ def export_parquet(dataset: Dataset, split: str, url: str, columns: Columns = No
             for load in in_loads_of(ROW_GROUP_BYTES, batches, pa.RecordBatch.get_total_buffer_size):
                 writer.write_table(group := pa.Table.from_batches(load), len(group))
                 records += len(group)
-            if lineage := _exported_lineage(dataset, split):
+            if lineage := _exported_lineage(dataset, split, batches.schema.names if columns else None):
                 writer.add_key_value_metadata({FOOTER_KEY: lineage.to_footer()})
         files[url] = file.result().url
     return {str(split): records}, file.result().file.bytes
 
 
-def _exported_lineage(dataset: Dataset, split: str) -> Lineage | None:
+def _exported_lineage(dataset: Dataset, split: str, only: Collection[str] | None) -> Lineage | None:
     """What converting the export needs in order to keep its ids' meaning, and to split it again."""
     lineage, read = dataset._lineage, {run.name for run in dataset.splits.runs(split)}
     lineage = lineage.of_splits(read, [name for name, info in dataset.splits.items() if info.num_examples])
-    if lineage.is_encoded:  # The ids of a weighted feature are in the first of its columns.
-        firsts = {feature.name: plain_features_of(feature)[0].name for feature in dataset.schema.features}
-        columns = {firsts.get(name, name): encodings for name, encodings in lineage.columns.items()}
-        return replace(lineage, columns=columns)
+    # The ids of a weighted feature are in the first of its columns.
+    firsts = {feature.name: plain_features_of(feature)[0].name for feature in dataset.schema.features}
+    lineage = replace(lineage, columns={firsts.get(name, name): e for name, e in lineage.columns.items()})
+    if only and lineage.is_encoded and (manifest := dataset._folders[-1].manifest):
+        lineage = lineage_of_only(only, lineage, manifest)
+    if lineage.is_encoded:
+        return lineage
     return Lineage(chosen_by=lineage.chosen_by) if lineage.chosen_by else None
 
 

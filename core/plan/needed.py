@@ -4,10 +4,10 @@ A fit holds values, and the keys of JSON objects may be data. A dataset stores t
 columns needs them. In their place it stores blanks, so that every step still finds columns of the right type.
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from msgspec import UNSET
@@ -19,6 +19,7 @@ from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted.fittable import Columnwise
+from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit
 from shardwright.steps.fitted.vocabulary import Vocabulary
@@ -128,6 +129,16 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     return blanks.in_manifest(manifest) if unneeded else manifest, files
 
 
+def lineage_of_only(names: Collection[str], lineage: Lineage, manifest: Manifest) -> Lineage:
+    """For an export of these columns alone. It is what a copy of them would store."""
+    lineage = dataclasses.replace(lineage, columns={n: e for n, e in lineage.columns.items() if n in names})
+    encodings, jobs, files = lineage.stored_beside({})
+    copy = replace(manifest, steps=[], options={}, schema_before_steps=UNSET, earlier_jobs=jobs)
+    copy = replace(copy, schema={"features": dict.fromkeys(names, "string")}, encodings=encodings)
+    copy, files = without_left_out(copy, files)
+    return dataclasses.replace(lineage, jobs=copy.jobs, files=files)
+
+
 def _needed_before(step: JobStep, needed: set[str], schema: Schema, also: Sequence[str] = ()) -> set[str]:
     """Those of the schema's columns of which the step makes the `needed` ones, or that `also` names."""
     effects = step.effects
@@ -150,7 +161,7 @@ def _read_by(job: JobRecord, needed: set[str], earlier: Schema) -> set[str]:
     return {feature.name for feature in earlier.features if feature.name.casefold() in read}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _UsersCode(JobStep):
     needs: Sequence[str]
 
@@ -209,8 +220,10 @@ class _Blanks:
     def _in_job(self, job: JobRecord) -> JobRecord:
         rules = job.input_rules
         schema, meanings = self.in_schema(job.schema_before_steps, rules.meanings if rules else {})
+        declared = job.options.get("schema")
         return replace(
             job,
+            options=job.options | ({"schema": self.in_schema(declared, {})[0]} if declared else {}),
             schema_before_steps=schema,
             input_rules=rules and replace(rules, meanings=meanings),
             steps=[replace(step, counts={}, remarks=[]) for step in job.steps],  # They name its columns.

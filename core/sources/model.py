@@ -131,7 +131,7 @@ class Source(ABC):
     """
 
     # The columns whose text it gives in one of several spellings: `padded` ones without their trailing
-    # spaces, and `uuid` ones in lower case with hyphens.
+    # spaces, `uuid` ones in lower case with hyphens, and `json` ones as the database writes them.
     respelled: Mapping[str, str] = {}
 
     @abstractmethod

@@ -139,6 +139,20 @@ def test_so_are_the_columns_that_a_join_or_a_window_takes_from_the_server(url, t
     assert served == list(rows_in(tmp_path))[1] == {"their_u": 2, "their_c": 2, "seen": [2]}
 
 
+def test_json_is_served_as_the_servers_text_and_addresses_as_clients_show_them(url, tmp_path):
+    query = (
+        """SELECT '{"a":1}'::jsonb AS j, '10.0.0.2'::inet AS ip, '{10.0.0.2,10.1.0.0/16}'::inet[] AS ips"""
+    )
+    convert(url, tmp_path, query=query, workers=1)
+    prepare = shardwright.load(tmp_path).preprocessor()
+    request = {"j": '{"a": 1}', "ip": "10.0.0.2", "ips": ["10.0.0.2", "10.1.0.0/16"]}
+    assert [prepare(request)] == list(rows_in(tmp_path)) == [request]
+    assert prepare(request | {"j": None})["j"] is None
+    for parsed in {"a": 1}, {"a": "x"}, [1], 5:
+        with pytest.raises(shardwright.DataError, match="read 'j' as JSON text"):
+            prepare(request | {"j": parsed})
+
+
 def test_a_query_with_no_rows_keeps_its_columns(url, tmp_path):
     convert(
         url, tmp_path, query="SELECT 1 AS n, 1.5::numeric(4, 1) AS x, ARRAY['a'] AS s WHERE false", min_rows=0

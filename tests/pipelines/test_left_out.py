@@ -1,14 +1,18 @@
 """No byte of an output folder tells the values or the keys of a column that the job left out."""
 
 import json
+import os
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardwright
 from shardwright import UsageError
+from shardwright.export import export_parquet
 from shardwright.pipelines import backfill
 from shardwright.steps import Feature, Step, with_features
+from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
 from tests.support.jobs import files_in, write_csv
 
 ROWS = [{"city": city, "secret": f"hidden-{city}", "pay": 987654.0, "age": 424242.0} for city in "ab"]
@@ -17,6 +21,7 @@ FITS = [
     {"standardize": "pay"},
     {"bucketize": {"columns": "age", "buckets": 2}},
 ]
+SIGNS = (b"hidden-", b"987654", b"424242")
 DROP = {"drop": ["secret", "pay", "age"]}
 
 
@@ -38,8 +43,7 @@ def made(source, output="out", **options):
 
 
 def told(folder):
-    signs = (b"hidden-", b"987654", b"424242")
-    return {sign for data in files_in(folder).values() for sign in signs if sign in data}
+    return {sign for data in files_in(folder).values() for sign in SIGNS if sign in data}
 
 
 def assert_serves(dataset, rows=ROWS, **code):
@@ -252,6 +256,24 @@ def test_the_classes_of_a_label_that_a_step_drops_are_nowhere():
     dataset = made("between", steps=[{"drop": "secret"}])
     assert not told("out")
     assert_serves(dataset, [ROWS[0], ROWS[1] | {"secret": 1}])
+    made(
+        ROWS,
+        "encoded",
+        schema={"features": {"city": "string", "secret": label}},
+        steps=[{"vocabulary": "city"}],
+    )
+    assert_serves(made("encoded", "later", steps=[{"drop": "secret"}]))
+    assert not told("later")
+
+
+def test_an_export_of_some_columns_has_only_their_fits(first):
+    export_parquet(shardwright.load(first), "all", os.path.abspath("city.parquet"), ["city"])
+    lineage = Lineage.from_footer("", pq.read_metadata("city.parquet").metadata[FOOTER_KEY])
+    stored = b"".join(content.read() for content in lineage.files.values()) + repr(lineage).encode()
+    assert b"city" in stored and not any(sign in stored for sign in SIGNS)
+    dataset = made("city.parquet")
+    assert list(dataset.vocabulary("city")) == ["a", "b"]
+    assert_serves(dataset)
 
 
 def test_the_fit_of_a_column_stays_while_a_window_over_it_does():

@@ -20,7 +20,7 @@ from shardwright.table.logical import unknown_type
 
 LEAST_PAGES = 4096  # For each connection. A page has 8 kB.
 
-_RESPELLED = {"bpchar": "padded", "uuid": "uuid"}
+_RESPELLED = {"bpchar": "padded", "uuid": "uuid", "json": "json", "jsonb": "json"}
 _MOST_CONNECTIONS = 4
 _NO_NUMBERS = pa.array(["NaN", "Infinity", "-Infinity"])
 _MOST_DIGITS = 76
@@ -105,7 +105,9 @@ class _Column:
         elif named == "oid":  # And these with a sign.
             value += f"::int8{many}"
         elif pa.types.is_struct(scalar):
-            value, self._is_array = f"to_jsonb({value})", False
+            value, self._is_array, self.type_name = f"to_jsonb({value})", False, "jsonb"
+        elif named == "inet":  # A plain cast would add /32 to a host's address, which no client shows.
+            value = f"{value}::text::text[]" if many else f"abbrev({value})"
         # It gives UUIDs, addresses and ranges in the server's own bytes, and char(n) with its padding.
         elif named in ("uuid", "bpchar") or unknown_type(field):
             value += f"::text{many}"
