@@ -151,10 +151,16 @@ def _typed_arguments() -> Iterator[str]:
     yield "# Written by `make docs`. Edit the declarations, not this file.\n# fmt: off\n# ruff: noqa: E501"
     yield "import datetime\nimport os\nfrom collections.abc import Callable, Mapping, Sequence"
     yield "from typing import Any, Literal, TypedDict"
-    for name, options in {"Table": TableOptions, "Write": WriteOptions, "Job": Job}.items():
-        yield f"\nclass {name}Arguments(TypedDict, total=False):"
+    said = {"inputs", "output"}
+    for heading, options in {
+        "TableArguments(TypedDict": TableOptions,
+        "WriteArguments(TypedDict": WriteOptions,
+        "JobArguments(TableArguments, WriteArguments": Job,
+    }.items():
+        yield f"\nclass {heading}, total=False):"
         for option in options.declared():
-            if option.name not in ("inputs", "output"):
+            if option.name not in said:
+                said.add(option.name)
                 yield f"    {option.name}: {' | '.join(_python_types(option))} | None"
 
 
