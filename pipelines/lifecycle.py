@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -18,17 +18,9 @@ from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, r
 from shardwright.commit.resuming import CheckpointFolder
 from shardwright.commit.target import Target
 from shardwright.dataset.manifest import Manifest
-from shardwright.errors import (
-    DataError,
-    DatasetError,
-    ShardwrightError,
-    StorageError,
-    UsageError,
-    counted,
-    suggest,
-)
+from shardwright.errors import DataError, DatasetError, ShardwrightError, StorageError, UsageError, counted
 from shardwright.pipelines.job import Job, Status, Summary
-from shardwright.pipelines.runners import import_beam
+from shardwright.pipelines.runners import remote_runner
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.runtime import OnProgress, SupervisedProgress
@@ -40,14 +32,10 @@ from shardwright.storage.lock import disown, new_owner
 from shardwright.table.files import InputFile
 from shardwright.writing.tally import check_bounds, check_unknown
 
-if TYPE_CHECKING:
-    from shardwright.pipelines.runners.remote import RemoteRunner
-
 T = TypeVar("T", bound=Target)
 
 _ONLY_FINISHED = "Nothing was converted again: an earlier run of this job had staged the whole dataset."
 _UNLISTED = "The dataset was built anew, since the run that made it did not list the files that it read."
-_USUAL_RUNNERS = ("DirectRunner", "FlinkRunner", "SparkRunner", "PortableRunner", "DataflowRunner")
 
 
 class Day(NamedTuple):
@@ -251,27 +239,3 @@ class Run(ABC, Generic[T]):
         }
         rows, steps = msgspec.structs.asdict(manifest.rows), msgspec.to_builtins(manifest.steps)
         return Summary(status, self.folder, rows=rows, splits=splits, steps=steps, **more)
-
-
-def remote_runner(job: Job) -> "RemoteRunner":
-    """The runner that a job names, where it works on other machines."""
-    import_beam(for_local_run=False)
-    from apache_beam.runners.portability.flink_runner import FlinkRunner
-    from apache_beam.runners.portability.portable_runner import PortableRunner
-    from apache_beam.runners.portability.spark_runner import SparkRunner
-    from apache_beam.runners.runner import create_runner
-
-    from shardwright.pipelines.runners.dataflow import Dataflow
-    from shardwright.pipelines.runners.portable import Flink, Portable, Spark
-    from shardwright.pipelines.runners.remote import RemoteRunner
-
-    name = str(job.runner)
-    if name.lower().removesuffix("runner") == "dataflow":
-        return Dataflow(job)
-    try:
-        beam_runner = create_runner(name)
-    except (ValueError, ImportError, AttributeError):
-        hint = suggest(name, _USUAL_RUNNERS, "usual runners")
-        raise UsageError(f"--runner: found {name!r}. {hint}") from None
-    kinds = {FlinkRunner: Flink, SparkRunner: Spark, PortableRunner: Portable, object: RemoteRunner}
-    return next(ours for theirs, ours in kinds.items() if isinstance(beam_runner, theirs))(job, beam_runner)

@@ -13,7 +13,7 @@ from shardwright.base.options import Option
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.launch.console import print_error, print_json
 from shardwright.pipelines.job import Job, overridden, read_job_file
-from shardwright.pipelines.lifecycle import remote_runner
+from shardwright.pipelines.runners import remote_runner
 from shardwright.pipelines.schedule import Schedule
 
 INPUT_SEPARATOR = ";"  # gcloud splits --parameters at commas.

@@ -1,4 +1,4 @@
-"""What all runners share: starting Beam quietly and quickly, which is most of a small job's time.
+"""Choosing a runner, and starting Beam quietly and quickly, since that is most of a small job's time.
 
 A runner is made for one job, and has the `runtime` that its workers get. Its `check` refuses what cannot
 work, before anything is touched. Its `run` builds the pipeline and, unless this is a dry run, runs it. It
@@ -15,8 +15,15 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from shardwright.errors import UsageError, suggest
+from shardwright.pipelines.job import Job
+
+if TYPE_CHECKING:
+    from shardwright.pipelines.runners.remote import RemoteRunner
+
+_USUAL_RUNNERS = ("DirectRunner", "FlinkRunner", "SparkRunner", "PortableRunner", "DataflowRunner")
 # Beam tries each of these as it loads, and does without those that are missing. They are half its time.
 _CONNECTORS = (
     "apache_beam.io.aws.s3filesystem",
@@ -37,6 +44,30 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _may_skip_connectors = False
 
 Build = Callable[[Any], object]  # Adds all of a job's steps to a Beam pipeline, the commit included.
+
+
+def remote_runner(job: Job) -> "RemoteRunner":
+    """The runner that a job names, where it works on other machines."""
+    import_beam(for_local_run=False)
+    from apache_beam.runners.portability.flink_runner import FlinkRunner
+    from apache_beam.runners.portability.portable_runner import PortableRunner
+    from apache_beam.runners.portability.spark_runner import SparkRunner
+    from apache_beam.runners.runner import create_runner
+
+    from shardwright.pipelines.runners.dataflow import Dataflow
+    from shardwright.pipelines.runners.portable import Flink, Portable, Spark
+    from shardwright.pipelines.runners.remote import RemoteRunner
+
+    name = str(job.runner)
+    if name.lower().removesuffix("runner") == "dataflow":
+        return Dataflow(job)
+    try:
+        beam_runner = create_runner(name)
+    except (ValueError, ImportError, AttributeError):
+        hint = suggest(name, _USUAL_RUNNERS, "usual runners")
+        raise UsageError(f"--runner: found {name!r}. {hint}") from None
+    kinds = {FlinkRunner: Flink, SparkRunner: Spark, PortableRunner: Portable, object: RemoteRunner}
+    return next(ours for theirs, ours in kinds.items() if isinstance(beam_runner, theirs))(job, beam_runner)
 
 
 def claim_process() -> None:

@@ -9,7 +9,7 @@ import pytest
 from shardwright.errors import UsageError
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.lifecycle import remote_runner
+from shardwright.pipelines.runners import remote_runner
 from shardwright.storage import store_for
 from shardwright.transforms import ReadDataset
 from tests.support.cluster import SLOTS, wait_until

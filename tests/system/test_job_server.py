@@ -9,8 +9,7 @@ from apache_beam.runners.portability.local_job_service import LocalJobServicer
 from shardwright.errors import ShardwrightError
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.lifecycle import remote_runner
-from shardwright.pipelines.runners import remote
+from shardwright.pipelines.runners import remote, remote_runner
 from tests.support.installed import TRIPS
 from tests.support.servers import free_port
 

@@ -8,7 +8,7 @@ import pytest
 from shardwright.errors import ShardwrightError, UsageError
 from shardwright.pipelines import convert
 from shardwright.pipelines.job import Job
-from shardwright.pipelines.lifecycle import remote_runner
+from shardwright.pipelines.runners import remote_runner
 from tests.support.servers import free_port
 
 CLOUD = "--project=my-project --region=us-east1 --temp_location=gs://my-bucket/tmp"
