@@ -1,9 +1,11 @@
 """Writing a table as a dataset: the last pass makes sorted blocks of records, and those become shards."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import apache_beam as beam
+import numpy as np
+import pyarrow as pa
 from apache_beam.pvalue import AsList, AsSingleton
 from apache_beam.transforms.window import GlobalWindows
 
@@ -11,11 +13,12 @@ from shardwright import storage
 from shardwright.base.arguments import WriteArguments
 from shardwright.base.notices import log_notice
 from shardwright.base.options import naming_arguments, with_option_docs
+from shardwright.base.vectors import Integers, Keys
 from shardwright.commit.destination import refuse_to_overwrite
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import DataError, UsageError
-from shardwright.example.encode import RecordFramer
+from shardwright.example.encode import Encoder, RecordFramer, framed_sizes, hashes_of
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import Tables
@@ -23,11 +26,22 @@ from shardwright.records.frames import Records
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.runtime import WRITING, Runtime
 from shardwright.runtime.spill import in_loads_of, read_together
-from shardwright.schema.conform.stored import without_overflows
+from shardwright.schema.conform.stored import stored_columns, without_overflows
 from shardwright.schema.model import Schema
-from shardwright.shuffle.blocks import RUN_BYTES, Block, Merger, Sorter, blocks_of, carrying
+from shardwright.shuffle.blocks import (
+    RUN_BYTES,
+    Block,
+    KeyHistogram,
+    Merger,
+    Run,
+    Sorter,
+    blocks_of,
+    carrying,
+    keys_by_place,
+)
 from shardwright.sources.options import Location
 from shardwright.steps.nodes import recipe_of
+from shardwright.steps.splitting import by_hash, check_split_count
 from shardwright.storage.lock import new_owner
 from shardwright.table.rows import Rows
 from shardwright.transforms.stages.passes import Tallies, run_passes
@@ -35,7 +49,6 @@ from shardwright.transforms.stages.plumbing import ARGUMENTS, Setting, SpillingF
 from shardwright.transforms.stages.scanning import ScanFn
 from shardwright.transforms.stages.sharing import merging, share_locally, spreading
 from shardwright.transforms.table import Outline, Table, outline_of
-from shardwright.writing.encoder import BlockEncoder, SplitBlock
 from shardwright.writing.metadata import stage_metadata
 from shardwright.writing.options import OTHERS, WriteOptions
 from shardwright.writing.shards import Output, ShardPlan, ShardWriter, StagedShard, plan_shards, stage_shard
@@ -45,7 +58,12 @@ from shardwright.writing.tally import Tally
 MOST_SHARDS_IN_ONE_ROUND = 1024
 # Sharing keeps the address of every block in memory, and many shards come out even without it.
 _MOST_SHARDS_SHARED = 256
+_TINY_ROWS, _TINY_BYTES = 1024, 256 << 10
+_JOINED_BYTES, _MOST_JOINED = 2 << 20, 256
+# Wider rows may be sparse, and the encoder skips a column only if a whole batch lacks it.
+_MOST_COLUMNS = 512
 
+SplitBlock = tuple[str, Block]
 Key = tuple[str, int]  # A split, and a range of its keys.
 
 
@@ -139,31 +157,108 @@ def _shown(folder: str, options: WriteOptions) -> dict[str, str]:
     return {"output": folder, **{name: str(value) for name, value in options.recipe().items()}}
 
 
+class Placed(NamedTuple):
+    columns: dict[str, pa.Array]
+    splits: Integers  # Negative for a row that is to be assigned by its content.
+    keys: Keys | None  # None for rows that are to be shuffled by their content.
+
+
+class Joiner:
+    """Joins tiny batches, since encoding has a fixed cost for each column of a batch."""
+
+    def __init__(self) -> None:
+        self._held: list[Placed] = []
+        self._kind: object = None
+        self._size = 0
+
+    def add(self, batch: Placed) -> Iterator[Placed]:
+        """Gives the batches that are ready, in any order."""
+        columns = batch.columns.values()
+        if len(batch.splits) > _TINY_ROWS or len(columns) > _MOST_COLUMNS:
+            yield batch
+            return
+        size = sum([column.get_total_buffer_size() for column in columns])
+        if size > _TINY_BYTES or pa.DictionaryArray in map(type, columns):
+            yield batch
+            return
+        kind = (list(batch.columns), [column.type for column in columns], batch.keys is None)
+        if kind != self._kind or self._size > _JOINED_BYTES or len(self._held) == _MOST_JOINED:
+            yield from self.flush()
+        self._held.append(batch)
+        self._kind, self._size = kind, self._size + size
+
+    def flush(self) -> Iterator[Placed]:
+        held, self._held, self._size = self._held, [], 0
+        if held:
+            columns = {name: pa.concat_arrays([b.columns[name] for b in held]) for name in held[0].columns}
+            keys = [batch.keys for batch in held if batch.keys is not None]
+            splits = np.concatenate([batch.splits for batch in held])
+            yield Placed(columns, splits, np.concatenate(keys) if keys else None)
+
+
 class _EncodeFn(ScanFn):
-    _encoder: BlockEncoder | None = None
+    """Typed rows in, sorted blocks and a tally out. A row that has no split yet gets one by its content."""
+
+    output: Output
     _sorter: Sorter | None = None  # Its buffer serves all the checkpoints of a bundle.
 
+    def start_bundle(self) -> None:
+        super().start_bundle()
+        self._joiner = Joiner()
+        self._splits = list(self.output.options.split or ())  # A row has its split's place among these.
+
     def use(self, batches: Iterator[Rows], scan: Scan) -> Iterator[SplitBlock]:
-        assert self.output is not None
-        if self._encoder is None:
-            # A user's code may fill the buffers that it has handed over again.
-            joins = not scan.runs_users_code
-            self._sorter = self._sorter or Sorter()
-            self._encoder = BlockEncoder(
-                self.output.options, scan.schema, self.spill(), self.log.account, self._sorter, joins
-            )
+        self._schema, options = scan.schema, self.output.options
         has_steps = any(stage.step for stage in scan.stages)
+        may_wait = not scan.runs_users_code  # That may fill the buffers that it has handed over again.
         for rows in batches:
-            fitting = self.log.account.absorb(without_overflows(rows, scan.schema)) if has_steps else rows
-            yield from self._encoder.add(fitting)
+            if has_steps:
+                rows = self.log.account.absorb(without_overflows(rows, scan.schema))
+            splits = np.full(len(rows), -1) if rows.splits is None else self._places_of(rows.splits)
+            placed = Placed(rows.columns, splits, keys_by_place(rows, options.seed, options.shuffle))
+            for batch in self._joiner.add(placed) if may_wait else [placed]:
+                yield from self._encode(batch)
+
+    def finish(self) -> Iterator[SplitBlock]:
+        for batch in self._joiner.flush():
+            yield from self._encode(batch)
+        if self._sorter:
+            yield from self._pack(self._sorter.flush())
 
     def finish_bundle(self) -> Iterator[Any]:
         yield from super().finish_bundle()
         self._sorter = None
 
-    def finish(self) -> Iterator[SplitBlock]:
-        encoder, self._encoder = self._encoder, None
-        return encoder.flush() if encoder else iter(())
+    def _places_of(self, splits: pa.DictionaryArray) -> Integers:
+        """It is negative for a row that has no split yet."""
+        given = splits.dictionary.to_pylist()
+        self._splits = list(dict.fromkeys([*self._splits, *given]))
+        check_split_count(len(self._splits))
+        indices: Integers = splits.indices.fill_null(-1).to_numpy()
+        return np.array([*map(self._splits.index, given), -1], np.int64)[indices]
+
+    def _encode(self, batch: Placed) -> Iterator[SplitBlock]:
+        options, tally = self.output.options, self.log.account
+        columns = stored_columns(batch.columns, self._schema, tally.notices)
+        tally.missing.update({key: gaps for key, column in columns.items() if (gaps := column.null_count)})
+
+        def label(records: Records, which: slice) -> tuple[Integers, Keys]:
+            splits = batch.splits[which]
+            if (splits < 0).any():
+                splits = np.where(splits < 0, by_hash(records.crcs(), options), splits)
+            return splits, hashes_of(records, options.seed) if batch.keys is None else batch.keys[which]
+
+        # Keys made of the content need whole frames, which the compact form lacks.
+        encoder = Encoder(columns, len(batch.splits), compact=batch.keys is not None)
+        self._sorter = self._sorter or Sorter()
+        return self._pack(self._sorter.add(encoder, label))
+
+    def _pack(self, runs: Iterator[Run]) -> Iterator[SplitBlock]:
+        for number, sorted_keys, records in runs:
+            split = self._splits[number]
+            self.log.account.add_records(split, KeyHistogram.of(sorted_keys, framed_sizes(records)))
+            for block in blocks_of(sorted_keys, records, self.spill()):
+                yield split, block
 
 
 def _store(table: Table, tallies: Tallies, target: Output, runtime: Runtime, expected_shards: int) -> Any:

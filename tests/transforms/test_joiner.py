@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from shardwright.writing.encoder import Joiner, Placed
+from shardwright.transforms.write_dataset import Joiner, Placed
 
 
 def batch(start, count, type=None, width=0):
