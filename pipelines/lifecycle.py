@@ -25,7 +25,7 @@ from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.input_spec import FileList
 from shardwright.runtime.runtime import OnProgress, SupervisedProgress
 from shardwright.schema.files import load_schema
-from shardwright.sources.listing.versions import describe_inputs
+from shardwright.sources.listing.files import describe_inputs
 from shardwright.steps.fitted import reuse
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import disown, new_owner

@@ -28,8 +28,7 @@ from shardwright.plan.tables import Tables, table_in
 from shardwright.runtime.runtime import SURVEYING, OnProgress
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.model import Feature, Schema
-from shardwright.sources.listing.files import parse_inputs, refuse_empty_day
-from shardwright.sources.listing.versions import refuse_changes
+from shardwright.sources.listing.files import parse_inputs, refuse_changes, refuse_empty_day
 from shardwright.sources.registry import format_by_name
 from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions

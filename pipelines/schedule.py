@@ -21,7 +21,7 @@ from shardwright.plan.pins import Pins
 from shardwright.plan.tables import inputs_of, table_in
 from shardwright.runtime.runtime import OnProgress
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
-from shardwright.sources.options import DatabaseOptions, TableOptions, is_server
+from shardwright.sources.options import ReadOptions, TableOptions, is_server
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.step import DAY, Joining, OtherTable, microseconds_in
 from shardwright.steps.nodes import JobStep
@@ -174,8 +174,8 @@ class Schedule:
         return span_label(span, by_date=self._job.date is not None)
 
 
-def _query_of(table: OtherTable) -> DatabaseOptions:
-    return DatabaseOptions.of({name: table.options.get(name) for name in ("table", "query")})
+def _query_of(table: OtherTable) -> ReadOptions:
+    return ReadOptions.of({name: table.options.get(name) for name in ("table", "query")})
 
 
 def _with_days(job: Job, steps: Sequence[JobStep], spans: range) -> list[JobStep]:

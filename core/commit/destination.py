@@ -11,7 +11,7 @@ from shardwright.commit.folder import FolderState
 from shardwright.dataset.layout import INPUTS, READS
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import DatasetError, UsageError, excerpt
-from shardwright.sources.listing.versions import fingerprint, input_changes
+from shardwright.sources.listing.files import fingerprint, input_changes
 from shardwright.storage.reads import first_changed, lines_in
 from shardwright.table.files import InputFile
 

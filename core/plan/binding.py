@@ -11,7 +11,7 @@ from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Schema
-from shardwright.sources.listing.versions import Listing
+from shardwright.sources.listing.files import Listing
 from shardwright.sources.model import Reading
 from shardwright.splits.options import SplitRule
 from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered

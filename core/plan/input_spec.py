@@ -26,11 +26,9 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources import model
 from shardwright.sources.formats.csv.header import refuse_headless
 from shardwright.sources.formats.images import classes_of
-from shardwright.sources.inherited import inherit, past_map
-from shardwright.sources.listing.files import Input
-from shardwright.sources.listing.versions import Listing, versions_of
+from shardwright.sources.listing.files import Input, Listing, versions_of
 from shardwright.sources.options import ReadOptions, TableOptions
-from shardwright.sources.survey import Findings
+from shardwright.sources.survey import Findings, inherit, past_map
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fetch import Fetch, fetched, names_files
 from shardwright.steps.fitted.lineage import Lineage
@@ -261,4 +259,4 @@ class InputSpec:
 
     def _inherited(self, schema: Schema, findings: Findings) -> tuple[Schema, Lineage]:
         files, listing = self.files.all, self.listing
-        return inherit(schema, files, findings.footers, findings.profile, listing.assigns_splits)
+        return inherit(schema, files, findings, listing.assigns_splits)

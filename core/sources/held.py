@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -45,13 +45,6 @@ from shardwright.table.rows import Rows
 SORTED_BYTES = 40 << 20  # The most that is sorted at once. A larger bucket is cut by the next bits.
 
 _BITS = 6
-
-
-class _Stored(NamedTuple):
-    load: Callable[[], pa.RecordBatch]  # Its last two columns are the rows' sizes and hashes.
-    rows: int
-    size: int
-    keys: set[int]  # The least and the greatest hash.
 
 
 class HeldRows(BatchSource, SharedInProcess):
@@ -109,9 +102,9 @@ class HeldRows(BatchSource, SharedInProcess):
         assert written is not None
         return CopiedRows(InputFile(url, written.size, written.version), self.cells, self.respelled)
 
-    def _in_pieces(self, batches: Iterable[pa.RecordBatch], shift: int = 64 - _BITS) -> list[list[_Stored]]:
+    def _in_pieces(self, batches: Iterable[pa.RecordBatch], shift: int = 64 - _BITS) -> list[list[Part]]:
         """In the order of their hashes, each small enough to be sorted."""
-        buckets: list[list[_Stored]] = [[] for _ in range(1 << _BITS)]
+        buckets: list[list[Part]] = [[] for _ in range(1 << _BITS)]
         for load in in_loads_of(BATCH_BYTES, batches, _size_of):  # So that each bucket gains enough to write.
             places = (_keys_of(batch := in_one_batch(load)) >> np.uint64(shift)) % len(buckets)
             batch, counts = batch.take(order_of(places)), np.bincount(places.astype(np.int64))
@@ -123,21 +116,23 @@ class HeldRows(BatchSource, SharedInProcess):
             piece = [each for bucket in buckets[start:end] for each in bucket]
             if sum(sizes[start:end]) <= SORTED_BYTES:
                 pieces.append(piece)
-            elif len({key for each in piece for key in each.keys}) == 1:  # All its rows are alike.
+                continue
+            key = _keys_of(piece[0].batch())[0]
+            if all((_keys_of(each.batch()) == key).all() for each in piece):  # Equal rows need no sorting.
                 pieces += [[each] for each in piece]
             else:
-                pieces += self._in_pieces((each.load() for each in piece), max(shift - _BITS, 0))
+                pieces += self._in_pieces((each.batch() for each in piece), max(shift - _BITS, 0))
         return pieces
 
-    def _store(self, batch: pa.RecordBatch) -> _Stored:
-        parse, keys = partial(pa.ipc.read_record_batch, schema=batch.schema), _keys_of(batch)
-        load = stored_in(self._spill, batch.serialize(), parse)
-        return _Stored(load, len(batch), _size_of(batch), {int(keys.min()), int(keys.max())})
+    def _store(self, batch: pa.RecordBatch) -> Part:
+        """The part's `batch` is a function that loads it. Its last two columns are sizes and hashes."""
+        parse = partial(pa.ipc.read_record_batch, schema=batch.schema)
+        return Part(stored_in(self._spill, batch.serialize(), parse), len(batch), _size_of(batch), None)
 
-    def _sorted(self, piece: list[_Stored], unwanted: Collection[str]) -> pa.RecordBatch:
+    def _sorted(self, piece: list[Part], unwanted: Collection[str]) -> pa.RecordBatch:
         if not (wanted := wanted_of(self._schema, unwanted)):
             return pa.record_batch({})
-        batch = in_one_batch([each.load().select([*wanted, len(self._schema) + 1]) for each in piece])
+        batch = in_one_batch([each.batch().select([*wanted, len(self._schema) + 1]) for each in piece])
         keys, batch = _keys_of(batch), batch.select(range(len(wanted)))
         return self._finished(batch if self._is_ordered else batch.take(order_of(keys)))
 

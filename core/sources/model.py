@@ -158,5 +158,5 @@ class Source(ABC):
         """A surveyed chunk's rows, in batches of a few megabytes."""
 
     def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:
-        """For a dataset, or a format with a table sign in the registry: the live files of one snapshot."""
+        """For a dataset, or a kind of table in `listing/tables.py`: the live files of one snapshot."""
         raise NotImplementedError(f"{type(self).__name__} has a table sign, so it must list its files.")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from shardwright import storage
 from shardwright.base.options import FLAG, NAMES, TEXT, Kind, Options, choice, integer, option
 from shardwright.base.passwords import without_password
 from shardwright.errors import UsageError
@@ -36,7 +35,7 @@ def spelled(flag: str) -> str:
 
 
 def is_server(location: str) -> bool:
-    return not storage.is_local(location) and location.partition("://")[0] in _SCHEMES
+    return "://" in location and location.partition("://")[0] in _SCHEMES
 
 
 def _snapshot(value: Any) -> str:
@@ -181,7 +180,7 @@ _USED_BY = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class DatabaseOptions(Options):
+class ReadOptions(_RtpOptions, _CsvOptions):
     group = "Reading"
 
     snapshot: str | None = option(
@@ -194,49 +193,6 @@ class DatabaseOptions(Options):
         TEXT, None, "The table or view to read, where the input is a database.", "NAME"
     )
     query: str | None = option(TEXT, None, "A SELECT to read, where the input is a database.", "SQL")
-
-    def engine_of(self, location: str) -> str | None:
-        """The kind of database, which names its module, its dialect and its extra. None for a file."""
-        if is_server(location):
-            return _SCHEMES[location.partition("://")[0]]
-        is_named_so = location.lower().endswith((".sqlite", ".sqlite3", ".db")) and os.path.isfile(location)
-        return "sqlite" if self.table or self.query or is_named_so else None
-
-    def check(self, location: str) -> None:
-        """Refuse all that can be refused with no connection."""
-        if not (engine := self.engine_of(location)):
-            return
-        if self.table and self.query:
-            raise UsageError("Give --table or --query, not both.")
-        if engine == "sqlite" and not storage.is_local(location):
-            raise UsageError(
-                "--table and --query need a local SQLite file, or a postgresql://, snowflake:// or "
-                "bigquery:// URL."
-            )
-        if self.query:
-            sql.single_select(self.query, engine)
-        elif not self.table and engine != "bigquery":
-            raise UsageError(f"{location} is a database. Say what to read, with --table or --query.")
-
-    def is_unordered(self, location: str) -> bool:
-        engine = self.engine_of(location)
-        return engine is not None and not (self.query and sql.is_ordered(self.query, engine))
-
-    @property
-    def dated(self) -> list[str]:
-        return [text for text in (self.table, self.query) if text and is_dated(text)]
-
-    def for_span(self, location: str, span: int) -> dict[str, Any]:
-        """The options that have placeholders, filled."""
-        if self.query and self.dated:
-            return {"query": sql.for_span(self.query, self.engine_of(location) or "sqlite", span)}
-        return {"table": Pattern(self.dated[0]).fill(span)} if self.dated else {}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions(DatabaseOptions, _RtpOptions, _CsvOptions):
-    group = "Reading"
-
     format: str | None = option(
         choice(*FORMATS),
         None,
@@ -269,6 +225,26 @@ class ReadOptions(DatabaseOptions, _RtpOptions, _CsvOptions):
                 raise UsageError(f"{flags} are both {spell(mark)!r}. Give them different characters.")
         if self.header is False and self.has_more_headers:
             raise UsageError("--header-rows needs a header. With --no-header, skip lines with --skip-rows.")
+
+    def engine_of(self, location: str) -> str | None:
+        """The kind of database, which names its module, its dialect and its extra. None for a file."""
+        if is_server(location):
+            return _SCHEMES[location.partition("://")[0]]
+        is_named_so = location.lower().endswith((".sqlite", ".sqlite3", ".db")) and os.path.isfile(location)
+        return "sqlite" if self.table or self.query or is_named_so else None
+
+    def is_unordered(self, location: str) -> bool:
+        return not (self.query and sql.is_ordered(self.query, str(self.engine_of(location))))
+
+    @property
+    def dated(self) -> list[str]:
+        return [text for text in (self.table, self.query) if text and is_dated(text)]
+
+    def for_span(self, location: str, span: int) -> dict[str, Any]:
+        """The options that have placeholders, filled."""
+        if self.query and self.dated:
+            return {"query": sql.for_span(self.query, self.engine_of(location) or "sqlite", span)}
+        return {"table": Pattern(self.dated[0]).fill(span)} if self.dated else {}
 
     @property
     def has_more_headers(self) -> bool:

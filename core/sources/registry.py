@@ -8,20 +8,10 @@ from typing import NamedTuple
 from shardwright.sources.model import Source
 
 
-class TableSign(NamedTuple):
-    """What shows that a folder is a table: a folder in it, which holds such names."""
-
-    what: str
-    folder: str
-    names: str | None = None  # None where the folder's own name is proof enough.
-    is_a_state: bool = False  # Whether one such file, given as an input, stands for the table.
-
-
 class Format(NamedTuple):
     source: str  # MODULE:CLASS, under `shardwright.sources.formats`.
     suffixes: tuple[str, ...] = ()
     head: bytes | None = None  # A pattern for its first bytes, where a file's name does not tell.
-    sign: TableSign | None = None  # For a table format, whose source lists its files.
 
 
 FORMATS = {
@@ -41,16 +31,8 @@ FORMATS = {
         "tfrecord:TfRecordSource", ("tfrecord", "tfrecords"), rb"(?s)...[^\xff]\0{4}(?!\0{4})"
     ),
     "dataset": Format("dataset:DatasetSource"),
-    "delta": Format("tables.source:DeltaSource", sign=TableSign("a Delta table", "_delta_log")),
-    "iceberg": Format(
-        "tables.source:IcebergSource",
-        sign=TableSign(
-            "an Iceberg table",
-            "metadata",
-            r"(v\d+|\d{5,}-[\w-]+)(\.gz)?\.metadata\.json(\.gz)?",
-            is_a_state=True,
-        ),
-    ),
+    "delta": Format("tables.source:DeltaSource"),
+    "iceberg": Format("tables.source:IcebergSource"),
 }
 
 
@@ -67,7 +49,3 @@ def without_compression(name: str) -> str:
 def format_by_name(name: str) -> str | None:
     suffix = without_compression(name.lower()).rpartition(".")[2]
     return next((format for format, each in FORMATS.items() if suffix in each.suffixes), None)
-
-
-def format_by_head(head: bytes) -> str:
-    return next((name for name, each in FORMATS.items() if each.head and re.match(each.head, head)), "csv")

@@ -1,7 +1,8 @@
 """The two passes over an input file, whatever its format, and the schema that the first one finds."""
 
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,18 +12,20 @@ import pyarrow.compute as pc
 
 from shardwright import storage
 from shardwright.base.notices import Notices, count_files
-from shardwright.errors import DataError, ShardwrightError, UsageError, counted, excerpt
+from shardwright.dataset.layout import MANIFEST
+from shardwright.dataset.manifest import parse_manifest
+from shardwright.errors import DataError, ShardwrightError, StorageError, UsageError, counted, excerpt
 from shardwright.schema.conform.by_value import values_spelled, words_of
 from shardwright.schema.conform.casts import cast_scalars, faults_at, without_nan
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.infer.profile import Contents, Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
-from shardwright.schema.model import AUTO, Feature, Meaning, Schema
+from shardwright.schema.model import AUTO, EncodedBy, Encodings, Feature, Meaning, Schema
 from shardwright.sources.formats.compression import open_decompressed
-from shardwright.sources.listing.files import check_unchanged
 from shardwright.sources.memory import table_at
 from shardwright.sources.model import Chunk, Reading, Source
-from shardwright.sources.registry import format_by_head, format_by_name, source_named
+from shardwright.sources.registry import FORMATS, format_by_name, source_named
+from shardwright.steps.fitted.lineage import Lineage, check_split_rules, joined
 from shardwright.storage.reads import Reads
 from shardwright.table.arrays import Mask, decoded, present, to_mask, values_of
 from shardwright.table.files import CellStyle, InputFile
@@ -31,6 +34,7 @@ from shardwright.table.rows import Rows
 # For each feature: the first file that describes a column so, and how many do.
 Described = dict[Feature, tuple[str, int]]
 _MEND_FOLDER = "Correct the one that is wrong, or rename the folder if it means something else."
+_SHARD = re.compile(r"(.*?)(?:/Split-[^/]+)?/[^/]+tfrecord-\d{5,}-of-\d{5,}(?:\.gz)?")
 
 
 @dataclass
@@ -96,15 +100,13 @@ def combine_surveys(surveys: Iterable[tuple[Chunk, Any]], reading: Reading) -> t
     profile = surveyed.profile
     own = {name.casefold() for name in profile.contents}
     if added := tuple(pair for pair in file.partitions if pair[0].casefold() not in own):
-        row = Rows({}, np.zeros(1, np.int64), replace(file, partitions=added))
-        profile = profile.merge(profile_rows(_with_partitions(row, reading)))
-    guesses = dict.fromkeys({"format": format, **surveyed.guesses}.items(), (file.url, 1))
-    described = dict.fromkeys(surveyed.features, (file.url, 1))
-    footers = {file.index: surveyed.footer} if surveyed.footer else {}
-    unknown = in_order[0][0].unknown
-    return surveyed.chunks, Findings(
-        profile, surveyed.notices, guesses, described, footers=footers, marks=surveyed.marks, unknown=unknown
-    )
+        row = Rows({}, np.zeros(1, np.int64), file)
+        profile = profile.merge(profile_rows(_with_partitions(row, added, reading)))
+    found = Findings(profile, surveyed.notices, marks=surveyed.marks, unknown=in_order[0][0].unknown)
+    found.guesses = dict.fromkeys({"format": format, **surveyed.guesses}.items(), (file.url, 1))
+    found.described = dict.fromkeys(surveyed.features, (file.url, 1))
+    found.footers = {file.index: surveyed.footer} if surveyed.footer else {}
+    return surveyed.chunks, found
 
 
 def read_chunk(chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
@@ -112,10 +114,10 @@ def read_chunk(chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Row
     with _source(chunk.file, chunk.format) as source:
         for rows in source.read(chunk, reading, notices):
             if reading.options.limit and count + rows.input_rows >= chunk.rows:
-                yield _with_partitions(_first(rows, chunk.rows - count), reading)
+                yield _with_partitions(_first(rows, chunk.rows - count), chunk.file.partitions, reading)
                 return
             count += rows.input_rows
-            yield _with_partitions(rows, reading)
+            yield _with_partitions(rows, chunk.file.partitions, reading)
         if count != chunk.rows:
             problem = f"{count:,} rows were found in place of {chunk.rows:,}"
             raise DataError(f"{chunk.file.url} is damaged: {problem}. Copy or export it again.")
@@ -141,7 +143,8 @@ def _format_of(file: InputFile, reading: Reading) -> str:
             f"{file.url} is no table. A job file goes to `shardwright run`, and a schema after --schema."
         )
     with open_decompressed(file) as stream:
-        return format_by_head(stream.read(256))
+        head = stream.read(256)
+    return next((name for name, each in FORMATS.items() if each.head and re.match(each.head, head)), "csv")
 
 
 @contextmanager
@@ -149,8 +152,11 @@ def _source(file: InputFile, format: str) -> Iterator[Source]:
     """A file that changes under a reader fails in many ways, so name the true cause."""
     try:
         yield table_at(file.memory) if file.memory else file.database or source_named(format)
-    except (ShardwrightError, OSError):
-        check_unchanged(file)
+    except (ShardwrightError, OSError) as error:
+        now = file if file.memory or file.database else storage.store_for(file.url).stat(file.url)
+        if now is None or (now.size, now.version) != (file.size, file.version):
+            what = f"{file.url} {'changed' if now else 'went missing'} during the run"
+            raise DataError(f"{what}. Run again once nothing writes to it.") from error
         raise
 
 
@@ -245,11 +251,81 @@ def _is_harmed_by_inference(said: Feature, profile: Profile) -> bool:
     return is_rounded or bool(said.names and "int64" in kinds)
 
 
-def _with_partitions(rows: Rows, reading: Reading) -> Rows:
+def inherit(schema: Schema, files: list[InputFile], seen: Findings, splits: bool) -> tuple[Schema, Lineage]:
+    """With the encodings that shards and exports bring. `splits` says whether the job assigns its own."""
+    found, footers = [*_of_shards(files)], seen.footers
+    found += [(Lineage.from_footer(f.url, footers[f.index]), [f]) for f in files if f.index in footers]
+    if not found:
+        return schema, Lineage()
+    # Of days whose vocabulary grew, the fit that holds the most is the one to keep.
+    lineages = sorted((lineage for lineage, _ in found), key=lambda each: (each.is_encoded, _tokens(each)))
+    known = sum(1 << file.index for _, own in found for file in own)
+    urls, plain = {file.index: file.url for file in files}, []
+    for name, holders in seen.profile.files_by_name().items() if any(e.is_encoded for e in lineages) else ():
+        if others := holders & ~known:
+            plain.append(Lineage(urls[others.bit_length() - 1], {name: ()}))
+    names = {name.casefold(): name for each in lineages for name in each.columns}
+    sources = {f.name: names.get(f.source.casefold(), f.source) for f in schema.features}
+    lineage = joined([*plain, *lineages], "list the column under `drop` in a schema", {*sources.values()})
+    if splits or not any(file.split for file in files):
+        lineage = replace(lineage, split_rule=None)
+    else:
+        check_split_rules(lineages, "split them anew with --split")
+    if not lineage.is_encoded:
+        return schema, Lineage(split_rule=lineage.split_rule, chosen_by=lineage.chosen_by)
+    encoded = (replace(f, encodings=lineage.columns.get(sources[f.name], ())) for f in schema.features)
+    return replace(schema, features=tuple(encoded)), lineage
+
+
+def past_map(
+    given: Schema, made: Schema, lineage: Lineage, changed: frozenset[str]
+) -> tuple[Schema, Lineage]:
+    """What a map makes, with the encodings of the columns that it was given, which it may not change.
+
+    A number under a new name, or in a plain column that it `changed`, may be computed from any of them.
+    A split key may have changed too.
+    """
+    had = {f.name.casefold(): f.encodings for f in given.features if f.name not in changed}
+    behind = tuple(each for chain in had.values() for each in chain)
+
+    def encodings(feature: Feature) -> Encodings:
+        is_computed = behind and feature.type in ("int64", "float32", "float64")
+        return had.get(feature.source.casefold(), (*behind, EncodedBy("map")) if is_computed else ())
+
+    features = tuple(replace(each, encodings=encodings(each)) for each in made.features)
+    if not any(feature.encodings for feature in features):
+        return made, Lineage(chosen_by=lineage.chosen_by)
+    return replace(made, features=features), replace(lineage, split_rule=None)
+
+
+def _of_shards(files: Iterable[InputFile]) -> Iterator[tuple[Lineage, list[InputFile]]]:
+    """A shard that is named by itself still belongs to the dataset whose manifest lists it."""
+    by_folder: dict[str, list[InputFile]] = {}
+    for file in files:
+        if shard := _SHARD.fullmatch(file.url):
+            by_folder.setdefault(shard[1], []).append(file)
+    for folder, own in by_folder.items():
+        url, data = storage.join(folder, MANIFEST), None
+        with suppress(*([] if own[0].table else [StorageError])):
+            data = storage.read_or_none(url)
+        if data is None:
+            continue
+        manifest = parse_manifest(data, url)
+        splits = {
+            storage.join(folder, s.file.path): each.name for each in manifest.splits for s in each.shards
+        }
+        if own := [file for file in own if file.url in splits]:
+            read = {splits[file.url] for file in own}
+            yield Lineage.of(folder, manifest).of_splits(read, splits.values()), own
+
+
+def _tokens(lineage: Lineage) -> int:
+    return sum(each.figures.get("size", 0) for chain in lineage.columns.values() for each in chain)
+
+
+def _with_partitions(rows: Rows, partitions: Iterable[tuple[str, str | None]], reading: Reading) -> Rows:
     """With a column for each `key=value` folder. If the file has it too, a row that disagrees is bad."""
-    if rows.file is None or not rows.file.partitions:
-        return rows
-    for key, value in rows.file.partitions:
+    for key, value in partitions:
         if (name := find_column(rows, key)) is None:
             column = pa.repeat(pa.scalar(value, pa.string()), len(rows))
             rows = replace(rows, columns=rows.columns | {key: column}, cells={**rows.cells, key: CellStyle()})
@@ -257,9 +333,8 @@ def _with_partitions(rows: Rows, reading: Reading) -> Rows:
             column, reason = rows.columns[name], f"its folder says that it is {excerpt(value or 'missing')}"
             text, _ = cast_scalars(without_nan(column), Feature("", "string"), Notices())
             cells = pc.dictionary_encode(decoded(text), null_encoding="encode")
-            faults = faults_at(
-                column, ~_agrees(cells.dictionary, value)[values_of(cells.indices)], reason, _MEND_FOLDER
-            )
+            agrees = _agrees(cells.dictionary, value)[values_of(cells.indices)]
+            faults = faults_at(column, ~agrees, reason, _MEND_FOLDER)
             rows = rows.reject({row: replace(f, column=name) for row, f in faults.items()})
     return rows
 

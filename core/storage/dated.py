@@ -1,11 +1,11 @@
 """Locations with {YYYY}, {MM}, {DD}, {SPAN} or {VERSION} in them. A day's span counts days since 1970."""
 
 import datetime
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from shardwright import storage
 from shardwright.errors import DataError, UsageError
@@ -59,8 +59,7 @@ def _parse_span(text: str, by_date: bool) -> int:
         raise UsageError(f"{text!r} is not a day. Give YYYY-MM-DD, or two with .. between them.") from None
 
 
-@dataclass(frozen=True, order=True)
-class Found:
+class Found(NamedTuple):
     """What exists for one span and version. `location` is the pattern with its placeholders filled."""
 
     span: int
@@ -73,7 +72,7 @@ class Pattern:
     text: str  # Normalised, as by `storage.normalize`.
 
     def __post_init__(self) -> None:
-        if self._names - {"VERSION"} not in ({"SPAN"}, set(_DATE_WIDTHS)):
+        if set(_names_in(self.text)) - {"VERSION"} not in ({"SPAN"}, set(_DATE_WIDTHS)):
             raise UsageError(
                 f"{self.text}: a dated location holds either {{SPAN}} or all of {{YYYY}}, {{MM}} and {{DD}}, "
                 "and may add {VERSION}."
@@ -86,11 +85,11 @@ class Pattern:
 
     @property
     def by_date(self) -> bool:
-        return "SPAN" not in self._names
+        return "SPAN" not in _names_in(self.text)
 
     @property
     def has_version(self) -> bool:
-        return "VERSION" in self._names
+        return "VERSION" in _names_in(self.text)
 
     @property
     def root(self) -> str:
@@ -112,59 +111,59 @@ class Pattern:
         first, last = self._numbers(spans[0]), self._numbers(spans[-1])
         # A shared year or month narrows the listing. A span cannot, as it may be spelled with leading zeros.
         shared = takewhile(lambda name: first[name] == last[name] and name != "SPAN", first)
-        low, high = tuple(first.values()), tuple(last.values())
-
-        def is_wanted(digits: _Digits) -> bool:
-            numbers = tuple(int(digits[name]) for name in first if name in digits)
-            return low[: len(numbers)] <= numbers <= high[: len(numbers)]
-
-        found = self._walk({name: str(first[name]) for name in shared}, is_wanted, _MOST_FOLDERS_LISTED_APART)
+        found = self._walk({name: str(first[name]) for name in shared}, spans)
         return sorted(each for each in found if each.span in spans)
 
     def newest_first(self) -> Iterator[Found]:
         """All that exists. A year's, month's or day's folder is listed only once it is reached."""
-        return self._walk({}, lambda _: True, math.inf)
+        return self._walk({}, None)
 
-    def _walk(self, known: _Digits, is_wanted: Callable[[_Digits], bool], most: float) -> Iterator[Found]:
-        """Newest first. Where more than `most` folders are wanted, one deep listing covers them all."""
+    def _walk(self, known: _Digits, spans: range | None) -> Iterator[Found]:
+        """Newest first. Where many folders may hold the spans, one deep listing covers them all."""
         below = self._next_folders(known)
-        if below is None or len(below := list(filter(is_wanted, below))) > most:
+        if below and spans:
+            low, high = (list(self._numbers(span).values()) for span in (spans[0], spans[-1]))
+            below = [each for each in below if low[: len(each)] <= _weights(each) <= high[: len(each)]]
+        if below is None or (spans and len(below) > _MOST_FOLDERS_LISTED_APART):
             yield from reversed(self._find_all(known))
         else:
             for each in reversed(below):
-                yield from self._walk(each, is_wanted, most)
+                yield from self._walk(each, spans)
 
     def _find_all(self, known: _Digits) -> list[Found]:
-        last = list(_PLACEHOLDER.finditer(self.text))[-1]
-        return sorted({self._describe(url, digits) for url, digits in self._listed(known, last)})
+        found = set()
+        for url, digits in self._listed(self._heads()[-1], known):
+            try:
+                day = datetime.date(*_weights(digits)[:3]) if self.by_date else None
+            except ValueError:
+                problem = f"{url} fits {self.text}, but names no real day"
+                raise DataError(f"{problem}. Move or rename it.") from None
+            span = (day - _EPOCH).days if day else int(digits["SPAN"])
+            # The digits stay as they are spelled, so that s-011 is not looked for at s-11.
+            found.add(Found(span, int(digits.get("VERSION", 0)), _filled(self.text, digits)))
+        return sorted(found)
 
     def _next_folders(self, known: _Digits) -> list[_Digits] | None:
         """Oldest first. None unless they sort by time, as years above months do, and have more below."""
-        open_names = [name for name in _BY_WEIGHT if name in self._names and name not in known]
-        if not (first := next((m for m in _PLACEHOLDER.finditer(self.text) if m[1] not in known), None)):
+        head = next((head for head in self._heads() if is_dated(_filled(head, known))), self.text)
+        names, all_names = {*known, *_names_in(head)}, _names_in(self.text)
+        if len(names) == len(all_names) or names != set(all_names[: len(names)]):
             return None
-        names = {match[1] for match in _PLACEHOLDER.finditer(self._head(first))} - set(known)
-        if len(names) == len(open_names) or names != set(open_names[: len(names)]):
-            return None
-        listed = {tuple(each.items()): each for _, each in self._listed(known, first)}
-        return sorted(listed.values(), key=lambda each: [int(each.get(name, 0)) for name in _BY_WEIGHT])
+        listed = {tuple(each.items()): each for _, each in self._listed(head, known)}
+        return sorted(listed.values(), key=_weights)
 
-    def _head(self, placeholder: re.Match[str]) -> str:
-        """The pattern, to the end of the name that holds the placeholder."""
-        return self.text[: placeholder.end()] + self.text[placeholder.end() :].partition("/")[0]
+    def _heads(self) -> list[str]:
+        """The pattern up to the end of each name that holds a placeholder."""
+        return [self.text[: name.end()] for name in re.finditer("[^/]+", self.text) if is_dated(name[0])]
 
-    def _listed(self, known: _Digits, last: re.Match[str]) -> Iterator[tuple[str, _Digits]]:
-        """What fits the pattern as far as `last`, each with the digits of its placeholders."""
-        head = _filled(self._head(last), known)
+    def _listed(self, head: str, known: _Digits) -> Iterator[tuple[str, _Digits]]:
+        """What fits this start of the pattern, each with the digits of its placeholders."""
+        head = _filled(head, known)
         root = storage.glob_root(_PLACEHOLDER.sub("*", head))
         shape = _as_regex(head[len(root) :])
         for url in storage.glob(re.sub(r"(?:\*?\0)+\*?", "*", _PLACEHOLDER.sub("\0", head))):
             if match := shape.fullmatch(url[len(root) :]):
                 yield url, {**known, **match.groupdict()}
-
-    @property
-    def _names(self) -> set[str]:
-        return {match[1] for match in _PLACEHOLDER.finditer(self.text)}
 
     def _numbers(self, span: int) -> dict[str, int]:
         if not self.by_date:
@@ -172,15 +171,15 @@ class Pattern:
         day = _EPOCH + datetime.timedelta(span)
         return {"YYYY": day.year, "MM": day.month, "DD": day.day}
 
-    def _describe(self, url: str, digits: _Digits) -> Found:
-        numbers = {name: int(text) for name, text in digits.items()}
-        try:
-            parts = [numbers.get(name, 0) for name in _DATE_WIDTHS]
-            span = (datetime.date(*parts) - _EPOCH).days if self.by_date else numbers["SPAN"]
-        except ValueError:
-            raise DataError(f"{url} fits {self.text}, but names no real day. Move or rename it.") from None
-        # The digits stay as they are spelled, so that s-011 is not looked for at s-11.
-        return Found(span, numbers.get("VERSION", 0), _filled(self.text, digits))
+
+def _names_in(pattern: str) -> list[str]:
+    """Its placeholders, the weightiest first."""
+    return sorted({match[1] for match in _PLACEHOLDER.finditer(pattern)}, key=_BY_WEIGHT.index)
+
+
+def _weights(digits: _Digits) -> list[int]:
+    """What sorts them by time."""
+    return [int(digits[name]) for name in _BY_WEIGHT if name in digits]
 
 
 def _filled(pattern: str, values: Mapping[str, int | str]) -> str:
@@ -195,16 +194,13 @@ def _width(placeholder: re.Match[str]) -> int:
 
 
 def _as_regex(pattern: str) -> re.Pattern[str]:
-    seen = set()
-
     def translate(match: re.Match[str]) -> str:
         name, token = match[1], match[0]
         if name is None:
             wildcards = {"**/": "(?:.*/)?", "*": "[^/]*?", "?": "[^/]"}
             return wildcards.get(token) or ("[^/]" if len(token) > 1 else re.escape(token))
-        if name in seen:
+        if name in _names_in(pattern[: match.start()]):
             return f"(?P={name})"
-        seen.add(name)
         return f"(?P<{name}>[0-9]{{{_width(match) or '1,18'}}})"
 
     return re.compile(re.sub(_PLACEHOLDER.pattern + r"|\*\*/|\[[^]/]+]|.", translate, pattern))

@@ -30,10 +30,9 @@ from shardwright.schema.checks import check_schema
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import AUTO, FETCHED, Feature, Field, Schema
 from shardwright.sources.formats.tfrecord import compression_of, pieces_of, sound_frames, unreadable
-from shardwright.sources.listing.expanding import Scope, fixed_folder
-from shardwright.sources.listing.files import Input, NoInputError, list_plain_files
+from shardwright.sources.listing.expanding import fixed_folder
+from shardwright.sources.listing.files import Input, Listing, NoInputError, describe_inputs, fingerprint
 from shardwright.sources.listing.names import lone_split, splits_by_name
-from shardwright.sources.listing.versions import describe_inputs, fingerprint
 from shardwright.splits.names import DEFAULT_SPLIT
 from shardwright.table import VARIABLE
 from shardwright.table.files import InputFile
@@ -54,7 +53,7 @@ def list_adoptable(inputs: Sequence[Input], output: str, notices: Notices) -> li
     owned_in = functools.cache(_owned_in)
     patterns = list(map(_as_pattern, inputs))
     named, files = {each.location for each in inputs}, list[InputFile]()
-    for file in list_plain_files(patterns, Scope(adopts=True)):
+    for file in Listing(patterns, adopts=True).plain_files():
         if file.url not in named and _BESIDE_RECORDS.fullmatch(storage.basename(file.url)):
             if _METADATA.fullmatch(file.url.removeprefix(f"{output}/")):
                 continue

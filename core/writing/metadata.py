@@ -33,7 +33,7 @@ from shardwright.plan.scan import Scan
 from shardwright.plan.tables import respelled_columns
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
-from shardwright.sources.listing.versions import describe_inputs, fingerprint
+from shardwright.sources.listing.files import describe_inputs, fingerprint
 from shardwright.sources.options import spelled
 from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits

@@ -7,14 +7,12 @@ import pytest
 
 import shardwright
 from shardwright import DataError, DatasetError
-from shardwright.base.notices import Notices
 from shardwright.pipelines import adopt, convert
 from shardwright.sources import model
-from shardwright.sources.listing.expanding import Scope
-from shardwright.sources.listing.files import list_inputs, parse_inputs
 from tests.support.datasets import flip_bit, numbered, write_dataset
 from tests.support.examples import encoded, pixels, write_parquet, write_text
 from tests.support.jobs import manifest_in
+from tests.support.listing import files_of
 from tests.support.tfrecords import TYPED_SCHEMA, example, typed_table, write_records
 
 
@@ -83,7 +81,7 @@ def test_splits_are_assigned_anew_on_request(typed, tmp_path):
 
 def test_the_ways_to_name_datasets(tmp_path):
     def listed(pattern, output=None):
-        files = list_inputs(parse_inputs([f"{tmp_path}/{pattern}"]), Notices(), Scope(output))
+        files = files_of(f"{tmp_path}/{pattern}", output=output)
         return [(file.url.removeprefix(f"{tmp_path}/").partition("/data")[0], file.split) for file in files]
 
     for day in ("days/1", "days/2"):

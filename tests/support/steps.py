@@ -12,7 +12,7 @@ from shardwright.plan.scan import Scan
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.profile import profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
-from shardwright.sources.listing.versions import Listing
+from shardwright.sources.listing.files import Listing
 from shardwright.sources.options import ReadOptions
 from shardwright.steps.registry import parse_steps
 from shardwright.steps.stage import Conform, Stage

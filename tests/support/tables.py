@@ -16,8 +16,7 @@ from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
 from shardwright.base.notices import Notices
-from shardwright.sources.listing.files import parse_inputs
-from shardwright.sources.listing.versions import Listing
+from shardwright.sources.listing.files import Listing, parse_inputs
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
 from shardwright.sources.survey import combine_surveys, plan_file, read_chunk, survey_chunk
@@ -34,7 +33,7 @@ def read(*inputs, notices=None, chunk_bytes=1 << 20, **options):
     """The flat rows, in the order of their ids."""
     listing, found = listing_of(*inputs, **options), []
     reading = Reading(listing.options, chunk_bytes=chunk_bytes)
-    for file in listing.files(notices or Notices()):
+    for file in listing.files(notices or Notices(), reading):
         surveys = [(chunk, survey_chunk(chunk, reading)) for chunk in plan_file(file, reading)]
         chunks, numbers = combine_surveys(surveys, reading)[0], []
         for rows in (rows for chunk in chunks for rows in read_chunk(chunk, reading, Notices())):

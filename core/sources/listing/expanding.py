@@ -1,14 +1,12 @@
 """From one input, a file, folder, glob or table, to the files that it means."""
 
-import dataclasses
-import fnmatch
 import functools
 import glob
 import os
 import re
-import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from shardwright import storage
@@ -16,18 +14,14 @@ from shardwright.base.notices import Notices
 from shardwright.dataset.folder import load_folder
 from shardwright.dataset.layout import DATASET_INFO, FEATURES, INPUTS, MANIFEST, READS, REJECTS
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.listing.hugging_face import is_saved, saved_files, saved_folders
-from shardwright.sources.listing.names import (
-    in_order,
-    lone_split,
-    refuse_broken_sets,
-    refuse_copies,
-    splits_by_name,
-)
-from shardwright.sources.listing.tables import FoundTable, TableFinder, folders_above, outermost, tables_among
+from shardwright.sources.listing import names, tables
+from shardwright.sources.listing.tables import ICEBERG, LoggedTable, folders_above, outermost, tables_among
 from shardwright.sources.registry import source_named
 from shardwright.storage.base import Matches, Stat
 from shardwright.table.files import IN_MEMORY, InputFile
+
+if TYPE_CHECKING:
+    from shardwright.sources.listing.files import Listing
 
 _METADATA = (MANIFEST, DATASET_INFO, FEATURES, INPUTS, READS, REJECTS, ".labels.txt", ".idx")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -55,7 +49,6 @@ _HALF_COPIED = re.compile(
 )
 
 _ByUrl = dict[str, Stat]
-_Partitions = tuple[tuple[str, str | None], ...]
 
 
 def fixed_folder(location: str) -> str:
@@ -63,24 +56,14 @@ def fixed_folder(location: str) -> str:
     return location if storage.store_for(location).is_folder(location) else storage.glob_root(location)
 
 
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """What a job's options say of how its inputs are listed."""
-
-    output: str | None = None  # Its files are never input.
-    markers: Sequence[str] = ()
-    format: str | None = None
-    assigns_splits: bool = False
-    adopts: bool = False  # Then a dataset's shards are files like any other.
-    snapshot: str | None = None
-    reads_logs: bool = True  # If not, tables and datasets are found but give no files.
-
-
 class InputExpander:
-    def __init__(self, scope: Scope, notices: Notices) -> None:
-        self._scope, self._notices, self._output = scope, notices, scope.output
+    def __init__(self, listing: "Listing", notices: Notices, reads_logs: bool) -> None:
+        """Unless it `reads_logs`, tables and datasets are found but give no files."""
+        self._listing, self._options, self._output = listing, listing.options, listing.output
+        self._notices, self._reads_logs = notices, reads_logs
+        # Each folder is looked into once, however many inputs lie below it.
         self._shards_in = functools.cache(self._stored_shards)
-        self._finder = TableFinder()
+        self._table_at = functools.cache(tables.table_at)
         self._why_nothing: dict[str, str] = {}  # By input, in case it gives no file.
 
     def files(self, location: str) -> list[InputFile]:
@@ -97,8 +80,10 @@ class InputExpander:
         if not glob.has_magic(location):
             return []
         matches = storage.match(location, within=True)
-        if datasets := self._only_datasets(root, matches):
-            return [file for folder in datasets for file in self._of_dataset(folder)]
+        urls = [url for url in (*matches.folders, *_by_url(matches.files)) if self._is_input(root, f"{url}/")]
+        # Datasets are read if the glob matches nothing else. Beside other data they are left out.
+        if urls and _datasets_among(_by_url(matches.within)).issuperset(urls):
+            return [file for folder in urls for file in self._of_dataset(folder)]
         if any(storage.basename(found.url).startswith("part-") for found in matches.files):
             _refuse_uncommitted(root, store.list_files(storage.join(root, "_temporary")))
         return self._as_named(location, root, self._of_matches(location, root, matches))
@@ -116,116 +101,99 @@ class InputExpander:
         url, root = named.url, storage.parent(named.url)
         if _is_special(url):
             raise DataError(f"{url} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if table := FoundTable.named_by(url):
-            folder = storage.parent(root)
-            spares_requests = not storage.is_local(url) and storage.basename(root) == "metadata"
-            listed = storage.store_for(url).list_files(folder) if spares_requests else []
-            return self._of_table(url, table, _by_url(listed), _partitions(folder, root))
+        if re.match(ICEBERG.names, storage.basename(url)):  # One state of a table stands for that table.
+            table = ICEBERG._replace(root=storage.parent(root), state=url)
+            spares_requests = not storage.is_local(url) and storage.basename(root) == table.log
+            listed = storage.store_for(url).list_files(table.root) if spares_requests else []
+            return self._of_table(url, table.root, table, _by_url(listed))
         return self._as_named(url, root, [_input_file(named, root)])
 
     def _of_folder(self, folder: str, listed: list[Stat]) -> list[InputFile]:
         urls = _by_url(listed)
         if folder != self._output and folder in _datasets_among(urls):
             return self._of_dataset(folder)
-        table = None if folder in tables_among(urls) else self._finder.above(folder)
+        table = None if folder in tables_among(urls) else self._table_above(folder)
         # A table that can be read holds only Parquet, so a folder with none is no part of it.
         if table and (table.format is None or any(map(_may_be_parquet, urls))):
-            partitions = _partitions(table.root, storage.join(table.root, ""))
-            return self._of_table(folder, table, urls, partitions, folder)
+            return self._of_table(folder, folder, table, urls)
         return self._of_matches(folder, folder, Matches([], [folder], listed))
 
-    def _only_datasets(self, root: str, matches: Matches) -> list[str]:
-        """What a glob matches, if all of that is datasets. Beside other data they are left out."""
-        urls = [*matches.folders, *(found.url for found in matches.files)]
-        urls = [url for url in urls if self._is_input(root, f"{url}/")]
-        return urls if _datasets_among(found.url for found in matches.within).issuperset(urls) else []
-
     def _of_dataset(self, folder: str) -> list[InputFile]:
-        if not self._scope.reads_logs:
+        if not self._reads_logs:
             return []
         self._why_nothing[folder] = "is a dataset with no records"
-        return list(source_named("dataset").list(folder, self._scope.snapshot, self._notices))
+        return list(source_named("dataset").list(folder, self._options.snapshot, self._notices))
 
     def _of_matches(self, location: str, root: str, matches: Matches) -> list[InputFile]:
         folders, listed = set(matches.folders), _by_url(matches.within)
-        tables = {
+        logged = {
             folder: table
             for folder, table in tables_among(listed).items()
             if not folders.isdisjoint([folder, *folders_above(folder)]) and self._is_input(root, folder)
         }
         seen = _by_url(matches.files) | listed
-        saved = [folder for folder in saved_folders(seen) if self._is_input(root, f"{folder}/")]
-        plain = list(self._data_files(location, root, matches, tables, set(saved)))
-        if self._scope.format != "images":
-            plain = plain if self._scope.adopts else self._without_side_files(plain)
-            refuse_copies(found.url for found in plain)
-            patterns = (f"{location.replace('**/', '')}{below}" for below in ("", "/*"))
-            asked = re.compile("|".join(map(fnmatch.translate, patterns)))
-            refuse_broken_sets(_by_url(plain), lambda url: location == root or bool(asked.match(url)))
-        files = [_input_file(found, root) for found in plain]
-        files += [_input_file(found, root, split) for f in saved for found, split in saved_files(f, seen)]
-        for folder, table in sorted(tables.items()):
-            if outer := outermost(tables, folder):
+        saved = [folder for folder in tables.saved_folders(seen) if self._is_input(root, f"{folder}/")]
+        plain = _by_url(self._data_files(location, root, matches, logged, set(saved)))
+        if self._options.format != "images":
+            beside = [url for url in plain if _SIDE_FILE.fullmatch(storage.basename(url))]
+            if len(beside) < len(plain) and not self._listing.adopts:
+                for url in beside:
+                    why = "a side file by its name, so it is left out. Name it to read it."
+                    self._notices.add_for_file(plain.pop(url).url, why)
+            names.refuse_copies(plain)
+            names.refuse_broken_sets(plain, "*" if location == root else location)
+        files = [_input_file(found, root) for found in plain.values()]
+        for folder in saved:
+            for split, own in tables.saved_files(folder, seen).items():
+                files += [_input_file(found, root, split) for found in own]
+        for folder, table in sorted(logged.items()):
+            if outer := outermost(logged, folder):
                 why = f"a table in the folder of {outer.what}, so it is left out."
                 self._notices.add_for_file(folder, why)
             else:
-                files += self._of_table(location, table, listed, _partitions(root, storage.join(folder, "")))
+                files += self._of_table(location, root, table, listed)
         if location == root:
-            folders_of_one = [f"{folder}/" for folder in (*tables, *saved) if folder != root]
-            files = self._with_splits(root, files, [*_by_url(plain), *folders_of_one])
-        return sorted(files, key=lambda file: in_order(file.url))
+            folders_of_one = [f"{folder}/" for folder in (*logged, *saved) if folder != root]
+            files = with_splits(files, self._splits_in(root, [*plain, *folders_of_one]))
+        return sorted(files, key=lambda file: names.in_order(file.url))
 
-    def _with_splits(self, root: str, files: list[InputFile], urls: list[str]) -> list[InputFile]:
-        if is_images := self._scope.format == "images":  # A class may be called train.
+    def _splits_in(self, root: str, urls: list[str]) -> dict[str, str]:
+        if is_images := self._options.format == "images":  # A class may be called train.
             urls = sorted({f"{storage.parent(storage.parent(url))}/" for url in urls})
-        splits = splits_by_name(root, urls, not self._scope.assigns_splits)
+        splits = names.splits_by_name(root, urls, not self._listing.assigns_splits)
         if is_images and len(urls) > 1 and not splits:
             raise UsageError(
                 f"The class folders of {root} lie in both {urls[0]} and {urls[1]}. Put each image directly "
                 "in its class's folder. With a glob, each image's own folder is its class wherever it lies."
             )
-        splits = splits or lone_split(root, urls)
+        return splits or names.lone_split(root, urls)
 
-        def split_of(file: InputFile) -> str | None:
-            places = (file.url, *(f"{folder}/" for folder in folders_above(file.url)))
-            return file.split or next(filter(None, map(splits.get, places)), None)
-
-        return [dataclasses.replace(file, split=split_of(file)) for file in files] if splits else files
-
-    def _without_side_files(self, files: list[Stat]) -> list[Stat]:
-        beside = {found.url for found in files if _SIDE_FILE.fullmatch(storage.basename(found.url))}
-        if len(beside) == len(files):
-            return files
-        for url in beside:
-            self._notices.add_for_file(url, "a side file by its name, so it is left out. Name it to read it.")
-        return [found for found in files if found.url not in beside]
-
-    def _of_table(
-        self, location: str, table: FoundTable, listed: _ByUrl, partitions: _Partitions, folder: str = ""
-    ) -> list[InputFile]:
-        if not self._scope.reads_logs:
+    def _of_table(self, location: str, root: str, table: LoggedTable, listed: _ByUrl) -> list[InputFile]:
+        if not self._reads_logs:
             return []
         self._why_nothing[location] = f"holds no live file of {table.what}, so this snapshot has no rows"
-        files = table.live_files(folder, listed, self._scope.snapshot, self._notices)
-        return [dataclasses.replace(file, partitions=partitions) for file in files]
+        part = location if table.root in folders_above(root) else ""
+        files = table.live_files(part, listed, self._options.snapshot, self._notices)
+        partitions = _partitions(table.root if part else root, storage.join(table.root, ""))
+        return [replace(file, partitions=partitions) for file in files]
 
     def _data_files(
-        self, location: str, root: str, matches: Matches, tables: Mapping[str, FoundTable], saved: set[str]
+        self, location: str, root: str, matches: Matches, logged: Mapping[str, LoggedTable], saved: set[str]
     ) -> Iterator[Stat]:
-        """The files that hold rows, outside the `tables` and the folders that Hugging Face `saved`."""
+        """The files that hold rows, outside the `logged` tables and what Hugging Face `saved`."""
         matched, within = _by_url(matches.files), _by_url(matches.within)
         datasets, globbed_datasets = _datasets_among(within), _datasets_among(matched)
         seen = (within | matched).items()
-        listed = {url: each for url, each in seen if not (self._is_ours(url) or outermost(tables, url))}
+        listed = {url: each for url, each in seen if not (self._is_ours(url) or outermost(logged, url))}
         _refuse_uncommitted(root, listed.values())
         for url, found in sorted(listed.items()):
             name, relative, why = storage.basename(url), url[len(root) :], None
-            is_chosen = url in matched and (self._scope.adopts or not location.endswith("/*"))
+            is_chosen = url in matched and (self._listing.adopts or not location.endswith("/*"))
             if saved and not saved.isdisjoint(folders_above(url)):
-                if not (is_saved(url) or _is_hidden(relative)):
+                if not (url.endswith(tables.SAVED_ENDINGS) or _is_hidden(relative)):
                     self._notices.add_for_file(url, "no part of its Hugging Face dataset, so it is left out.")
                 continue
-            if self._scope.format == "images":  # Cameras start names with _.
+            if self._options.format == "images":  # Cameras start names with _.
                 if "/." in relative or "/__MACOSX/" in relative:
                     continue
                 is_image = _IMAGE.fullmatch(name) and not _NOT_A_TABLE.fullmatch(name.split(".")[0])
@@ -260,31 +228,46 @@ class InputExpander:
 
     def _as_named(self, location: str, root: str, files: list[InputFile]) -> list[InputFile]:
         """Check files that were named or globbed, which a table or a dataset above them may hold."""
-        if self._scope.reads_logs:
-            plain = [file.url for file in files if not file.table]
-            for table in self._finder.holding(location, root, plain):
-                if table.format and not any(map(_may_be_parquet, plain)):
-                    continue
-                problem = (
-                    f"{table.root} is {table.what}, but files in it were named, which may hold rows that "
-                    "were deleted, replaced or never committed."
-                )
-                if table.format:
+        plain = [file.url for file in files if not file.table]
+        for table in self._tables_holding(location, root, plain) if self._reads_logs else ():
+            problem = (
+                f"{table.root} is {table.what}, but files in it were named, which may hold rows that "
+                "were deleted, replaced or never committed."
+            )
+            if table.format:
+                if any(map(_may_be_parquet, plain)):
                     raise DataError(f"{problem} Name the table's folder, or that of a partition.")
-                if not self._scope.format:
-                    raise DataError(f"{problem} To read them as they lie, name their format with --format.")
+            elif not self._options.format:
+                raise DataError(f"{problem} To read them as they lie, name their format with --format.")
+            else:
                 self._notices.add(problem)
         named = []
         for file in files:
-            shard = None if self._scope.adopts or file.table else _OUR_SHARD.fullmatch(file.url)
+            shard = None if self._listing.adopts or file.table else _OUR_SHARD.fullmatch(file.url)
             named += self._shards_in(shard[1]).get(file.url, [file]) if shard else [file]
         return named
 
+    def _tables_holding(self, pattern: str, root: str, urls: list[str]) -> set[LoggedTable]:
+        """The tables that hold any of a glob's files. `root` is the folder above its first wildcard."""
+        first = storage.join(root, pattern[len(root) + 1 :].partition("/")[0])
+        if urls and (table := self._table_above(first)):
+            return {table}
+        near = tables_among(urls)
+        if storage.is_local(root):
+            folders = {folder for url in urls for folder in folders_above(url) if len(folder) > len(root)}
+            near |= {table.root: table for table in map(self._table_at, folders) if table}
+        elif glob.has_magic(pattern) and any("/" in url[len(root) + 1 :] for url in urls):
+            # One more listing, in place of a request for each folder.
+            near |= tables_among(_by_url(storage.match(first, within=True).within))
+        return set(filter(None, (outermost(near, url) for url in urls)))
+
+    def _table_above(self, url: str) -> LoggedTable | None:
+        return next(filter(None, map(self._table_at, folders_above(url))), None)
+
     def _stored_shards(self, folder: str) -> dict[str, list[InputFile]]:
         """What each shard of a dataset that we wrote gives as an input, which is nothing if it is empty."""
-        if not storage.store_for(folder).stat(storage.join(folder, MANIFEST)):
-            return {}
-        if (dataset := load_folder(folder)).is_adopted:
+        manifest = storage.store_for(folder).stat(storage.join(folder, MANIFEST))
+        if not manifest or (dataset := load_folder(folder)).is_adopted:
             return {}
         return {url: [] for url in dataset.shards()} | {file.url: [file] for file in self._of_dataset(folder)}
 
@@ -293,7 +276,17 @@ class InputExpander:
 
     def _is_ours(self, url: str) -> bool:
         is_output = self._output is not None and url.startswith(f"{self._output}/")
-        return is_output or storage.basename(url) in self._scope.markers
+        return is_output or storage.basename(url) in self._listing.markers
+
+
+def with_splits(files: list[InputFile], splits: Mapping[str, str]) -> list[InputFile]:
+    """A file with no split gets that of its URL, or of the nearest folder above it that has one."""
+
+    def split_of(file: InputFile) -> str | None:
+        places = (file.url, *(f"{folder}/" for folder in folders_above(file.url)))
+        return file.split or next(filter(None, map(splits.get, places)), None)
+
+    return [replace(file, split=split_of(file)) for file in files] if splits else files
 
 
 def _input_file(found: Stat, root: str, split: str | None = None) -> InputFile:
@@ -332,25 +325,19 @@ def _may_be_parquet(url: str) -> bool:
     return name.endswith((".parquet", ".orc", ".avro")) or not ("." in name or name.startswith("_"))
 
 
-def local_status(url: str) -> os.stat_result | None:
-    with suppress(OSError):  # Reading it will say why.
-        return os.stat(url) if storage.is_local(url) else None
-    return None
-
-
 def _is_special(url: str) -> bool:
-    status = local_status(url)
-    return status is not None and not stat.S_ISREG(status.st_mode)
+    """A pipe, a socket or a device."""
+    return storage.is_local(url) and not os.path.isfile(url) and os.path.exists(url)
 
 
 def _is_hidden(relative: str) -> bool:
     """Hidden files, and what Hadoop and Spark leave beside data, such as _SUCCESS and _temporary/."""
-    names = relative.split("/")
-    is_hidden = any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in names)
+    parts = relative.split("/")
+    is_hidden = any(name.startswith(".") or (name.startswith("_") and "=" not in name) for name in parts)
     return is_hidden or relative.endswith("_$folder$")
 
 
-def _partitions(root: str, url: str) -> _Partitions:
+def _partitions(root: str, url: str) -> tuple[tuple[str, str | None], ...]:
     """The key=value folders below the root, and those that lead straight down to it."""
     while "=" in storage.basename(root):
         root = storage.parent(root)

@@ -1,18 +1,28 @@
-"""From what a user names as inputs to the job's files, each once and in order."""
+"""The files that a job's inputs name, each once and in order, and their versions, which show changes."""
 
-import dataclasses
 import glob
+import hashlib
+import importlib
+import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import xxhash
 
 from shardwright import storage
 from shardwright.base.notices import Notices
-from shardwright.errors import DataError, InputNotReadyError, UsageError
-from shardwright.sources.listing.expanding import InputExpander, Scope, fixed_folder, local_status
+from shardwright.errors import DataError, InputNotReadyError, UsageError, missing_extra
+from shardwright.runtime.spill import spill_beside
+from shardwright.sources.databases import sql
+from shardwright.sources.listing.expanding import InputExpander, fixed_folder, with_splits
 from shardwright.sources.listing.names import splits_by_name
+from shardwright.sources.model import Reading
+from shardwright.sources.options import ReadOptions
 from shardwright.splits.names import is_split_name
+from shardwright.storage.reads import content_of
 from shardwright.table.files import InputFile
 
 
@@ -44,9 +54,6 @@ class Input:
         return f"{self.split}={self.location}" if self.split else self.location
 
 
-Listed = list[tuple[Input, list[InputFile]]]
-
-
 def locate(location: str, folder: str = "") -> str:
     is_relative = storage.is_local(location) and not os.path.isabs(os.path.expanduser(location))
     return storage.normalize(storage.join(folder, location) if folder and is_relative else location)
@@ -65,101 +72,155 @@ def parse_inputs(texts: Sequence[str]) -> list[Input]:
     return inputs
 
 
-def list_inputs(
-    inputs: Sequence[Input],
-    notices: Notices,
-    scope: Scope | None = None,
-    results: Mapping[str, list[InputFile]] | None = None,
-) -> list[InputFile]:
-    """Every file, in the order of the inputs and then by name, but for markers and the job's own output.
+@dataclass(frozen=True)
+class Listing:
+    """A job's inputs, which are listed at its start and again before its commit."""
 
-    `results` has what stands for the files of each input that is a database.
-    """
-    scope = scope or Scope()
-    files = _gather(inputs, notices, scope, results or {})
-    if scope.snapshot is not None and not any(file.table for file in files):
-        raise UsageError("--snapshot needs the folder of a Delta or an Iceberg table among the inputs.")
-    if scope.assigns_splits:  # Then the shards of a dataset lose their own.
-        if len(splits := _splits_of(file for file in files if file.is_shard)) > 1:
-            notices.add(
-                f"The input's own splits, {', '.join(splits)}, are mixed and assigned anew. "
-                "To keep them, leave out --split, --split-where and --split-column."
-            )
-        files = [dataclasses.replace(file, split=None) if file.is_shard else file for file in files]
-    return _with_key_ranges(_with_splits_or_none(files, scope.assigns_splits))
+    inputs: Sequence[Input]
+    options: ReadOptions = field(default_factory=ReadOptions)
+    output: str | None = None  # Its files are never input.
+    markers: Sequence[str] = ()  # Nor are files with these names.
+    assigns_splits: bool = False  # Whether the job's options make the splits.
+    scratch: str | None = None  # Where a database's rows are held.
+    adopts: bool = False  # Then all inputs are plain files, even a dataset's shards.
+
+    def __post_init__(self) -> None:
+        """Refuse all that can be refused of a database with no connection."""
+        table, query = self.options.table, self.options.query
+        for location, engine in self.databases.items():
+            if table and query:
+                raise UsageError("Give --table or --query, not both.")
+            if engine == "sqlite" and not storage.is_local(location):
+                raise UsageError(
+                    "--table and --query need a local SQLite file, or a postgresql://, snowflake:// or "
+                    "bigquery:// URL."
+                )
+            if query:
+                sql.single_select(query, engine)
+            elif not table and engine != "bigquery":
+                raise UsageError(f"{location} is a database. Say what to read, with --table or --query.")
+
+    @property
+    def databases(self) -> dict[str, str]:
+        """The engine of each, by its location."""
+        locations = () if self.adopts else (each.location for each in self.inputs)
+        return {location: engine for location in locations if (engine := self.options.engine_of(location))}
+
+    def files(self, notices: Notices, reading: Reading) -> list[InputFile]:
+        """Every file, in the order of the inputs and then by name. This runs the query of each database."""
+        files = self._gather(notices, reading)
+        if self.options.snapshot is not None and not any(file.table for file in files):
+            raise UsageError("--snapshot needs the folder of a Delta or an Iceberg table among the inputs.")
+        keys_per_byte, start = 2**64 // sum(file.size + 1 for file in files), 0
+        for index, file in enumerate(files):
+            end = start + (file.size + 1) * keys_per_byte
+            files[index], start = replace(file, key_range=range(start, end)), end
+        return files
+
+    def plain_files(self) -> list[InputFile]:
+        """Those that belong to no table or database, which may be none. No log is read."""
+        return self._gather(Notices(), None)
+
+    def check_still(self, files: Iterable[InputFile]) -> None:
+        """A table or a database is not looked at again: the snapshot that was read stays what it was."""
+        refuse_changes((file for file in files if not (file.table or file.database)), self.plain_files())
+
+    def _query(self, location: str, reading: Reading, notices: Notices) -> list[InputFile]:
+        from shardwright.sources.held import HeldRows
+
+        options, engine = reading.options, self.databases[location]
+        try:
+            module = importlib.import_module(f"shardwright.sources.databases.{engine}")
+        except ImportError as error:
+            raise missing_extra(location, engine, error) from error
+        query = options.query and sql.single_select(options.query, engine)
+        is_ordered = not options.is_unordered(location)
+        if options.limit and not is_ordered:
+            notices.add("With no ORDER BY, the database chooses which rows --limit reads.")
+        if engine == "bigquery":
+            return list(module.streams_of(location, query, reading))
+        table = options.table and sql.quoted_table(options.table, engine)
+        held = HeldRows(spill_beside(self.output, self.scratch), is_ordered, options.limit)
+        module.read(location, query or f"SELECT * FROM {table}", table, held)
+        return [InputFile(location, held.size, held.digest, database=held)]
+
+    def _gather(self, notices: Notices, reading: Reading | None) -> list[InputFile]:
+        """With no `reading`, tables and databases give no files."""
+        results = {url: self._query(url, reading, notices) if reading else [] for url in self.databases}
+        expander = InputExpander(self, notices, reads_logs=reading is not None)
+        locations = (each.location for each in self.inputs)
+        listed = [results[url] if url in results else expander.files(url) for url in locations]
+        files, splits = [], self._splits_of_folders(listed)
+        for each, found in zip(self.inputs, listed, strict=True):
+            if reading and not found:
+                raise NoInputError(expander.why_nothing(each.location), each.location)
+            if each.split and len(own := _splits_of(found)) > 1:
+                raise UsageError(
+                    f"{each.location} has the splits {', '.join(own)}, which {each.split}= would mix. "
+                    f"Leave out {each.split}= to keep them, or name the files of one."
+                )
+            files += [replace(file, split=each.split or file.split) for file in with_splits(found, splits)]
+        return _with_splits_or_none(_each_once(files, notices), self.assigns_splits, notices)
+
+    def _splits_of_folders(self, listed: list[list[InputFile]]) -> dict[str, str]:
+        """Folders side by side, such as data/train and data/test, have the splits that data/ would have."""
+        folders = [
+            (f"{each.location}/", files)
+            for each, files in zip(self.inputs, listed, strict=True)
+            if files and not each.split and files[0].url.startswith(f"{each.location}/")
+        ]
+        if len(folders) < 2 or all(file.split for _, files in folders for file in files):
+            return {}
+        is_images = self.options.format == "images"
+        urls = {folder if file.table or is_images else file.url for folder, own in folders for file in own}
+        return splits_by_name("", urls, not self.assigns_splits)
 
 
-def list_plain_files(inputs: Sequence[Input], scope: Scope) -> list[InputFile]:
-    """The files that belong to no table, which may be none. No log is read."""
-    files = _gather(inputs, Notices(), dataclasses.replace(scope, reads_logs=False), {})
-    return _with_splits_or_none(files, scope.assigns_splits)
-
-
-def _gather(
-    inputs: Sequence[Input], notices: Notices, scope: Scope, results: Mapping[str, list[InputFile]]
-) -> list[InputFile]:
-    expander = InputExpander(scope, notices)
+def _each_once(named: Iterable[InputFile], notices: Notices) -> list[InputFile]:
+    """Numbered, and without those that are named again or are links to an earlier one."""
     files: dict[str, InputFile] = {}
-    by_inode: dict[tuple[int, int], InputFile] = {}
-    listed = [(each, results.get(each.location) or expander.files(each.location)) for each in inputs]
-    for each, expanded in _with_splits_of_folders(listed, scope):
-        if not expanded and scope.reads_logs:
-            raise NoInputError(expander.why_nothing(each.location), each.location)
-        if each.split and len(own := _splits_of(expanded)) > 1:
-            raise UsageError(
-                f"{each.location} has the splits {', '.join(own)}, which {each.split}= would mix. "
-                f"Leave out {each.split}= to keep them, or name the files of one."
-            )
-        for found in expanded:
-            file = dataclasses.replace(found, index=len(files), split=each.split or found.split)
-            identity = os.path.realpath(file.url) if storage.is_local(file.url) else file.url
-            inode = _shared_inode(file)
-            earlier = files.get(identity) or (by_inode.setdefault(inode, file) if inode else file)
-            if earlier.split != file.split:
-                alias = "" if earlier.url == file.url else f", as a link to {earlier.url}"
-                raise UsageError(f"{file.url} is an input of both {earlier.split} and {file.split}{alias}.")
-            if earlier is not file and (earlier.table is None) != (file.table is None):
-                raise UsageError(f"{file.url} is an input both through its table and as a file. Give one.")
-            # Tools that save space link equal files, whose rows still differ by their partitions' values.
-            is_alike = (earlier.partitions, earlier.table) == (file.partitions, file.table)
-            if identity in files or (earlier is not file and is_alike):
-                notices.add_for_file(file.url, "named or linked more than once, and read once.")
-            else:
-                files[identity] = file
+    first: dict[object, InputFile] = {}
+    for found in named:
+        file, path = replace(found, index=len(files)), storage.resolved(found.url)
+        earlier = first.setdefault(_shared_inode(file) or path, file)
+        if earlier.split != file.split:
+            alias = "" if earlier.url == file.url else f", as a link to {earlier.url}"
+            raise UsageError(f"{file.url} is an input of both {earlier.split} and {file.split}{alias}.")
+        if (earlier.table is None) != (file.table is None):
+            raise UsageError(f"{file.url} is an input both through its table and as a file. Give one.")
+        # Tools that save space link equal files, whose rows still differ by their partitions' values.
+        is_alike = (earlier.partitions, earlier.table) == (file.partitions, file.table)
+        if path in files or (earlier is not file and is_alike):
+            notices.add_for_file(file.url, "named or linked more than once, and read once.")
+        else:
+            files[path] = file
     return list(files.values())
 
 
-def _with_splits_of_folders(listed: Listed, scope: Scope) -> Listed:
-    """Several folders, such as data/train and data/test, have the splits that one above them would have."""
-
-    def name_of(folder: str, file: InputFile) -> str:
-        return f"{folder}/" if file.table or scope.format == "images" else file.url
-
-    folders = [(each, files) for each, files in listed if not each.split and _lie_in(each.location, files)]
-    if len(folders) < 2 or all(file.split for _, files in folders for file in files):
-        return listed
-    names = {name_of(each.location, file) for each, files in folders for file in files}
-    splits = splits_by_name("", names, not scope.assigns_splits)
-
-    def with_split(location: str, file: InputFile) -> InputFile:
-        return dataclasses.replace(file, split=file.split or splits.get(name_of(location, file)))
-
-    return [(each, [with_split(each.location, file) for file in files]) for each, files in listed]
-
-
-def _lie_in(folder: str, files: list[InputFile]) -> bool:
-    return bool(files) and files[0].url.startswith(f"{folder}/")
+def _shared_inode(file: InputFile) -> tuple[int, int] | None:
+    """What the hard links to a file have in common. An empty file has no rows to repeat."""
+    with suppress(OSError):  # Reading it will say why.
+        if storage.is_local(file.url) and file.size and (status := os.stat(file.url)).st_nlink > 1:
+            return (status.st_dev, status.st_ino) if status.st_ino else None
+    return None
 
 
 def _splits_of(files: Iterable[InputFile]) -> list[str]:
     return list(dict.fromkeys(file.split for file in files if file.split))
 
 
-def _with_splits_or_none(files: list[InputFile], assigns_splits: bool) -> list[InputFile]:
+def _with_splits_or_none(files: list[InputFile], assigns_splits: bool, notices: Notices) -> list[InputFile]:
     """A folder may bring splits of its own. Rows that it keeps apart are never mixed."""
+    if assigns_splits:  # Then the shards of a dataset lose their own.
+        if len(splits := _splits_of(file for file in files if file.is_shard)) > 1:
+            notices.add(
+                f"The input's own splits, {', '.join(splits)}, are mixed and assigned anew. "
+                "To keep them, leave out --split, --split-where and --split-column."
+            )
+        files = [replace(file, split=None) if file.is_shard else file for file in files]
     splits = _splits_of(files)
     if assigns_splits and len(splits) == 1:
-        return [dataclasses.replace(file, split=None) for file in files]
+        return [replace(file, split=None) for file in files]
     if assigns_splits and splits:
         raise UsageError(
             f"The input has splits of its own: {', '.join(splits)}. Leave out --split, --split-where and "
@@ -170,23 +231,6 @@ def _with_splits_or_none(files: list[InputFile], assigns_splits: bool) -> list[I
             f"Some of the input has splits of its own, but {bare.url} has none. Write each as SPLIT=INPUT."
         )
     return files
-
-
-def _shared_inode(file: InputFile) -> tuple[int, int] | None:
-    """What the hard links to a file have in common. An empty file has no rows to repeat."""
-    status = local_status(file.url)
-    if status and status.st_nlink > 1 and status.st_ino and file.size:
-        return status.st_dev, status.st_ino
-    return None
-
-
-def check_unchanged(file: InputFile) -> None:
-    if file.memory or file.database:
-        return
-    now = storage.store_for(file.url).stat(file.url)
-    if now is None or (now.size, now.version) != (file.size, file.version):
-        what = "changed" if now else "went missing"
-        raise DataError(f"{file.url} {what} during the run. Run again once nothing writes to it.")
 
 
 def refuse_empty_day(files: Sequence[InputFile]) -> None:
@@ -214,11 +258,58 @@ def missing_marker(location: str, name: str) -> str | None:
     return next((marker for marker in markers if marker not in present), None)
 
 
-def _with_key_ranges(files: list[InputFile]) -> list[InputFile]:
-    keys_per_byte = 2**64 // sum(file.size + 1 for file in files)
-    ranged, start = [], 0
+def refuse_changes(listed_first: Iterable[InputFile], listed_again: Iterable[InputFile]) -> None:
+    then, now = describe_inputs(listed_first), describe_inputs(listed_again)
+    if then != now:
+        changes = "; ".join(input_changes(then, now))
+        raise DataError(f"The input changed during the run: {changes}. Run again once nothing writes to it.")
+
+
+def describe_inputs(files: Iterable[InputFile]) -> bytes:
+    lines = []
     for file in files:
-        end = start + (file.size + 1) * keys_per_byte
-        ranged.append(dataclasses.replace(file, key_range=range(start, end)))
-        start = end
-    return ranged
+        entry = {"file": file.url, "bytes": file.size, "version": file.version, "split": file.split}
+        partitions = {"partitions": dict(file.partitions)} if file.partitions else {}
+        snapshot = file.table.snapshot if file.table else None
+        table = {"table": snapshot.table, "snapshot": snapshot.version} if snapshot else {}
+        lines.append(f"{json.dumps({**entry, **partitions, **table})}\n")
+    return "".join(lines).encode()
+
+
+def fingerprint(input_list: bytes) -> str:
+    return f"sha256:{hashlib.sha256(input_list).hexdigest()}"
+
+
+def input_changes(old_list: bytes, new_list: bytes) -> list[str]:
+    old, new = (
+        {entry["file"]: entry for entry in map(json.loads, each.splitlines())}
+        for each in (old_list, new_list)
+    )
+    then, now = ({e["table"]: e["snapshot"] for e in each.values() if "table" in e} for each in (old, new))
+    moved = [table for table in now if then.get(table, now[table]) != now[table]]
+    old, new = ({file: e for file, e in each.items() if e.get("table") not in moved} for each in (old, new))
+    changes = {
+        "is new": [file for file in new if file not in old],
+        "is no longer an input": [file for file in old if file not in new],
+        "has changed": [file for file in new if file in old and old[file] != new[file]],
+    }
+    described = [f"{table} was at snapshot {then[table]} and is now at {now[table]}" for table in moved]
+    described += [
+        f"{files[0]} {what}{f' (and {len(files) - 1:,} more)' if len(files) > 1 else ''}"
+        for what, files in changes.items()
+        if files
+    ]
+    return described or ["the inputs are in another order"]
+
+
+def versions_of(locations: Sequence[str]) -> dict[str, str]:
+    """For each file or folder, a text that changes with its content."""
+    versions = {}
+    for url in sorted(map(storage.normalize, locations)):
+        store = storage.store_for(url)
+        files = [file] if (file := store.stat(url)) else store.list_files(url)
+        if not files:
+            raise UsageError(f"--depends-on names {url}, but there is no such file, nor a folder of files.")
+        own = [(file.url, content_of(file.url) if storage.is_local(url) else file.version) for file in files]
+        versions[url] = xxhash.xxh3_128_hexdigest(repr(own).encode())
+    return versions

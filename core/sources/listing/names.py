@@ -4,7 +4,8 @@ import os
 import re
 import shlex
 import string
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
 
 from shardwright import storage
 from shardwright.errors import DataError, UsageError
@@ -36,9 +37,8 @@ def splits_by_name(root: str, urls: Collection[str], by_partition: bool = True) 
         joined = {url: _split_and_rest(url[start:], False, _SPLIT_ENDING) for url in urls}
         named, rests = {url: each[0] for url, each in joined.items()}, {each[1] for each in joined.values()}
         return named if len(rests) == 1 and all(named.values()) and {"train"} < {*named.values()} else {}
-    if all(is_value for split, _, is_value in found.values() if split) and not (
-        by_partition and "train" in splits
-    ):
+    are_values = all(is_value for split, _, is_value in found.values() if split)
+    if are_values and not (by_partition and "train" in splits):
         return {}  # Such as env=dev beside env=test.
     rests = {rest for split, rest, _ in found.values() if split}
     others = sorted(url for url, (split, rest, _) in found.items() if not split or rest != min(rests))
@@ -77,35 +77,35 @@ def lone_split(root: str, urls: Collection[str]) -> dict[str, str]:
 def _split_and_rest(path: str, is_value: bool, words: re.Pattern[str] = _SPLIT_WORD) -> tuple[str, str, bool]:
     """A path's split, what else sets it apart but for shard numbers, and whether it is a key=value."""
     *folders, name = path.split("/")
-    name = without_compression(name)
-    name = name.rpartition(".")[0] if format_by_name(name) else name
+    name = _stem(name)
     for depth, part in enumerate([*folders, name]):
         if word := words.search(part):
             rest = f"{part[: word.start()]} {part[word.end() :]}"
             rest = rest if "fold" in rest.lower() else _NUMBERING.sub("", rest)  # Folds share their rows.
-            return (
-                word[1].lower(),
-                "/".join([*folders[:depth], rest]),
-                "=" in part or (is_value and not depth),
-            )
+            is_value = "=" in part or (is_value and not depth)
+            return word[1].lower(), "/".join([*folders[:depth], rest]), is_value
     return "", "/".join([*folders, _NUMBERING.sub("", name)]), False
+
+
+def _stem(path: str) -> str:
+    """Without the endings of its compression and its format."""
+    path = without_compression(path)
+    return path.rpartition(".")[0] if format_by_name(storage.basename(path)) else path
 
 
 def refuse_copies(urls: Iterable[str]) -> None:
     """Stop at one table in two forms."""
     first: dict[str, str] = {}
     for url in urls:
-        stem = without_compression(url)
-        stem = stem.rpartition(".")[0] if format_by_name(storage.basename(stem)) else stem
-        if first.setdefault(stem, url) != url:
+        if (other := first.setdefault(_stem(url), url)) != url:
             raise DataError(
-                f"{url} looks like a copy of {first[stem]}, which would double its rows. Remove one, or name "
+                f"{url} looks like a copy of {other}, which would double its rows. Remove one, or name "
                 "the files with a glob that leaves it out. If they differ, give each as an input."
             )
 
 
-def refuse_broken_sets(urls: Iterable[str], is_asked_for: Callable[[str], bool]) -> None:
-    """Files named N-of-M must be one set, with every part that the input would have matched."""
+def refuse_broken_sets(urls: Iterable[str], glob: str = "*") -> None:
+    """Files named N-of-M must be one set, with every part that the input's `glob` would have matched."""
     sets: dict[tuple[str, str], dict[int, re.Match[str]]] = {}
     for part in filter(None, (_PART_OF.fullmatch(url) for url in urls if "of" in url)):
         parts = sets.setdefault((part[1], _NUMBERING.sub("", without_compression(part[5]))), {})
@@ -116,11 +116,13 @@ def refuse_broken_sets(urls: Iterable[str], is_asked_for: Callable[[str], bool])
                 "run. Remove the stale set, or name the other with a glob."
             )
         parts[int(part[2])] = part
+    asked = [glob.replace("**/", "") + below for below in ("", "/*")]
     for parts in sets.values():
         start, number, of, total, end = next(iter(parts.values())).groups()
         first = int(int(total) in parts and 0 not in parts)
         for index in range(first, first + min(int(total), 1 << 20)):
-            if index not in parts and is_asked_for(url := f"{start}{index:0{len(number)}}{of}{end}"):
+            url = f"{start}{index:0{len(number)}}{of}{end}"
+            if index not in parts and any(fnmatchcase(url, pattern) for pattern in asked):
                 raise DataError(
                     f"{url} is missing from a set of {int(total):,} parts. Wait for it or copy it again. To "
                     "read only some parts, name them outright."

@@ -4,18 +4,17 @@ import random
 
 import numpy as np
 
-from shardwright.base.notices import Notices
 from shardwright.base.pickling import dumps_by_value
-from shardwright.sources.listing.files import list_inputs, parse_inputs
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
 from shardwright.sources.survey import plan_file
+from tests.support.listing import files_of
 
 
 def layouts_of(folder, texts):
     for number, text in enumerate(texts):
         (folder / f"{number:03}.csv").write_text(text)
-    files = list_inputs(parse_inputs([str(folder)]), Notices())
+    files = files_of(str(folder))
     return [plan_file(file, Reading(ReadOptions()))[0].layout for file in files]
 
 

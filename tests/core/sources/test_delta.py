@@ -13,8 +13,10 @@ import shardwright
 from shardwright import DataError, DatasetError, UsageError
 from shardwright.base.notices import Notices
 from shardwright.pipelines import convert
+from shardwright.sources.model import Reading
 from shardwright.storage import store_for
 from tests.support.jobs import ROOT
+from tests.support.listing import files_of
 from tests.support.tables import delta_actions, delta_commit, delta_delete, flat, ids, listing_of, read
 
 pytest_plugins = ["tests.support.servers"]
@@ -73,7 +75,7 @@ def test_a_table_may_gain_a_snapshot_during_a_run(root, tmp_path):
 def test_a_file_beside_a_table_may_still_not_change(root, tmp_path):
     write_deltalake(root, numbered(1))
     listing = listing_of(tmp_path)
-    files = listing.files(Notices())
+    files = listing.files(Notices(), Reading(listing.options))
     (tmp_path / "late.csv").write_text("id\n2\n")
     with pytest.raises(DataError, match=r"late\.csv is new"):
         listing.check_still(files)
@@ -125,7 +127,7 @@ def test_deletion_vectors_hold_however_a_file_is_cut(root, inline, gone):
     write_deltalake(root, table, partition_by=["k"], configuration=WITH_VECTORS, writer_properties=small)
     (add,) = (add for add in delta_actions(root, "add") if add["partitionValues"]["k"] == "a b")
     delta_delete(root, add, gone, inline)
-    assert len(listing_of(root).files(Notices())) == 2
+    assert len(files_of(str(root))) == 2
     for chunk_bytes in (1, 500, 1 << 20):
         assert ids(root, chunk_bytes=chunk_bytes) == [n for n in range(101) if n not in gone]
     assert read(root) == judged(root)

@@ -11,10 +11,8 @@ from pyarrow import orc
 
 import shardwright
 from shardwright import DataError, UsageError
-from shardwright.base.notices import Notices
 from shardwright.pipelines import adopt, backfill
-from shardwright.sources.listing.expanding import Scope
-from shardwright.sources.listing.files import list_inputs, parse_inputs
+from tests.support.listing import files_of
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +26,7 @@ def listed(names, given="d", **scope):
         os.makedirs(os.path.dirname(f"d/{name}"), exist_ok=True)
         with open(f"d/{name}", "w") as file:
             file.write("a\n1\n")
-    files = list_inputs(parse_inputs(given.split()), Notices(), Scope(**scope))
+    files = files_of(*given.split(), **scope)
     return {os.path.relpath(file.url, "d"): file.split for file in files}
 
 
@@ -195,7 +193,7 @@ def test_our_own_shards_keep_their_splits_and_types_however_they_are_named():
     os.mkdir("loose")
     for split in ("train", "test"):
         (shard,) = shardwright.load("first").splits[split].filepaths
-        assert list_inputs(parse_inputs([str(shard)]), Notices())[0].split == split
+        assert files_of(str(shard))[0].split == split
         shutil.copy(shard, f"loose/{split}-0")
     adopt("loose", "adopted")
     assert values("adopted", "test") == values("first", "test")

@@ -101,6 +101,9 @@ def test_a_damaged_folder_is_refused(saved):
     shard.unlink()
     with pytest.raises(DataError, match=r"00001-of-00003\.arrow is part of .* missing"):
         read(saved)
+    (saved / "train/state.json").write_text('{"_data_files": [], "_indices_data_files": [{}]}')
+    with pytest.raises(DataError, match="keeps a choice of its rows"):
+        read(saved)
     (saved / "train/state.json").write_text("{")
     with pytest.raises(DataError, match=r"state\.json is damaged"):
         read(saved)

@@ -4,14 +4,11 @@ import pytest
 
 from shardwright import DataError, UsageError
 from shardwright.base.notices import Notices
-from shardwright.sources.listing.expanding import Scope
-from shardwright.sources.listing.files import (
-    Input,
-    check_unchanged,
-    list_inputs,
-    missing_marker,
-    parse_inputs,
-)
+from shardwright.sources.listing.files import Input, missing_marker
+from shardwright.sources.model import Reading
+from shardwright.sources.options import ReadOptions
+from shardwright.sources.survey import plan_file
+from tests.support.listing import files_of
 
 
 @pytest.fixture
@@ -27,7 +24,7 @@ def tree(tmp_path, monkeypatch):
 
 
 def names(*inputs, notices=None, **scope):
-    files = list_inputs(parse_inputs(inputs), notices or Notices(), Scope(**scope))
+    files = files_of(*inputs, notices=notices, **scope)
     return [os.path.relpath(file.url) for file in files]
 
 
@@ -69,7 +66,7 @@ def test_a_path_that_exists_is_not_a_split(tree):
 @pytest.mark.parametrize("named", ["t", "t/year=2024", "t/*/*/*.csv", "t/year=2024/shop=a%2Fb/p.csv"])
 def test_partitions_are_the_same_however_the_files_are_named(tree, named):
     tree("t/year=2024/shop=a%2Fb/p.csv")
-    (file,) = list_inputs(parse_inputs([named]), Notices())
+    (file,) = files_of(named)
     assert file.partitions == (("year", "2024"), ("shop", "a/b"))
 
 
@@ -94,13 +91,17 @@ def test_an_input_that_gives_nothing_is_an_error(tree, named, words):
         names("a.csv", named)
 
 
-def test_a_changed_file_is_noticed(tree, tmp_path):
-    tree("a.csv")
-    files = list_inputs(parse_inputs(["a.csv"]), Notices())
-    check_unchanged(files[0])
-    os.utime("a.csv", ns=(1, 1))
+def test_a_file_that_fails_since_it_changed_is_named_as_changed(tree):
+    tree("a.parquet")
+    (file,), reading = files_of("a.parquet"), Reading(ReadOptions())
+    with pytest.raises(DataError, match="Parquet"):
+        plan_file(file, reading)
+    os.utime("a.parquet", ns=(1, 1))
     with pytest.raises(DataError, match="changed during the run"):
-        check_unchanged(files[0])
+        plan_file(file, reading)
+    os.remove("a.parquet")
+    with pytest.raises(DataError, match="went missing during the run"):
+        plan_file(file, reading)
 
 
 def test_a_link_to_a_file_is_that_file(tree, tmp_path):

@@ -16,7 +16,7 @@ from shardwright import UsageError, load
 from shardwright.commit.destination import differences, doubts_about
 from shardwright.pipelines import convert
 from shardwright.plan.input_spec import InputSpec
-from shardwright.sources.listing.versions import fingerprint
+from shardwright.sources.listing.files import fingerprint
 from shardwright.sources.options import TableOptions
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.map.watch import fingerprint_of

@@ -5,11 +5,11 @@ from urllib.parse import unquote
 import pytest
 
 import shardwright
-from shardwright.base.notices import Notices
 from shardwright.pipelines import convert
-from shardwright.sources.listing.files import Input, list_inputs, missing_marker
+from shardwright.sources.listing.files import missing_marker
 from shardwright.storage import store_for
 from shardwright.storage.dated import Pattern
+from tests.support.listing import files_of
 from tests.support.servers import new_s3_bucket, watching
 
 DAYS = range(18250, 18290)
@@ -31,7 +31,7 @@ def days():
 )
 def test_inputs_and_their_markers(days, named, count):
     with watching(days) as seen:
-        assert len(list_inputs([Input(days + named)], Notices())) == count
+        assert len(files_of(days + named)) == count
         assert len(seen) <= 16
         seen.clear()
         assert missing_marker(days + named, "_SUCCESS") == (None if named else f"{days}/_SUCCESS")

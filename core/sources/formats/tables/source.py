@@ -21,7 +21,6 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
 from shardwright.sources.formats.parquet.source import ParquetSource
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
-from shardwright.sources.registry import FORMATS, TableSign
 from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, scalar_type, with_scalars
 from shardwright.table.files import InputFile, Snapshot
 from shardwright.table.nested.flatten import flatten_batch
@@ -40,8 +39,8 @@ _Names = dict[str, Any]
 class TableSource(ParquetSource):
     """Rows are numbered without the deleted ones. Only the launcher reads logs, or needs their library."""
 
-    def __init__(self, format: str, library: str) -> None:
-        self.format, self._library = format, library
+    def __init__(self, format: str, what: str, library: str) -> None:
+        self.format, self._what, self._library = format, what, library
 
     def plan(self, file: InputFile, reading: Reading) -> list[Chunk]:
         if file.table is None:
@@ -97,25 +96,24 @@ class TableSource(ParquetSource):
             yield Rows(columns, np.arange(row, row := row + len(rows)), chunk.file)
 
     def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:
-        what = cast(TableSign, FORMATS[self.format].sign).what
         try:
             importlib.import_module(self._library)
             log_reader = importlib.import_module(f"{__package__}.{self.format}")
             return cast(Sequence[InputFile], log_reader.live_files(location, snapshot))
         except ImportError as error:
-            raise missing_extra(f"{location} is {what}, which", self.format, error) from None
+            raise missing_extra(f"{location} is {self._what}, which", self.format, error) from None
         except (ShardwrightError, MemoryError):
             raise
         except Exception as error:
             problem = str(error).strip().partition("\n")[0].rstrip(". ")[:300] or type(error).__name__
             raise DataError(
-                f"{location} is {what} whose log {self._library} cannot read: {problem}. "
+                f"{location} is {self._what} whose log {self._library} cannot read: {problem}. "
                 "Copy it again if it is damaged, or else export it to Parquet."
             ) from error
 
 
-DeltaSource = functools.partial(TableSource, "delta", "deltalake")
-IcebergSource = functools.partial(TableSource, "iceberg", "pyiceberg")
+DeltaSource = functools.partial(TableSource, "delta", "a Delta table", "deltalake")
+IcebergSource = functools.partial(TableSource, "iceberg", "an Iceberg table", "pyiceberg")
 
 
 def _stored_names(snapshot: Snapshot, file: pa.Schema, url: str) -> _Names:
