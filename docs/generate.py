@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,10 +15,13 @@ from shardwright.launch.cli import cli
 from shardwright.launch.commands.jobs import in_groups
 from shardwright.launch.deploy.flex_main import INPUT_SEPARATOR, template_options
 from shardwright.pipelines.job import Job
-from shardwright.schema.files import schema_json_schema
+from shardwright.schema.checks import CHOICES
+from shardwright.schema.files import PART_NAMES, SETTINGS
+from shardwright.schema.model import AUTO, TYPES
 from shardwright.sources.options import TableOptions
 from shardwright.steps.nodes import REQUIRED
 from shardwright.steps.registry import STEPS, step_class
+from shardwright.table import VARIABLE
 from shardwright.writing.options import WriteOptions
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +39,32 @@ _OBJECTS_BY_METAVAR = {
     "DIR": "os.PathLike[str]",
     "MODULE:FUNCTION": "Callable[[Any], Any]",
     "YYYY-MM-DD": "datetime.date",
+}
+
+_TEXT, _NAME, _FLAG = {"type": "string"}, {"type": ["string", "integer"]}, {"type": "boolean"}
+_NAMES = {"type": "array", "items": _NAME}
+_SHAPE = {"type": ["array", "integer"], "items": {"type": "integer", "minimum": VARIABLE}}
+_PIXELS, _DRAWN_ON = ({"enum": list(CHOICES[setting])} for setting in ("pixels", "drawn_on"))
+_BOX_FORMATS = ", ".join(CHOICES["format"])
+# For editors, the JSON Schema and the help of each setting of a feature.
+_FEATURE_SETTINGS: dict[str, tuple[dict[str, Any], str]] = {
+    "type": ({"enum": [*TYPES, AUTO]}, "The type of its values. Without one, it is inferred."),
+    "shape": (_SHAPE, "[-1] for a list, [3] for a list of three, [-1, -1] for a list of lists."),
+    "column": (_NAME, "The column to read, if it has another name than the feature."),
+    "default": ({}, "The value of a row that has none."),
+    "required": (_FLAG, "Whether a row with no value is a bad row."),
+    "separator": (_TEXT, "What stands between the values in a cell, such as | in a|b|c."),
+    "weight_separator": (_TEXT, "What stands before each weight, such as : in a:0.5|b:2."),
+    "format": (_TEXT, f"Of dates and times, as for strptime. Of boxes, one of {_BOX_FORMATS}."),
+    "names": (_NAMES, "The classes of a label, in order."),
+    "item_default": ({}, "The value that replaces a null inside a list."),
+    "drop_null_items": (_FLAG, "Whether nulls inside a list are left out."),
+    "parallel_to": (_TEXT, "A feature whose list must have the same length in each row."),
+    "source_id": (_NAME, "The column that identifies an image, in place of a hash of its bytes."),
+    "columns": (_NAMES, "The four columns of boxes, by `format`."),
+    "pixels": (_PIXELS, "What becomes of boxes that are in pixels."),
+    "drawn_on": (_DRAWN_ON, "Whether boxes were drawn after Exif rotation, or before it."),
+    "pad_value": ({"type": "integer"}, "What readers fill its padding and its gaps with."),
 }
 
 _INTRODUCTION = """\
@@ -189,6 +219,25 @@ def _job_json_schema() -> dict[str, object]:
         "properties": properties,
         "additionalProperties": False,
     }
+
+
+def schema_json_schema() -> dict[str, Any]:
+    """A JSON Schema of schema files. It refers to itself by anchors, so it can be put inside another."""
+
+    def only(**properties: Any) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "additionalProperties": False}
+
+    assert _FEATURE_SETTINGS.keys() == SETTINGS.keys(), "describe each setting that the loader takes"
+    settings = {name: form | {"description": help} for name, (form, help) in _FEATURE_SETTINGS.items()}
+    parts = {part: {"anyOf": [_TEXT, {"$ref": "#feature"}]} for part in PART_NAMES}
+    full, group = only(**settings, **parts), only(features={"$ref": "#features"})
+    entry = {"$anchor": "feature", "anyOf": [_FEATURE_SETTINGS["type"][0], {"type": "null"}, full, group]}
+    features = {"$anchor": "features", "description": "Each feature's name, with its type or its settings."}
+    return only(
+        features=features | {"type": ["object", "array"], "items": _TEXT, "additionalProperties": entry},
+        infer_others=_FLAG | {"description": "Whether the other columns are inferred too."},
+        drop={"type": "array", "items": _TEXT, "description": "Columns to leave out."},
+    )
 
 
 def _flex_metadata() -> str:

@@ -1,4 +1,4 @@
-"""Schema files: reading them, in a YAML without guesses, writing them, and describing them to editors."""
+"""Schema files: reading them, in a YAML without guesses, and writing them."""
 
 import dataclasses
 import datetime
@@ -17,14 +17,14 @@ import yaml
 from shardwright import storage
 from shardwright.base.passwords import without_logins
 from shardwright.errors import UsageError, excerpt, suggest
-from shardwright.schema.checks import BOXES_OF_IMAGE, CHOICES, check_schema
-from shardwright.schema.model import AUTO, TYPES, Feature, Schema
+from shardwright.schema.checks import BOXES_OF_IMAGE, check_schema
+from shardwright.schema.model import AUTO, Feature, Schema
 from shardwright.table import VARIABLE
 
 _TOP_KEYS = ("features", "infer_others", "drop")
 # Features that may be written inside another, and so get Model Garden's keys.
 _PARTS = {"image": ("label", "boxes"), "boxes": ("label", "confidence")}
-_PART_NAMES = {"label": "/class/label", "boxes": BOXES_OF_IMAGE, "confidence": "/confidence"}
+PART_NAMES = {"label": "/class/label", "boxes": BOXES_OF_IMAGE, "confidence": "/confidence"}
 _PART_TYPES = {"boxes": "boxes", "confidence": "float32"}
 _UNSET = Feature("", AUTO)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -75,24 +75,6 @@ def schema_to_yaml(schema: Schema) -> str:
     for _, entry in root.value[0][1].value:
         entry.flow_style = True
     return str(yaml.serialize(root, allow_unicode=True, width=math.inf))
-
-
-def schema_json_schema() -> dict[str, Any]:
-    """A JSON Schema of schema files. It refers to itself by anchors, so it can be put inside another."""
-
-    def only(**properties: Any) -> dict[str, Any]:
-        return {"type": "object", "properties": properties, "additionalProperties": False}
-
-    settings = {name: form | {"description": help} for name, (_, form, help) in _SETTINGS.items()}
-    parts = {part: {"anyOf": [_TEXT, {"$ref": "#feature"}]} for part in _PART_NAMES}
-    full, group = only(**settings, **parts), only(features={"$ref": "#features"})
-    entry = {"$anchor": "feature", "anyOf": [_SETTINGS["type"][1], {"type": "null"}, full, group]}
-    features = {"$anchor": "features", "description": "Each feature's name, with its type or its settings."}
-    return only(
-        features=features | {"type": ["object", "array"], "items": _TEXT, "additionalProperties": entry},
-        infer_others=_FLAG | {"description": "Whether the other columns are inferred too."},
-        drop={"type": "array", "items": _TEXT, "description": "Columns to leave out."},
-    )
 
 
 def parse_document(data: bytes, url: str) -> Any:
@@ -201,13 +183,13 @@ def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: dict[str, A
     values = {"type": AUTO, **implied}
     parts = _PARTS.get(_type_name(str(given.get("type") or values["type"])), ())
     for key, value in given.items():
-        if key not in _SETTINGS and key not in parts:
-            hint = suggest(str(key), [*_SETTINGS, *parts], "settings")
+        if key not in SETTINGS and key not in parts:
+            hint = suggest(str(key), [*SETTINGS, *parts], "settings")
             if key in ("name", "rename"):
                 hint = "To rename, write the new name as the feature's, and the old one as its `column`."
             raise UsageError(f"Feature {name!r}: unknown setting {key!r}. {hint}")
-        if key in _SETTINGS and value is not None:
-            values[key] = _parsed(_SETTINGS[key][0], value, f"Feature {name!r}, `{key}`")
+        if key in SETTINGS and value is not None:
+            values[key] = _parsed(SETTINGS[key], value, f"Feature {name!r}, `{key}`")
         elif value is None and key.endswith("separator"):
             raise UsageError(f'Feature {name!r}: `{key}` is empty. Put it in quotes, as in "|".')
     if values.get("column") == name or (values.get("columns") and "column" not in given):
@@ -224,7 +206,7 @@ def _feature_and_parts(name: str, given: Mapping[Any, Any], implied: dict[str, A
         implied = {"column": part, "type": _PART_TYPES.get(part, "label" if "names" in own else "int64")}
         implied |= {"shape": (VARIABLE,), "parallel_to": name} if values["type"] == "boxes" else {}
         owner = name.removesuffix("/bbox") if (values["type"], part) == ("boxes", "label") else name
-        yield from _feature_and_parts(owner + _PART_NAMES[part], own, implied)
+        yield from _feature_and_parts(owner + PART_NAMES[part], own, implied)
 
 
 def _parsed(parse: Callable[[Any], Any], value: Any, place: str) -> Any:
@@ -314,28 +296,14 @@ def _value(value: Any) -> Any:
     return value
 
 
-_TEXT, _NAME, _FLAG = {"type": "string"}, {"type": ["string", "integer"]}, {"type": "boolean"}
-_NAMES = {"type": "array", "items": _NAME}
-_SHAPE = {"type": ["array", "integer"], "items": {"type": "integer", "minimum": VARIABLE}}
-_PIXELS, _DRAWN_ON = ({"enum": list(CHOICES[setting])} for setting in ("pixels", "drawn_on"))
-_BOX_FORMATS = ", ".join(CHOICES["format"])
-# For the loader and for editors: each setting's parser, which raises ValueError, its JSON Schema and help.
-_SETTINGS: dict[str, tuple[Callable[[Any], Any], dict[str, Any], str]] = {
-    "type": (_type_name, {"enum": [*TYPES, AUTO]}, "The type of its values. Without one, it is inferred."),
-    "shape": (_shape, _SHAPE, "[-1] for a list, [3] for a list of three, [-1, -1] for a list of lists."),
-    "column": (_text, _NAME, "The column to read, if it has another name than the feature."),
-    "default": (_value, {}, "The value of a row that has none."),
-    "required": (_flag, _FLAG, "Whether a row with no value is a bad row."),
-    "separator": (_separator, _TEXT, "What stands between the values in a cell, such as | in a|b|c."),
-    "weight_separator": (_separator, _TEXT, "What stands before each weight, such as : in a:0.5|b:2."),
-    "format": (_text, _TEXT, f"Of dates and times, as for strptime. Of boxes, one of {_BOX_FORMATS}."),
-    "names": (_names, _NAMES, "The classes of a label, in order."),
-    "item_default": (_value, {}, "The value that replaces a null inside a list."),
-    "drop_null_items": (_flag, _FLAG, "Whether nulls inside a list are left out."),
-    "parallel_to": (_text, _TEXT, "A feature whose list must have the same length in each row."),
-    "source_id": (_text, _NAME, "The column that identifies an image, in place of a hash of its bytes."),
-    "columns": (_names, _NAMES, "The four columns of boxes, by `format`."),
-    "pixels": (_text, _PIXELS, "What becomes of boxes that are in pixels."),
-    "drawn_on": (_text, _DRAWN_ON, "Whether boxes were drawn after Exif rotation, or before it."),
-    "pad_value": (_whole, {"type": "integer"}, "What readers fill its padding and its gaps with."),
+# The parser of each setting, which raises ValueError.
+SETTINGS: dict[str, Callable[[Any], Any]] = {
+    "type": _type_name,
+    "shape": _shape,
+    "pad_value": _whole,
+    **dict.fromkeys(["column", "format", "parallel_to", "source_id", "pixels", "drawn_on"], _text),
+    **dict.fromkeys(["default", "item_default"], _value),
+    **dict.fromkeys(["required", "drop_null_items"], _flag),
+    **dict.fromkeys(["separator", "weight_separator"], _separator),
+    **dict.fromkeys(["names", "columns"], _names),
 }

@@ -4,13 +4,9 @@ import jsonschema
 import pytest
 import yaml
 
+from docs.generate import schema_json_schema
 from shardwright import UsageError
-from shardwright.schema.files import (
-    load_schema,
-    schema_json_schema,
-    schema_to_dict,
-    schema_to_yaml,
-)
+from shardwright.schema.files import load_schema, schema_to_dict, schema_to_yaml
 from shardwright.schema.model import Feature, Schema
 from tests.support.examples import write_text
 
