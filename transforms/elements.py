@@ -24,7 +24,7 @@ from shardwright.plan.scan import AnyChunk, Scan
 from shardwright.reading.dataset import Dataset, Split, load
 from shardwright.schema.arrow_fields import as_described, as_names, described_batch, features_in
 from shardwright.schema.conform.rows import nesting_of
-from shardwright.schema.conform.stored import to_stored
+from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
@@ -151,9 +151,9 @@ class ExampleBatch:
         if bad := self._rows.rejected:
             raise DataError(f"{bad[0]} The row is {bad[0].raw[:200]}")
         notices = Notices()
-        rows = to_stored(self._rows, self._schema, notices)
+        columns = stored_columns(self._rows.columns, self._schema, notices)
         notices.log()
-        for records in encode_rows(rows.columns, len(rows)):
+        for records in encode_rows(columns, len(self)):
             yield from map(bytes, records.payloads())
 
 

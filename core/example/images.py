@@ -64,9 +64,20 @@ def inspect_image(data: bytes) -> ImageInfo:
         image = reader(io.BytesIO(data))
     except Exception as error:  # Pillow raises many kinds.
         raise BadImageError(f"the {format} image is damaged") from error
-    if not _is_whole(format, data):
+    if format == "PNG":
+        is_whole = _png_chunks_are_whole(memoryview(data))
+        channels = _PNG_CHANNELS.get(data[25], 4 if "transparency" in image.info else 3)
+    elif format == "BMP":
+        bits, end = _bmp_layout(data)
+        is_whole, channels = len(data) >= end, {1: 1, 4: 1, 8: 1, 32: 4}.get(bits, 3)
+    elif format == "WEBP":
+        is_whole = len(data) >= 8 + int.from_bytes(data[4:8], "little")
+        channels = 4 if image.mode == "RGBA" else 3
+    else:
+        is_whole, channels = data.rstrip(b"\0").endswith(b"\0;"), 3
+    if not is_whole:
         raise BadImageError(f"the {format} image is cut short or damaged")
-    return ImageInfo(format, image.height, image.width, _channels(format, data, image))
+    return ImageInfo(format, image.height, image.width, channels)
 
 
 def exif_orientation(data: bytes, format: str) -> int:
@@ -98,16 +109,6 @@ def _inspect_jpeg(data: bytes) -> ImageInfo:
     raise BadImageError("the JPEG image is cut short or damaged")
 
 
-def _is_whole(format: str, data: bytes) -> bool:
-    if format == "PNG":
-        return _png_chunks_are_whole(memoryview(data))
-    if format == "GIF":
-        return data.rstrip(b"\0").endswith(b"\0;")
-    if format == "WEBP":
-        return len(data) >= 8 + int.from_bytes(data[4:8], "little")
-    return len(data) >= _bmp_layout(data)[1]
-
-
 def _png_chunks_are_whole(data: memoryview) -> bool:
     start = 8
     while start + 12 <= len(data):
@@ -131,11 +132,3 @@ def _bmp_layout(data: bytes) -> tuple[int, int]:
         width, height, _, bits, compression, size = struct.unpack_from("<iiHHII", data, 18)
     is_run_length = compression in (1, 2)
     return bits, start + (size if is_run_length else (width * bits + 31) // 32 * 4 * abs(height))
-
-
-def _channels(format: str, data: bytes, image: Any) -> int:
-    if format == "PNG":
-        return _PNG_CHANNELS.get(data[25], 4 if "transparency" in image.info else 3)
-    if format == "BMP":
-        return {1: 1, 4: 1, 8: 1, 32: 4}.get(_bmp_layout(data)[0], 3)
-    return 4 if format == "WEBP" and image.mode == "RGBA" else 3

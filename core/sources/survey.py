@@ -16,7 +16,7 @@ from shardwright.dataset.layout import MANIFEST
 from shardwright.dataset.manifest import parse_manifest
 from shardwright.errors import DataError, ShardwrightError, StorageError, UsageError, counted, excerpt
 from shardwright.schema.conform.by_value import values_spelled, words_of
-from shardwright.schema.conform.casts import cast_scalars, faults_at, without_nan
+from shardwright.schema.conform.casts import cast_scalars, without_nan
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.infer.profile import Contents, Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
@@ -29,7 +29,7 @@ from shardwright.steps.fitted.lineage import Lineage, check_split_rules, joined
 from shardwright.storage.reads import Reads
 from shardwright.table.arrays import Mask, decoded, present, to_mask, values_of
 from shardwright.table.files import CellStyle, InputFile
-from shardwright.table.rows import Rows
+from shardwright.table.rows import Rows, faults_at
 
 # For each feature: the first file that describes a column so, and how many do.
 Described = dict[Feature, tuple[str, int]]

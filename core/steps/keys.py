@@ -17,7 +17,7 @@ from shardwright.errors import UsageError, excerpt
 from shardwright.example.encode import crcs_of, encode_rows, hashes_of
 from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.conform.casts import without_nan
-from shardwright.schema.conform.stored import to_stored
+from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import is_single
 from shardwright.table.arrays import Lists, decoded, from_bytes, with_scalars
@@ -28,7 +28,7 @@ def ids_of(rows: Rows, schema: Schema) -> Keys:
     """Rows of a PCollection have no place, so theirs is a hash of their content."""
     if (ids := rows.ids) is not None:
         return ids
-    runs = encode_rows(to_stored(rows, schema, Notices()).columns, len(rows))
+    runs = encode_rows(stored_columns(rows.columns, schema, Notices()), len(rows))
     hashes: Keys = np.concatenate([np.empty(0, np.uint64), *map(hashes_of, runs)])
     return hashes >> np.uint64(1)  # They are held as int64.
 
@@ -137,7 +137,7 @@ def _as_stored(rows: Rows, features: Sequence[Feature]) -> dict[str, pa.Array]:
     floats = [f for f in features if f.type in ("float32", "float64") and not f.weight_separator]
     columns = rows.columns | {f.name: with_scalars(rows.columns[f.name], _canonical) for f in floats}
     exact = tuple(replace(f, type="float64") if f in floats else f for f in features)
-    return to_stored(replace(rows, columns=columns), Schema(exact), Notices()).columns
+    return stored_columns(columns, Schema(exact), Notices())
 
 
 def _canonical(column: pa.Array) -> pa.Array:

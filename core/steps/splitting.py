@@ -28,7 +28,7 @@ from shardwright.base.vectors import KEY_SPACE, Integers, Keys, splitmix
 from shardwright.errors import DataError, excerpt
 from shardwright.example.encode import crcs_of
 from shardwright.example.proto import Example
-from shardwright.schema.conform.stored import stored_columns, to_stored
+from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
 from shardwright.splits.options import SplitOptions
@@ -114,7 +114,7 @@ class Splitter(Step):
     def _by_content(self, rows: Rows) -> Integers | None:
         numbers, families = None, rows.hidden.get(FAMILY)
         if not self.is_last:
-            crcs = crcs_of(to_stored(rows, self.source, Notices()).columns, len(rows))
+            crcs = crcs_of(stored_columns(rows.columns, self.source, Notices()), len(rows))
             numbers = by_hash(crcs, self.options)
         if families is None:
             return numbers

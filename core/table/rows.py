@@ -24,6 +24,7 @@ from shardwright.table.files import CellStyle, InputFile
 # the job. A second table numbers its files after those of the first, so ids never collide.
 ROW_BITS = 40
 _PART_BITS = 20
+OTHER_TYPE = "Declare another type for it in the schema."  # The usual fix for a value that does not fit.
 RowPlace = tuple[int, int]  # A file's index, and a row's number in it.
 
 
@@ -38,6 +39,31 @@ class Fault:
 
 
 Faults = dict[int, Fault]  # By the index of a row in its batch.
+
+
+def faults_at(
+    values: pa.Array, bad: Mask, reason: str, fix: str = OTHER_TYPE, column: str | None = None
+) -> Faults:
+    return {index: Fault(reason, column, shown(values, index), fix) for index in np.flatnonzero(bad).tolist()}
+
+
+def shown(values: pa.Array, index: int) -> str:
+    try:
+        value = values[index].as_py()
+    except (ValueError, OverflowError):  # Python cannot hold every Arrow value.
+        return f"a {values[index].type}"
+    return excerpt(value if isinstance(value, str | bytes | int | float | list) else str(value))
+
+
+def attempted(convert: Callable[[Any], Any], values: Sequence[Any], errors: Any) -> tuple[list[Any], Mask]:
+    """Each value converted, and where that raised one of the `errors`. There, and for None, it is None."""
+    results, failed = [None] * len(values), np.zeros(len(values), bool)
+    for index, value in enumerate(values):
+        try:
+            results[index] = None if value is None else convert(value)
+        except errors:
+            failed[index] = True
+    return results, failed
 
 
 class BadRowError(Exception):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from PIL import Image
 from shardwright.example.encode import encode_rows
 from shardwright.example.proto import Example
 from shardwright.plan.input_spec import FileList, InputSpec
-from shardwright.schema.conform.stored import to_stored
+from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.files import schema_to_dict
 from shardwright.sources.model import CHUNK_BYTES
 from shardwright.sources.options import TableOptions
@@ -108,3 +108,7 @@ def encoded(array, format="PNG", **options):
     stream = io.BytesIO()
     Image.fromarray(array[:, :, 0] if array.shape[2] == 1 else array).save(stream, format, **options)
     return stream.getvalue()
+
+
+def to_stored(rows, schema, notices):
+    return replace(rows, columns=stored_columns(rows.columns, schema, notices))

@@ -16,12 +16,11 @@ from shardwright.example.encode import encode_rows
 from shardwright.example.proto import Example
 from shardwright.pipelines.api import GivenInputs
 from shardwright.plan.input_spec import InputSpec
-from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files import schema_to_dict
 from shardwright.sources.listing.files import parse_inputs
 from shardwright.sources.survey import Findings, combine_surveys, plan_file, survey_chunk, survey_first_rows
 from shardwright.table.rows import Account
-from tests.support.examples import values_in
+from tests.support.examples import to_stored, values_in
 
 
 @dataclass

@@ -24,7 +24,7 @@ from shardwright.reading.dataset import Columns, Sizes
 from shardwright.reading.serving.stages import ReadRequests, is_narrow, narrowed, used_by
 from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.rows import nesting_of
-from shardwright.schema.conform.stored import to_stored, without_overflows
+from shardwright.schema.conform.stored import stored_columns, without_overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.steps.fetch import Fetch
 from shardwright.steps.fitted.fittable import Encoding
@@ -149,7 +149,7 @@ class Preprocessor:
         return batches
 
     def _columns(self, rows: Rows) -> list[pa.Array]:
-        return list(to_stored(rows, self._stored, Notices()).columns.values())
+        return list(stored_columns(rows.columns, self._stored, Notices()).values())
 
 
 def _root_of(name: Any) -> str:

@@ -1,10 +1,12 @@
 """Cells of text as a feature's type. Lists are written as `a|b|c`, `a:0.5|b:2` or `[[1, 2], [3]]`."""
 
 import ast
+import functools
 import itertools
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +19,16 @@ from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, matc
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
-from shardwright.table.arrays import Mask, present, to_mask, typed_as, unnest, without
+from shardwright.table.arrays import Mask, decoded, present, to_mask, typed_as, unnest, without
 from shardwright.table.files import CellStyle
-from shardwright.table.rows import Fault, Faults
+from shardwright.table.rows import Fault, Faults, attempted, faults_at
 
 NUMBER_KINDS = {"int64": AS_INT64, "float32": AS_FLOAT64, "float64": AS_FLOAT64}
 _MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
 
 _BOOLEANS = ("false", "true", "0", "1", "no", "yes", "f", "t", "n", "y", "0.0", "1.0")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
+_NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 _FLAT_NUMBERS = rf"^\[{_NUMBER}(?:, ?{_NUMBER})*\]$"
 
@@ -36,6 +39,12 @@ def profile_cells(cells: pa.Array, style: CellStyle) -> CellProfile:
     tallies = Tallies([0], (style, style))
     tallies.add(CellTable.of(cells))
     return tallies.profiles()[0]
+
+
+def as_cells(text: pa.Array) -> pa.Array:
+    """Text from a typed source, to be read as the same text in a CSV file would be."""
+    text = decoded(text)
+    return without(text, to_mask(pc.equal(text, ""))).cast(pa.string())
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
@@ -55,10 +64,10 @@ def is_named_by_numbers(label: Feature) -> bool:
 
 
 def split_lists(
-    cells: pa.Array, feature: Feature, style: CellStyle, notices: Notices
+    cells: pa.Array, feature: Feature, style: CellStyle | None, notices: Notices
 ) -> tuple[pa.Array, CellStyle, Faults]:
     """Each cell as a list of cells, with the style of those, and what is wrong where a cell is no list."""
-    cells = cells.cast(pa.string())
+    cells, style = (cells.cast(pa.string()), style) if style else (as_cells(cells), CellStyle())
     if feature.type not in ("string", "bytes", "file", "label"):
         cells = without(cells, _missing(trimmed(cells), style, notices))
     if (separator := feature.separator or style.separator) and len(feature.shape) == 1:
@@ -129,18 +138,13 @@ def parse_scalars(cells: pa.Array, feature: Feature, style: CellStyle, notices: 
     if values.null_count == words.null_count:
         return values, {}
     unknown = without(words, present(values))
-    wrong = np.flatnonzero(present(unknown) & ~_missing(unknown, style, notices))
-    found = dict(zip(wrong.tolist(), words.take(wrong).to_pylist(), strict=True))
-    faults = {word: _word_fault(word, feature) for word in set(found.values())}
-    return values, {index: faults[word] for index, word in found.items()}
-
-
-def _word_fault(word: str, feature: Feature) -> Fault:
+    wrong = present(unknown) & ~_missing(unknown, style, notices)
     if feature.type == "bool":
         fix = "Use true or false, yes or no, or 1 or 0; or declare the column as string."
-        return Fault("expected true or false", found=excerpt(word), fix=fix)
-    fix = suggest(word, feature.names, "names")
-    return Fault("expected one of the label's names", found=excerpt(word), fix=fix)
+        return values, faults_at(words, wrong, "expected true or false", fix)
+    faults = faults_at(words, wrong, "expected one of the label's names")
+    hint = functools.cache(lambda word: suggest(word, feature.names, "names"))
+    return values, {index: replace(fault, fix=hint(words[index].as_py())) for index, fault in faults.items()}
 
 
 def _missing(words: pa.Array, style: CellStyle, notices: Notices) -> Mask:
@@ -173,17 +177,13 @@ def _read_bracketed(cells: pa.Array, depth: int) -> Converted:
     if depth == 1 and pc.all(pc.match_substring_regex(cells, _FLAT_NUMBERS)).as_py():
         lists, items = unnest(pc.split_pattern(pc.ascii_trim(cells, "[]"), ","))
         return lists.holding(pc.ascii_ltrim(items, " ")), {}
-    values: list[Any] = []
-    faults = {}
-    for index, cell in enumerate(trimmed(cells).to_pylist()):
-        try:
-            values.append(None if cell is None else _as_text(_literal(cell), depth))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            values.append(None)
-            example = "[" * depth + "1, 2" + "]" * depth
-            fix = "For values with a character between them, give the feature a `separator`."
-            fix = fix if depth == 1 and "[" not in cell else "Check the cell, and the feature's `shape`."
-            faults[index] = Fault(f"expected a list such as {example}", found=excerpt(cell), fix=fix)
+    texts, faults = trimmed(cells).to_pylist(), {}
+    values, failed = attempted(lambda cell: _as_text(_literal(cell), depth), texts, _NO_LITERAL)
+    reason = f"expected a list such as {'[' * depth}1, 2{']' * depth}"
+    for index in np.flatnonzero(failed).tolist():
+        fix = "For values with a character between them, give the feature a `separator`."
+        fix = fix if depth == 1 and "[" not in texts[index] else "Check the cell, and the feature's `shape`."
+        faults[index] = Fault(reason, found=excerpt(texts[index]), fix=fix)
     return pa.array(values, typed_as("string", depth)), faults
 
 

@@ -13,11 +13,11 @@ from shardwright.schema.cells.numbers import EXAMPLE_BYTES
 from shardwright.schema.cells.parse import Converted, are_markers, trimmed
 from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable
 from shardwright.schema.cells.times import NANOSECONDS, names_zone, read_times
-from shardwright.schema.conform.casts import faults_at, without_nan
+from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import TEMPORAL, Feature, Meaning
 from shardwright.table.arrays import Mask, decoded, present, to_mask, without
 from shardwright.table.files import CellStyle
-from shardwright.table.rows import Faults
+from shardwright.table.rows import Faults, faults_at
 
 _UNCLEAR = "day and month could be either way round"
 _FOR_STRAYS = "Correct the cell, list it in --missing, or leave its row out with an earlier `where`."

@@ -11,7 +11,13 @@ import pyarrow.compute as pc
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError, excerpt
-from shardwright.schema.cells.parse import Converted, is_named_by_numbers, parse_scalars, split_lists
+from shardwright.schema.cells.parse import (
+    Converted,
+    as_cells,
+    is_named_by_numbers,
+    parse_scalars,
+    split_lists,
+)
 from shardwright.schema.cells.table import not_utf8
 from shardwright.schema.conform.stored import overflows, rounding_notice
 from shardwright.schema.model import FETCHED, TEMPORAL, UUID, Feature
@@ -21,14 +27,13 @@ from shardwright.table.batches import as_usual
 from shardwright.table.files import CellStyle
 from shardwright.table.logical import INTERVAL, pack_intervals, parts_of
 from shardwright.table.nested.flatten import rows_from_dicts
-from shardwright.table.rows import Fault, Faults
+from shardwright.table.rows import OTHER_TYPE, Fault, attempted, faults_at
 
 _OR_JSON = "If values differ in form, declare their column as `json`, which keeps each as its JSON text."
 _NULL_ITEM_FIX = f"In the schema, give the feature an `item_default`, or `drop_null_items: true`. {_OR_JSON}"
 _MICROSECONDS = {"s": 10**6, "ms": 10**3, "us": 1, "day": 86_400 * 10**6}
 _NUMBERS = ("bool", "int64", "float32", "float64")
 _TOO_LATE = "the time does not fit int64 microseconds"
-_OTHER_TYPE = "Declare another type for it in the schema."
 
 
 def convert_column(
@@ -52,8 +57,7 @@ def convert_column(
     if values.null_count == len(values):
         return nothing, {}
     if not level and kind == "string":
-        cells = values if style else as_cells(values)
-        texts, item_style, faults = split_lists(cells, feature, style or CellStyle(), notices)
+        texts, item_style, faults = split_lists(values, feature, style, notices)
         lists, more = _convert_lists(texts, item_style, feature, notices, 0)
         faults = more | faults
         unadvised = (index for index in faults if not style and _OR_JSON not in str(faults[index].fix))
@@ -65,14 +69,8 @@ def convert_column(
 
 def _as_uuids(texts: pa.Array) -> pa.Array:
     """Text that spells no UUID keeps its own bytes, since 16 bytes may also be a code."""
-
-    def bytes_of(text: str) -> bytes:
-        try:
-            return uuid.UUID(text).bytes
-        except ValueError:
-            return text.encode()
-
-    return pa.array([text and bytes_of(text) for text in texts.to_pylist()], pa.binary())
+    spelled, _ = attempted(lambda text: uuid.UUID(text).bytes, given := texts.to_pylist(), ValueError)
+    return pa.array([found or text for found, text in zip(spelled, given, strict=True)], pa.binary())
 
 
 def fill_gaps(column: pa.Array, feature: Feature) -> Converted:
@@ -183,25 +181,7 @@ def without_nan(column: pa.Array) -> pa.Array:
     return without(column, arrays.to_mask(gaps))
 
 
-def as_cells(text: pa.Array) -> pa.Array:
-    """Text from a typed source, to be read as the same text in a CSV file would be."""
-    text = arrays.decoded(text)
-    return without(text, arrays.to_mask(pc.equal(text, ""))).cast(pa.string())
-
-
-def faults_at(values: pa.Array, bad: Mask, reason: str, fix: str = _OTHER_TYPE) -> Faults:
-    return {index: Fault(reason, None, shown(values, index), fix) for index in np.flatnonzero(bad).tolist()}
-
-
-def shown(values: pa.Array, index: int) -> str:
-    try:
-        value = values[index].as_py()
-    except (ValueError, OverflowError):  # Python cannot hold every Arrow value.
-        return f"a {values[index].type}"
-    return excerpt(value if isinstance(value, str | bytes | int | float | list) else str(value))
-
-
-def _checked(values: pa.Array, bad: Mask, to: pa.DataType, reason: str, fix: str = _OTHER_TYPE) -> Converted:
+def _checked(values: pa.Array, bad: Mask, to: pa.DataType, reason: str, fix: str = OTHER_TYPE) -> Converted:
     return pc.cast(without(values, bad), to, safe=False), faults_at(values, bad, reason, fix)
 
 

@@ -14,15 +14,14 @@ from shardwright.base.notices import Notices
 from shardwright.errors import UsageError
 from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.boxes import corners_of
-from shardwright.schema.conform.casts import as_cells, convert_column, faults_at, fill_gaps, without_nan
+from shardwright.schema.conform.casts import convert_column, fill_gaps, without_nan
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
 from shardwright.table import VARIABLE, arrays
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
-from shardwright.table.files import CellStyle
 from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.nested.nesting import USUAL, Nesting, json_text, json_texts, plain_values
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.rows import Fault, Faults, Rows, attempted, faults_at
 
 _ALREADY_TYPED = {
     **{kind: {ARROW_TYPES[kind].id} for kind in ("int64", "float64", "bool", "date")},
@@ -36,7 +35,7 @@ def nesting_of(schema: Schema | None, also: Iterable[str] = ()) -> Nesting:
     """What a source must know of the schema as it flattens. `also` are other columns that are read."""
     if schema is None:
         return USUAL
-    as_json = {name_key(feature.source) for feature in schema.features if feature.type == "json"}
+    as_json = frozenset(name_key(feature.source) for feature in schema.features if feature.type == "json")
     as_maps = {
         name_key(source.removesuffix("/key")): len(feature.shape) - 1
         for feature in schema.features
@@ -50,7 +49,7 @@ def nesting_of(schema: Schema | None, also: Iterable[str] = ()) -> Nesting:
             flat.update(map(name_key, feature.sources))
         flat.add(name_key(feature.source).rpartition("/")[0])
     opened = {name for name in as_json if any(f"{other}/".startswith(f"{name}/") for other in flat)}
-    return Nesting(frozenset(as_json), frozenset(opened), as_maps, frozenset(map(name_key, schema.whole)))
+    return Nesting(as_json, as_json - opened, as_maps, frozenset(map(name_key, schema.whole)))
 
 
 @dataclass
@@ -192,7 +191,10 @@ class _Conforming:
         if self._find(json_column(source)):
             texts = self._column(json_column(source))
         elif self._find(source) in self.rows.cells:
-            texts = self._noted(source, _checked_json(self._column(source)))
+            cells = self._column(source)
+            _, bad = attempted(json.loads, cells.to_pylist(), (ValueError, RecursionError))
+            self._note(source, faults_at(cells, bad, "expected JSON", "Declare the column as string."))
+            texts = arrays.without(cells, bad)
         elif any(name_key(name).startswith(f"{name_key(source)}/") for name in self.rows.columns):
             raise UsageError(
                 f"Feature {feature.name!r}: objects that come from code cannot be kept as json. "
@@ -211,8 +213,7 @@ class _Conforming:
         weights = Feature(f"{feature.name}/value", "float32", feature.shape)
         if (name := self._find(source)) is not None and kind_of(self._column(source).type) == "string":
             column, style = self.rows.columns[name], self.rows.cells.get(name)
-            cells = column if style else as_cells(column)
-            pairs, style, _ = split_lists(cells, feature, style or CellStyle(), self.notices)
+            pairs, style, _ = split_lists(column, feature, style, self.notices)
             key, value, faults = split_weights(pairs, str(feature.weight_separator))
             self._note(source, faults)
             style = replace(style, markers=False)
@@ -277,28 +278,11 @@ def with_whole(declared: Schema | None, names: Iterable[str]) -> Schema | None:
     return replace(schema, whole=names) if names else declared
 
 
-def _checked_json(cells: pa.Array) -> Converted:
-    """Cells of text, which are to be JSON already."""
-    bad = np.zeros(len(cells), bool)
-    for index, cell in enumerate(cells.fill_null("null").to_pylist()):
-        try:
-            json.loads(cell)
-        except (ValueError, RecursionError):
-            bad[index] = True
-    return arrays.without(cells, bad), faults_at(cells, bad, "expected JSON", "Declare the column as string.")
-
-
 def _texts_at_depth(texts: pa.Array, depth: int) -> Converted:
     """JSON texts, perhaps in lists, joined or taken apart so that they lie `depth` lists deep."""
     if not depth and not texts.type.num_fields and not pa.types.is_null(texts.type):
         return arrays.decoded(texts), {}
-    shaped, bad = [], np.zeros(len(texts), bool)
-    for index, value in enumerate(texts.to_pylist()):
-        try:
-            shaped.append(None if value is None else _at_depth(value, depth))
-        except TypeError:
-            shaped.append(None)
-            bad[index] = True
+    shaped, bad = attempted(lambda value: _at_depth(value, depth), texts.to_pylist(), TypeError)
     faults = faults_at(texts, bad, "expected a list, not a single value", "Leave out the feature's `shape`.")
     return pa.array(shaped, arrays.typed_as("json", depth)), faults
 

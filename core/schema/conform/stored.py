@@ -44,12 +44,8 @@ def without_overflows(rows: Rows, schema: Schema) -> Rows:
     return rows.reject(faults)
 
 
-def to_stored(rows: Rows, schema: Schema, notices: Notices) -> Rows:
-    """Takes conformed rows, with their images and files loaded."""
-    return dataclasses.replace(rows, columns=stored_columns(rows.columns, schema, notices))
-
-
 def stored_columns(columns: Mapping[str, pa.Array], schema: Schema, notices: Notices) -> dict[str, pa.Array]:
+    """Takes the columns of conformed rows, with their images and files loaded."""
     stored = {}
     for feature in schema.features:
         name = feature.name

@@ -3,11 +3,9 @@
 Blocks are framed here, since fastavro cannot start amid a file, and needs another package for Snappy.
 """
 
-import bz2
 import functools
 import io
 import json
-import lzma
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -21,7 +19,7 @@ from shardwright.errors import DataError
 from shardwright.sources.formats.batches import BatchSource, FileOutline, Part, naming
 from shardwright.sources.formats.binary import BinaryFile
 from shardwright.sources.formats.calendars import calendar_keys
-from shardwright.sources.formats.compression import zstd
+from shardwright.sources.formats.compression import DAMAGE, DECOMPRESSORS
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
 from shardwright.table.logical import EXTENSION
@@ -35,6 +33,7 @@ _SYNC_BYTES = 16
 _MAX_BLOCK_BYTES = 1 << 30
 _BYTES_AT_ONCE = 512 << 10  # As Python values they take some twenty times as much.
 _TOO_LARGE = f"the block is larger than the limit of {_MAX_BLOCK_BYTES >> 30} GiB"
+_MISREAD = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError, AttributeError)
 _SCALARS = {
     "null": pa.null(),
     "boolean": pa.bool_(),
@@ -62,10 +61,7 @@ _WIDER = {
 
 
 class _AvroFile(BinaryFile):
-    damage = (
-        *(pa.ArrowException, OSError, ValueError, LookupError, TypeError, ArithmeticError, EOFError),
-        *(RecursionError, AttributeError, SchemaParseException, zlib.error, lzma.LZMAError, zstd.ZstdError),
-    )
+    damage = (*DAMAGE, pa.ArrowException, zlib.error, SchemaParseException, *_MISREAD)
 
     def read_header(self) -> None:
         if self.read(len(_MAGIC)) != _MAGIC:
@@ -179,9 +175,9 @@ _CODECS: dict[str, Callable[[bytes], bytes]] = {
     "null": bytes,
     "deflate": functools.partial(_decompressed, lambda: zlib.decompressobj(-15)),
     "snappy": _snappy,
-    "bzip2": functools.partial(_decompressed, bz2.BZ2Decompressor),
-    "xz": functools.partial(_decompressed, lzma.LZMADecompressor),
-    "zstandard": functools.partial(_decompressed, zstd.ZstdDecompressor),
+    "bzip2": functools.partial(_decompressed, DECOMPRESSORS["bzip2"]),
+    "xz": functools.partial(_decompressed, DECOMPRESSORS["xz"]),
+    "zstandard": functools.partial(_decompressed, DECOMPRESSORS["zstd"]),
 }
 
 

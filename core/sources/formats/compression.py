@@ -30,14 +30,14 @@ _MAGIC = {
     "xz": rb"\xfd7zXZ\x00",
     "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
 }
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
     "zlib": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_ZLIB),
     "bzip2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
     "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-_DAMAGE: Any = (OSError, EOFError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+DAMAGE: Any = (OSError, EOFError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _HEAD_BYTES = 1 << 16
 _LARGE_BYTES = 2 << 20
 _PIECE_BYTES = 4 << 20
@@ -138,13 +138,13 @@ def _members(stream: BinaryIO, compression: str, url: str) -> Pieces:
     while data or (data := next(blocks, b"")):
         if not (data := data.lstrip(b"\0")):  # Zeros may pad a member.
             continue
-        member = _DECOMPRESSORS[compression]()
+        member = DECOMPRESSORS[compression]()
         while not member.eof:
             if member.needs_input and not (data := data or next(blocks, b"")):
                 raise DataError(f"{where} ends too early, so the file was cut short. {fix}")
             try:
                 piece, data = member.decompress(data, 1 << 18), b""
-            except _DAMAGE as error:
+            except DAMAGE as error:
                 raise DataError(f"{where} is damaged ({error}). {fix}") from None
             yield piece
         data = member.unused_data

@@ -25,6 +25,7 @@ from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Contents, Profile, Sign, profile_rows
+from shardwright.sources.formats.batches import naming
 from shardwright.sources.formats.compression import Pieces
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
@@ -33,7 +34,7 @@ from shardwright.table.arrays import from_bytes
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten import Columns, Place, TooSparseError, rows_from_dicts, too_many_keys
 from shardwright.table.nested.names import by_object, paths_to
-from shardwright.table.nested.nesting import Nesting
+from shardwright.table.nested.nesting import USUAL, Nesting
 from shardwright.table.rows import BadRowError, Fault, Rows
 
 _BLOCK_BYTES = 4 << 20
@@ -154,10 +155,8 @@ def _batches(chunk: Chunk, nesting: Nesting, most_rows: int | None = None) -> It
             last = next(itertools.islice(_ROW.finditer(data), wanted - 1, None), None)
             data = data[: last.end()] if last else data
         while data:
-            try:
+            with naming(chunk.file.url):
                 rows, size, lines = _batch(chunk.file, data, row, line, nesting)
-            except DataError as error:
-                raise DataError(f"{chunk.file.url}: {error}") from None
             data, row, line = data[size:], row + rows.input_rows, line + lines
             if chunk.layout.form.rewrite is items_as_lines:  # Then the file's own lines are not known.
                 rows.lines, rows.rejected = None, [replace(b, line=None) for b in rows.rejected]
@@ -169,7 +168,7 @@ def _batches(chunk: Chunk, nesting: Nesting, most_rows: int | None = None) -> It
 def _batch(file: InputFile, data: memoryview, row: int, line: int, nesting: Nesting) -> tuple[Rows, int, int]:
     """The next rows, with the bytes and the lines that they took."""
     most_lines = _CAREFUL_LINES
-    if not nesting:
+    if nesting == USUAL:
         size, count, places, columns = scan_lines(data)
         if columns is None and count >= _FEW_LINES:
             size, count, places, columns = scan_lines(data[:size])

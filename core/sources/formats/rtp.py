@@ -6,7 +6,6 @@ Where EasyRec would shift, cut or round a value in silence, the row is bad here.
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import compress, islice
 from statistics import mode
 
@@ -17,7 +16,6 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, counted, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
-from shardwright.schema.conform.casts import faults_at
 from shardwright.sources.formats.text import chunks
 from shardwright.sources.formats.text.chunks import Selection, TextLayout, TextSource
 from shardwright.sources.formats.text.records import Grammar, arrange_pairs, records, split_column
@@ -27,7 +25,7 @@ from shardwright.sources.options import ReadOptions, spell
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import present, to_mask
 from shardwright.table.files import CellStyle, InputFile
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.rows import Fault, Faults, Rows, faults_at
 
 _LINES_FOR_WIDTH = 11
 
@@ -153,8 +151,7 @@ def _apply_defaults(rows: Rows, reading: Reading) -> Faults:
             is_true = to_mask(pc.match_substring_regex(column, r"(?i)^\s*(t|true|1|1\.0|y|yes)\s*$"))
             misread = is_true & ~to_mask(pc.is_in(column, pa.array(["true", "True"])))
             fix = "Write true or True, or declare the field as int64."
-            wrong = faults_at(column, misread, "EasyRec would read this as false", fix)
-            faults |= {index: replace(fault, column=name) for index, fault in wrong.items()}
+            faults |= faults_at(column, misread, "EasyRec would read this as false", fix, name)
         if not column.null_count or feature.default is not None or feature.required:
             continue
         is_text = feature.shape == (VARIABLE,) or (not feature.shape and feature.type in ("string", "bytes"))

@@ -13,7 +13,7 @@ from shardwright.base.options import NAMES, TEXT, option
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import Basis, JobRecord
 from shardwright.errors import excerpt
-from shardwright.schema.conform.casts import convert_column, shown
+from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.steps.features import columns_of
@@ -34,7 +34,7 @@ from shardwright.steps.nodes import (
 )
 from shardwright.steps.protocols import Step
 from shardwright.table.arrays import LIST_TYPES, to_mask, with_scalars, without
-from shardwright.table.rows import Fault, Rows
+from shardwright.table.rows import Fault, Rows, shown
 
 TOKENS = ("string", "bytes", "int64")
 NUMBERS = ("int64", "float32", "float64", "bool")

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardwright.errors import DataError, NoColumnError, UsageError, excerpt, suggest
 from shardwright.schema.conform.by_value import by_value
-from shardwright.schema.conform.casts import shown, without_nan
+from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.features import parts_of
 from shardwright.steps.keys import named
@@ -21,7 +21,7 @@ from shardwright.steps.sql import syntax
 from shardwright.steps.sql.syntax import SqlError, connection, function_of, names_in, parse_sql, sql_of
 from shardwright.steps.sql.values import Operand, Rewriter, wants_values
 from shardwright.table.arrays import ARROW_TYPES, scalar_type, to_mask, typed_as, value_types, with_scalars
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.rows import Fault, Faults, Rows, shown
 
 _SQL_TYPES = {"float32": "float64", "label": "string", "file": "bytes", "json": "string"}
 

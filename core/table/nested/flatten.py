@@ -28,9 +28,17 @@ from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.errors import DataError, excerpt
 from shardwright.table import arrays
 from shardwright.table.arrays import ARROW_TYPES, LIST_TYPES, PLAIN_FOR_VIEW, Lists, decoded, either, present
-from shardwright.table.nested.names import json_column
-from shardwright.table.nested.nesting import USUAL, Nesting, is_utf8, json_texts, map_advice, plain_values
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.nested.names import json_column, name_key
+from shardwright.table.nested.nesting import (
+    USUAL,
+    Nesting,
+    is_utf8,
+    json_text,
+    json_texts,
+    map_advice,
+    plain_values,
+)
+from shardwright.table.rows import Fault, Faults, Rows, attempted
 
 Columns = dict[str, pa.Array]
 
@@ -82,12 +90,12 @@ def _in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def _flatten(name: str, array: pa.Array, depth: int, nesting: Nesting) -> Iterator[tuple[str, pa.Array]]:
-    if nesting.wants_whole(name) and not _is_flat(array.type) and array.type.num_fields:
+    if (key := name_key(name)) in nesting.whole and not _is_flat(array.type) and array.type.num_fields:
         yield json_column(name), json_texts(plain_values(array, keeps_nulls=False))
         return
-    if nesting.wants_json(name):
+    if key in nesting.as_json:
         yield json_column(name), json_texts(plain_values(array))
-    if not nesting.wants_only_json(name):
+    if key not in nesting.only_json:
         yield from _parts(name, array, depth, nesting)
 
 
@@ -232,25 +240,16 @@ def _described(value: Any) -> str:
 
 
 def _of_key(values: Sequence[Any], place: Place) -> Columns:
-    name, nesting = place.name, place.nesting
-    is_whole = nesting.wants_whole(name) and any(isinstance(v, list | Mapping | np.ndarray) for v in values)
-    columns = {} if is_whole or nesting.wants_only_json(name) else _of_values(values, place)
-    if is_whole or nesting.wants_json(name):
+    name, key, nesting = place.name, name_key(place.name), place.nesting
+    is_whole = key in nesting.whole and any(isinstance(v, list | Mapping | np.ndarray) for v in values)
+    columns = {} if is_whole or key in nesting.only_json else _of_values(values, place)
+    if is_whole or key in nesting.as_json:
         try:
             columns[json_column(name)] = json_texts(values)
         except _REFUSED:
-            fault = Fault("the value cannot be written as JSON", name)
-            return place.refuse(dict.fromkeys(_refused(json_texts, values), fault))
+            failed = np.flatnonzero(attempted(json_text, values, _REFUSED)[1]).tolist()
+            return place.refuse(dict.fromkeys(failed, Fault("the value cannot be written as JSON", name)))
     return columns
-
-
-def _refused(convert: Callable[[list[Any]], object], values: Sequence[Any]) -> Iterator[int]:
-    """The indices of the values that cannot be converted alone."""
-    for index, value in enumerate(values):
-        try:
-            convert([value])
-        except _REFUSED:
-            yield index
 
 
 def _as_entries(value: Any) -> Any:
@@ -261,7 +260,7 @@ def _as_entries(value: Any) -> Any:
 
 
 def _of_values(values: Sequence[Any], place: Place) -> Columns:
-    if place.nesting.wants_map(place.name, place.lists):
+    if place.nesting.as_maps.get(name_key(place.name)) == place.lists:
         values = list(map(_as_entries, values))
     if type(values) is list and (plain := _kernel.plain_column(values)):
         return {place.name: arrays.from_bytes(_PLAIN_TYPES[plain[0]], len(values), plain[1:])}
@@ -364,8 +363,9 @@ def _of_scalars(values: Sequence[Any], sort: str, place: Place) -> Columns:
             digits = [str(large[index]) if index in large else None for index in range(len(values))]
             small = [None if index in large else value for index, value in enumerate(values)]
             return {place.name: either(_array(small, sort), pa.array(digits, pa.string()))}
-    elif not (refused := list(_refused(functools.partial(_array, sort=sort), values))):
-        # Each has a form, but not the same one, as with times in different units.
+    elif (failed := attempted(lambda value: _array([value], sort), values, _REFUSED)[1]).any():
+        refused = np.flatnonzero(failed).tolist()
+    else:  # Each has a form, but not the same one, as with times in different units.
         halves = range(len(values) // 2), range(len(values) // 2, len(values))
         parts = ((_of_scalars(values[half.start : half.stop], sort, place), half) for half in halves)
         return place.joined(_spread(part, half, len(values)) for part, half in parts)

@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.table.arrays import LIST_TYPES, decoded, kind_of, map_entries, present, unnest
-from shardwright.table.nested.names import name_key
 
 
 def map_advice(name: str) -> str:
@@ -27,26 +26,11 @@ class Nesting:
     """All names are given by `name_key`."""
 
     as_json: frozenset[str] = frozenset()
-    also_flat: frozenset[str] = frozenset()  # Those of `as_json` that are read in the usual way too.
+    only_json: frozenset[str] = frozenset()  # Those of `as_json` that are not read in the usual way too.
     # Objects to read as lists of keys and values, each with the count of lists that lie around it.
     as_maps: Mapping[str, int] = field(default_factory=dict)
     # Columns to read as JSON if they are nested. A struct has every row's keys, so its nulls are left out.
     whole: frozenset[str] = frozenset()
-
-    def __bool__(self) -> bool:
-        return bool(self.as_json or self.as_maps or self.whole)
-
-    def wants_whole(self, name: str) -> bool:
-        return bool(self.whole) and name_key(name) in self.whole
-
-    def wants_json(self, name: str) -> bool:
-        return bool(self.as_json) and name_key(name) in self.as_json
-
-    def wants_only_json(self, name: str) -> bool:
-        return self.wants_json(name) and name_key(name) not in self.also_flat
-
-    def wants_map(self, name: str, lists: int) -> bool:
-        return bool(self.as_maps) and self.as_maps.get(name_key(name)) == lists
 
 
 USUAL = Nesting()

@@ -9,11 +9,10 @@ import pytest
 
 from shardwright.base.notices import Notices
 from shardwright.schema.conform.rows import conform
-from shardwright.schema.conform.stored import to_stored
 from shardwright.schema.files import load_schema
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.rows import Rows
-from tests.support.examples import convert_files, f32, write_parquet, write_text
+from tests.support.examples import convert_files, f32, to_stored, write_parquet, write_text
 
 LIST = {"type": "int64", "shape": [-1]}
 PETS = {"names": ["cat", "dog"]}

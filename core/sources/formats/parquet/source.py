@@ -27,7 +27,7 @@ from shardwright.table.arrays import LIST_TYPES, Batch, decoded, kind_of, presen
 from shardwright.table.files import InputFile
 from shardwright.table.logical import PandasIndex, unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.nested.names import json_column, paths_to
+from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.rows import Rows
 
 _BYTES_A_COLUMN = 16 << 10  # In wide tables, so that the work on each column outweighs its overhead.
@@ -95,7 +95,7 @@ class ParquetSource(Source):
         with open_parquet(chunk.file) as parquet:
             leaves = _wanted(parquet, reading)
             annotations = _annotations(parquet, chunk.file, leaves, notices)
-            as_json = (leaf for leaf in leaves if nesting.wants_json(leaf.name))
+            as_json = (leaf for leaf in leaves if name_key(leaf.name) in nesting.as_json)
             json_already = [leaf.name for leaf in as_json if parquet.stored_type(leaf) == "JSON"]
             texts = [leaf.name for leaf in leaves if kind_of(leaf.scalar) == "string"]
             times = [leaf for leaf in leaves if kind_of(leaf.scalar) == "timestamp"]

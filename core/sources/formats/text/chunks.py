@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from shardwright import _kernel
 from shardwright.base.notices import Notices
-from shardwright.errors import excerpt
 from shardwright.schema.cells.numbers import ALL_TEXT, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS, parse_columns
 from shardwright.schema.cells.table import CellTable, Edges, Tallies, not_utf8
@@ -26,7 +25,7 @@ from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import without
 from shardwright.table.files import CellStyle, InputFile
-from shardwright.table.rows import Fault, Faults, Rows
+from shardwright.table.rows import Faults, Rows, faults_at
 
 BATCH_BYTES = 4 << 20
 
@@ -245,8 +244,7 @@ def encoding_faults(columns: dict[str, pa.Array], layout: TextLayout) -> Faults:
         if column.type == pa.string():
             cells = column.view(pa.binary())
             columns[name] = without(column, bad := not_utf8(cells))
-            for index in np.flatnonzero(bad).tolist():
-                faults.setdefault(index, Fault(reason, name, excerpt(cells[index].as_py()), fix))
+            faults = faults_at(cells, bad, reason, fix, name) | faults
     return faults
 
 
