@@ -16,8 +16,7 @@ from shardwright.base.notices import Notices
 from shardwright.errors import DataError, UsageError, excerpt
 from shardwright.example.images import ImageInfo, inspect_image, pillow, source_id_of
 from shardwright.example.proto import Example, serialize_features
-from shardwright.schema.conform.boxes import corners_of
-from shardwright.schema.conform.rows import conform, nesting_of
+from shardwright.schema.conform.rows import conform, corners_of, nesting_of
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import profile_rows

@@ -1,4 +1,4 @@
-/* A table of cells that still lie in their text. See schema/cells/table.py. */
+/* A table of cells that still lie in their text. See schema/cells/parse.py. */
 #pragma once
 
 #include "numbers.h"

@@ -21,7 +21,7 @@ from shardwright.schema.conform.rows import find_column
 from shardwright.schema.infer.profile import Contents, Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import AUTO, EncodedBy, Encodings, Feature, Meaning, Schema
-from shardwright.sources.formats.compression import open_decompressed
+from shardwright.sources.formats.opening import open_decompressed
 from shardwright.sources.memory import table_at
 from shardwright.sources.model import Chunk, Reading, Source
 from shardwright.sources.registry import FORMATS, format_by_name, source_named

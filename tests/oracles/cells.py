@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import FEW_TEXTS, FINITE, INFINITE, NOT_A_NUMBER
-from shardwright.schema.cells.table import (
+from shardwright.schema.cells.parse import (
     _TALLY,
     _TYPES,
     AS_INT64,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwright import _kernel
-from shardwright.schema.cells.table import DUMP, Edges
+from shardwright.schema.cells.parse import DUMP, Edges
 from shardwright.sources.formats.text.records import (
     AT_BREAKS,
     AT_EDGES,

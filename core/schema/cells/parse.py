@@ -1,38 +1,144 @@
-"""Cells of text as a feature's type. Lists are written as `a|b|c`, `a:0.5|b:2` or `[[1, 2], [3]]`."""
+"""Cells of text as a feature's type. The loops over cells are in the kernel's convert.c and tally.c.
+
+Lists are written as `a|b|c`, `a:0.5|b:2` or `[[1, 2], [3]]`.
+"""
 
 import ast
 import functools
 import itertools
 import json
+import struct
 import warnings
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwright import _kernel
 from shardwright.base.notices import Notices
 from shardwright.errors import excerpt, suggest
+from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, match_number, number_in
-from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable, Tallies
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import TEMPORAL, Feature
 from shardwright.table.arrays import Mask, decoded, present, to_mask, typed_as, unnest, without
 from shardwright.table.files import CellStyle
 from shardwright.table.rows import Fault, Faults, attempted, faults_at
 
+AS_TEXT, AS_INT64, AS_FLOAT64 = range(3)
+DUMP = "dump"  # In place of an escape character: a backslash that escapes anything, also outside quotes.
 NUMBER_KINDS = {"int64": AS_INT64, "float32": AS_FLOAT64, "float64": AS_FLOAT64}
-_MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
 
+_TYPES = (pa.string(), pa.int64(), pa.float64())
+_TALLY = struct.Struct(f"<QII{numbers.EXAMPLE_BYTES}s")
+_MARKER_NOTICE = "Cells such as NA, null, '-' and #DIV/0! were read as missing in columns that are not text."
 _BOOLEANS = ("false", "true", "0", "1", "no", "yes", "f", "t", "n", "y", "0.0", "1.0")
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 _NO_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _NUMBER = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
 _FLAT_NUMBERS = rf"^\[{_NUMBER}(?:, ?{_NUMBER})*\]$"
 
+Edges = npt.NDArray[np.uint32]
 Converted = tuple[pa.Array, Faults]
+
+
+class ConvertedCells(NamedTuple):
+    values: pa.Array
+    failed: Sequence[int]  # The rows whose cells are not numbers of the kind. They are null.
+    had_markers: bool
+
+
+@dataclass(frozen=True)
+class CellTable:
+    """Cell `i` of a row runs from the row's edge `i` to its next edge, less the delimiter between them.
+
+    Where cells are not `delimited`, there is one column, and `edges` are Arrow's offsets.
+    """
+
+    data: Any
+    edges: Edges
+    rows: int
+    width: int
+    delimited: bool = True
+    quote: str = ""
+    escape: str = ""
+    trim: bool = False
+    missing: tuple[bytes, ...] = ()
+    nulls: bool = False  # Whether \N with no quotes around it is missing.
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> Self:
+        filled = cells.cast(pa.string()).fill_null("")
+        _, offsets, data = filled.buffers()
+        edges = np.frombuffer(offsets, np.uint32)[filled.offset :] if len(filled) else np.zeros(1, np.uint32)
+        return cls(data or b"", edges, len(filled), 1, delimited=False)
+
+    def convert(self, columns: Sequence[int], kinds: Sequence[int], style: CellStyle) -> list[ConvertedCells]:
+        """Each column as its kind. Empty cells are null. Text is not checked to be UTF-8."""
+        request, codes = self._request(columns), numbers.separators_of(style)
+        arena, places = _kernel.convert_cells(request, bytes(kinds), codes, style.markers, pa.allocate_buffer)
+        rows, cut, converted = self.rows, arena.slice, []
+        for kind, (validity, values, text, text_size, nulls, flags) in zip(kinds, places, strict=True):
+            buffers = [cut(validity, values - validity) if nulls else None, cut(values, text - values)]
+            if kind == AS_TEXT:
+                buffers.append(cut(text, text_size))
+            column = pa.Array.from_buffers(_TYPES[kind], rows, buffers, nulls)
+            failed: list[int] = []
+            if flags & numbers.TEXT:
+                is_flagged = np.frombuffer(arena, np.int64, rows, values) == 1
+                failed = np.flatnonzero(is_flagged & ~present(column)).tolist()
+            converted.append(ConvertedCells(column, failed, bool(flags & numbers.MARKER)))
+        return converted
+
+    def texts(self, column: int) -> pa.Array:
+        return self.convert([column], [AS_TEXT], CellStyle())[0].values
+
+    def _request(self, columns: Sequence[int]) -> tuple[Any, ...]:
+        shape = (self.data, self.edges, self.rows, self.width, self.delimited)
+        wrapping = (character_code(self.quote), character_code(self.escape), self.trim)
+        return (*shape, *wrapping, self.nulls, packed(self.missing), array("I", columns))
+
+
+class Tallies:
+    """The profiles of some columns over many tables, in two styles, since the right one is not known yet."""
+
+    def __init__(self, columns: Sequence[int], styles: tuple[CellStyle, CellStyle]) -> None:
+        self._columns, self._styles = columns, styles
+        self._packed = bytearray(2 * _TALLY.size * len(columns))
+
+    def add(self, table: CellTable) -> None:
+        first, second = map(numbers.separators_of, self._styles)
+        _kernel.tally_cells(table._request(self._columns), first, second, self._packed)
+
+    def profiles(self) -> list[CellProfile]:
+        """Of each column in turn, in the first style and in the second."""
+        tallies = list(_TALLY.iter_unpack(self._packed))
+        # Most columns read alike in both, and one object is made and pickled once.
+        profiles = {tally: CellProfile.of(*tally) for tally in set(tallies)}
+        return [profiles[each] for each in tallies]
+
+
+def character_code(character: str) -> int:
+    """A character of a grammar as the kernel takes it."""
+    return 256 if character == DUMP else ord(character) if character else -1
+
+
+def packed(texts: Sequence[bytes]) -> bytes:
+    return b"".join(struct.pack("<I", len(text)) + text for text in texts)
+
+
+def not_utf8(cells: pa.Array) -> Mask:
+    """Where an array of bytes holds no valid text."""
+    try:
+        cells.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return np.array([bool(cell) and not _kernel.is_utf8(cell) for cell in cells.to_pylist()])
+    return np.zeros(len(cells), bool)
 
 
 def profile_cells(cells: pa.Array, style: CellStyle) -> CellProfile:

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 
 from shardwright.errors import excerpt
 from shardwright.schema.cells.numbers import EXAMPLE_BYTES
-from shardwright.schema.cells.parse import Converted, are_markers, trimmed
-from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, CellTable
+from shardwright.schema.cells.parse import AS_FLOAT64, AS_INT64, CellTable, Converted, are_markers, trimmed
 from shardwright.schema.cells.times import NANOSECONDS, names_zone, read_times
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import TEMPORAL, Feature, Meaning

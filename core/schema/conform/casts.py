@@ -15,10 +15,10 @@ from shardwright.schema.cells.parse import (
     Converted,
     as_cells,
     is_named_by_numbers,
+    not_utf8,
     parse_scalars,
     split_lists,
 )
-from shardwright.schema.cells.table import not_utf8
 from shardwright.schema.conform.stored import overflows, rounding_notice
 from shardwright.schema.model import FETCHED, TEMPORAL, UUID, Feature
 from shardwright.table import VARIABLE, arrays

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardwright.errors import DataError
 from shardwright.sources.formats.batches import BatchSource, FileOutline, Part, wanted_of
-from shardwright.sources.formats.binary import NO_FOOTER, BinaryFile
+from shardwright.sources.formats.opening import NO_FOOTER, BinaryFile
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
 from shardwright.table.nested.nesting import Nesting

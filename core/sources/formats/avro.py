@@ -16,13 +16,11 @@ import pyarrow as pa
 from fastavro.schema import SchemaParseException
 
 from shardwright.errors import DataError
-from shardwright.sources.formats.batches import BatchSource, FileOutline, Part, naming
-from shardwright.sources.formats.binary import BinaryFile
-from shardwright.sources.formats.calendars import calendar_keys
-from shardwright.sources.formats.compression import DAMAGE, DECOMPRESSORS
+from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
+from shardwright.sources.formats.opening import DAMAGE, DECOMPRESSORS, BinaryFile, naming
 from shardwright.sources.model import Chunk
 from shardwright.table.files import InputFile
-from shardwright.table.logical import EXTENSION
+from shardwright.table.logical import EXTENSION, calendar_keys
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts
 from shardwright.table.nested.nesting import Nesting
 

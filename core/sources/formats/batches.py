@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -18,12 +18,12 @@ from shardwright.schema.arrow_fields import described_columns, with_class_names
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Profile, contents_of, is_decided, profile_rows, without_values
 from shardwright.schema.model import Feature
-from shardwright.sources.formats.calendars import calendar_keys, in_gregorian
+from shardwright.sources.formats.opening import naming
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.arrays import Batch, in_one_table, scalar_type, text_as_bytes, without_views
 from shardwright.table.batches import even_slices
 from shardwright.table.files import InputFile
-from shardwright.table.logical import PandasIndex, unknown_type, unknown_types
+from shardwright.table.logical import PandasIndex, calendar_keys, in_gregorian, unknown_type, unknown_types
 from shardwright.table.nested.flatten import flatten_batch, too_many_keys
 from shardwright.table.nested.names import by_object
 from shardwright.table.nested.nesting import Nesting
@@ -265,13 +265,3 @@ def _profile(part: Part, most_rows: int, file: InputFile, first_row: int, decide
         rows = part.batch.take(slice(0, int(np.searchsorted(part.batch.numbers, most_rows))))
         return profile_rows(_placed(rows, file, first_row), weigh_numbers=True)
     return profile_of(part.batch.slice(0, min(most_rows, part.rows)), decided)
-
-
-@contextmanager
-def naming(url: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{url}: {error}") from None
-    except (pa.ArrowException, UnicodeDecodeError) as error:
-        raise DataError(f"{url} is damaged, or has a column that cannot be read: {error}") from error

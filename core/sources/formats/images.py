@@ -1,7 +1,6 @@
 """Images in a folder for each class, with a row for each file."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,7 @@ from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
-from shardwright.sources.formats.compression import open_as_listed
+from shardwright.sources.formats.opening import BinaryFile
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.table.files import InputFile
 from shardwright.table.rows import Rows
@@ -30,7 +29,7 @@ class ImagesSource(Source):
 
     def read(self, chunk: Chunk, reading: Reading, notices: Notices) -> Iterator[Rows]:
         file = chunk.file
-        with closing(open_as_listed(file)) as ranges:
-            image = pa.array([ranges.read(0, file.size) if file.size else b""], pa.large_binary())
+        with BinaryFile(file, "an image") as opened:
+            image = pa.array([opened.read()], pa.large_binary())
         columns = {"image": image, "label": pa.array(classes_of([file]))}
         yield Rows(columns, np.zeros(1, np.int64), file, raw=lambda _: storage.basename(file.url))

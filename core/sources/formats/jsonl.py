@@ -25,8 +25,7 @@ from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, excerpt
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Contents, Profile, Sign, profile_rows
-from shardwright.sources.formats.batches import naming
-from shardwright.sources.formats.compression import Pieces
+from shardwright.sources.formats.opening import Pieces, naming
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.registry import without_compression

@@ -9,10 +9,10 @@ from pyarrow import orc
 
 from shardwright.errors import DataError
 from shardwright.sources.formats.batches import BatchSource, FileOutline, Part
-from shardwright.sources.formats.binary import NO_FOOTER, BinaryFile
-from shardwright.sources.formats.calendars import JAVA_ORC
+from shardwright.sources.formats.opening import NO_FOOTER, BinaryFile
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
 from shardwright.table.files import InputFile
+from shardwright.table.logical import JAVA_ORC
 from shardwright.table.nested.nesting import Nesting
 
 _MAGIC = b"ORC"

@@ -33,8 +33,7 @@ from shardwright.records.frames import (
 )
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, Schema
-from shardwright.sources.formats.binary import BinaryFile
-from shardwright.sources.formats.compression import FileRange, detect_compression, open_decompressed
+from shardwright.sources.formats.opening import BinaryFile, FileRange, detect_compression, open_decompressed
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.storage import is_local
 from shardwright.table.arrays import ValueType, either, typed_as

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright.schema.cells.numbers import MARKERS
-from shardwright.schema.cells.parse import profile_cells
-from shardwright.schema.cells.table import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable
+from shardwright.schema.cells.parse import AS_FLOAT64, AS_INT64, AS_TEXT, CellTable, profile_cells
 from shardwright.table.files import CellStyle
 from tests.oracles import cells as oracle
 

@@ -8,8 +8,8 @@ import pytest
 import zstandard
 
 from shardwright.errors import DataError
-from shardwright.sources.formats import compression
-from shardwright.sources.formats.compression import detect_compression, open_decompressed
+from shardwright.sources.formats import opening
+from shardwright.sources.formats.opening import detect_compression, open_decompressed
 from tests.support.text_files import input_file, read_text
 
 COMPRESSORS = {
@@ -57,8 +57,8 @@ def test_a_table_cut_far_from_its_head_gives_no_rows(name, tmp_path):
 
 
 def test_a_second_thread_gives_the_same_bytes_and_errors_and_ends(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(compression, "_LARGE_BYTES", 0)
-    monkeypatch.setattr("shardwright.sources.formats.compression._PIECE_BYTES", 7000)
+    monkeypatch.setattr(opening, "_LARGE_BYTES", 0)
+    monkeypatch.setattr("shardwright.sources.formats.opening._PIECE_BYTES", 7000)
     text = random.Random(0).randbytes(100_000)
     threads, path = set(threading.enumerate()), tmp_path / "file"
     path.write_bytes(COMPRESSORS[name](text))

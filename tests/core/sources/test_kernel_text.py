@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from shardwright import _kernel
-from shardwright.schema.cells.table import AS_TEXT, DUMP
+from shardwright.schema.cells.parse import AS_TEXT, DUMP
 from shardwright.sources.formats.text import records as text_records
 from shardwright.sources.formats.text.records import FAULT, Grammar, weigh_backslashes
 from shardwright.table.files import CellStyle

@@ -14,7 +14,7 @@ import pytest
 import shardwright
 from shardwright import DataError, UsageError
 from shardwright.pipelines import convert
-from shardwright.sources.formats.calendars import JAVA_ORC, in_gregorian
+from shardwright.table.logical import JAVA_ORC, in_gregorian
 from tests.support.formats import read, write_arrow, write_avro
 from tests.support.jobs import ROOT
 from tests.support.tables import delta_commit

@@ -10,7 +10,7 @@ from statistics import mode
 from shardwright.base import MAX_COLUMNS
 from shardwright.errors import DataError
 from shardwright.schema.cells.numbers import MARKERS, match_number
-from shardwright.schema.cells.table import DUMP
+from shardwright.schema.cells.parse import DUMP
 from shardwright.sources.formats.text import records
 from shardwright.sources.formats.text.records import MALFORMED, Grammar, Record, weigh_backslashes
 from shardwright.sources.formats.text.stream import Head, problem_error

@@ -8,7 +8,7 @@ from dataclasses import replace
 from shardwright.base.notices import Notices
 from shardwright.errors import counted, excerpt, first_few
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
-from shardwright.schema.cells.table import DUMP
+from shardwright.schema.cells.parse import DUMP
 from shardwright.schema.infer.profile import Profile
 from shardwright.sources.formats.csv import decimals
 from shardwright.sources.formats.csv.dialect import sniff

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shardwright.base import lazy
 from shardwright.errors import DataError
 from shardwright.schema.cells.numbers import number_in
-from shardwright.schema.cells.table import AS_FLOAT64, CellTable
+from shardwright.schema.cells.parse import AS_FLOAT64, CellTable
 from shardwright.sources.formats.text.chunks import read_cell_batches
 from shardwright.sources.formats.text.records import Grammar, Record, records
 from shardwright.sources.model import Chunk

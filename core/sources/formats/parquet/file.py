@@ -14,8 +14,7 @@ from pyarrow.parquet import ColumnChunkMetaData, FileMetaData, ParquetReader, Ro
 
 from shardwright.errors import DataError
 from shardwright.schema.infer.profile import Contents, contents_of_type, signs_of_doubles, signs_of_integers
-from shardwright.sources.formats.batches import naming
-from shardwright.sources.formats.binary import NO_FOOTER, BinaryFile
+from shardwright.sources.formats.opening import NO_FOOTER, BinaryFile, naming
 from shardwright.storage import is_local
 from shardwright.table.arrays import LIST_TYPES, scalar_type, with_scalars
 from shardwright.table.files import InputFile

@@ -18,14 +18,14 @@ from shardwright.schema.conform.casts import lose_nanoseconds
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Profile, contents_of, is_decided, without_values
 from shardwright.schema.model import Feature
-from shardwright.sources.formats.batches import BATCH_BYTES, Annotations, in_slices, naming, runs_within
-from shardwright.sources.formats.calendars import calendar_keys
+from shardwright.sources.formats.batches import BATCH_BYTES, Annotations, in_slices, runs_within
+from shardwright.sources.formats.opening import naming
 from shardwright.sources.formats.parquet.file import Leaf, ParquetFile, contents_by_footer, open_parquet
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.steps.fitted.lineage import FOOTER_KEY
 from shardwright.table.arrays import LIST_TYPES, Batch, decoded, kind_of, present, values_of, with_scalars
 from shardwright.table.files import InputFile
-from shardwright.table.logical import PandasIndex, unpack_intervals
+from shardwright.table.logical import PandasIndex, calendar_keys, unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
 from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.rows import Rows

@@ -14,10 +14,9 @@ import pyarrow as pa
 from shardwright import _kernel
 from shardwright.base.notices import Notices
 from shardwright.schema.cells.numbers import ALL_TEXT, CellProfile
-from shardwright.schema.cells.parse import NUMBER_KINDS, parse_columns
-from shardwright.schema.cells.table import CellTable, Edges, Tallies, not_utf8
+from shardwright.schema.cells.parse import NUMBER_KINDS, CellTable, Edges, Tallies, not_utf8, parse_columns
 from shardwright.schema.infer.profile import Profile
-from shardwright.sources.formats.compression import changed_error
+from shardwright.sources.formats.opening import changed_error
 from shardwright.sources.formats.text import records, stream
 from shardwright.sources.formats.text.records import END, FAULT, LINE, NULLS, START, Grammar, find_cells
 from shardwright.sources.formats.text.stream import OVERHANG, TO_THE_END, Head, TextForm, read_blocks

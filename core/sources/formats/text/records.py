@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from shardwright import _kernel
 from shardwright.base import lazy
-from shardwright.schema.cells.table import DUMP, CellTable, Edges, character_code, packed
+from shardwright.schema.cells.parse import DUMP, CellTable, Edges, character_code, packed
 
 # The problems after which no row can be trusted. The first two are the scanner's own.
 UNCLOSED, BROKEN = 1, 2  # The quote runs to the end of the file, or to a quote in the middle of a later line.

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardwright.base import MAX_RECORD_BYTES
 from shardwright.errors import DataError
-from shardwright.sources.formats.compression import FileRange, Pieces, open_decompressed, rewritten
+from shardwright.sources.formats.opening import FileRange, Pieces, open_decompressed, rewritten
 from shardwright.sources.formats.text.records import BROKEN, SWALLOWED, TOO_LONG, UNCLOSED
 from shardwright.table.files import InputFile
 
