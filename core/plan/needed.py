@@ -29,7 +29,7 @@ from shardwright.steps.patterns import is_picked, is_read, picked_names
 from shardwright.steps.registry import is_own
 from shardwright.steps.rowwise import Drop, Select
 from shardwright.steps.stage import Stage
-from shardwright.table.nested.names import paths_to
+from shardwright.table import paths_to
 
 ANY_KEY = "<key>"
 _QUOTED = re.compile(r"""(?<!\w)(['"]).*?\1(?!\w)""")

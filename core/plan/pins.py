@@ -17,9 +17,8 @@ from shardwright.schema.model import AUTO, Feature, Meaning, Schema
 from shardwright.splits.options import SplitRule
 from shardwright.storage.dated import Pattern
 from shardwright.storage.lock import lock_beside
-from shardwright.table import VARIABLE
+from shardwright.table import VARIABLE, name_key, paths_to
 from shardwright.table.files import InputFile
-from shardwright.table.nested.names import name_key, paths_to
 
 _FORMAT_VERSION = 1
 _RACED = "Another run has just pinned {} differently. Run this one again."

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from shardwright.table import VARIABLE
-from shardwright.table.nested.names import json_column
+from shardwright.table import VARIABLE, json_column
 
 TYPES = (
     *("int64", "float32", "float64", "bool", "string", "bytes"),

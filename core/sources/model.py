@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.base.notices import Notices
 from shardwright.errors import DataError
+from shardwright.table import paths_to
 from shardwright.table.files import InputFile
-from shardwright.table.nested.names import paths_to
 
 if TYPE_CHECKING:
     from shardwright.schema.infer.profile import Profile

@@ -38,9 +38,8 @@ from shardwright.steps.protocols import Step
 from shardwright.steps.registry import is_own, whole_columns
 from shardwright.steps.rowwise import Derive, Drop, Select
 from shardwright.steps.stage import Conform, Stage
-from shardwright.table import arrays
+from shardwright.table import arrays, json_column, paths_to
 from shardwright.table.arrays import decoded, kind_of, present, to_mask, value_types, with_scalars, without
-from shardwright.table.nested.names import json_column, paths_to
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 # PostgreSQL takes a UUID in any letter case, in braces, and with or without a hyphen after each four digits.

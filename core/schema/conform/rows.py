@@ -18,9 +18,8 @@ from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.casts import convert_column, fill_gaps, without_nan
 from shardwright.schema.conform.stored import overflows
 from shardwright.schema.model import FETCHED, Feature, Schema
-from shardwright.table import VARIABLE, arrays
+from shardwright.table import VARIABLE, arrays, json_column, name_key, paths_to
 from shardwright.table.arrays import ARROW_TYPES, kind_of, present, unnest, values_of
-from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.nested.nesting import USUAL, Nesting, json_text, json_texts, plain_values
 from shardwright.table.rows import Fault, Faults, Rows, attempted, faults_at
 

@@ -15,9 +15,8 @@ from shardwright.errors import DataError, UsageError, counted, first_few, sugges
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, FETCHED, TEMPORAL, UUID, Feature, Meaning, Schema
-from shardwright.table import VARIABLE
+from shardwright.table import VARIABLE, name_key
 from shardwright.table.arrays import ARROW_TYPES, ValueType
-from shardwright.table.nested.names import name_key
 from shardwright.table.nested.nesting import map_advice
 
 # In each, a type holds the values of those before it.

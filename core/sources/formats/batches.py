@@ -20,12 +20,12 @@ from shardwright.schema.infer.profile import Profile, contents_of, is_decided, p
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.opening import naming
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
+from shardwright.table import by_object
 from shardwright.table.arrays import Batch, in_one_table, scalar_type, text_as_bytes, without_views
 from shardwright.table.batches import even_slices
 from shardwright.table.files import InputFile
 from shardwright.table.logical import PandasIndex, calendar_keys, in_gregorian, unknown_type, unknown_types
 from shardwright.table.nested.flatten import flatten_batch, too_many_keys
-from shardwright.table.nested.names import by_object
 from shardwright.table.nested.nesting import Nesting
 from shardwright.table.rows import Rows
 

@@ -29,10 +29,10 @@ from shardwright.sources.formats.opening import Pieces, naming
 from shardwright.sources.formats.text.stream import TO_THE_END, Head, TextForm, read_blocks
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.sources.registry import without_compression
+from shardwright.table import by_object, paths_to
 from shardwright.table.arrays import from_bytes
 from shardwright.table.files import InputFile
 from shardwright.table.nested.flatten import Columns, Place, TooSparseError, rows_from_dicts, too_many_keys
-from shardwright.table.nested.names import by_object, paths_to
 from shardwright.table.nested.nesting import USUAL, Nesting
 from shardwright.table.rows import BadRowError, Fault, Rows
 

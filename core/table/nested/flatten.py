@@ -26,9 +26,8 @@ import pyarrow.compute as pc
 from shardwright import _kernel
 from shardwright.base import MAX_COLUMNS, MAX_NESTING
 from shardwright.errors import DataError, excerpt
-from shardwright.table import arrays
+from shardwright.table import arrays, json_column, name_key
 from shardwright.table.arrays import ARROW_TYPES, LIST_TYPES, PLAIN_FOR_VIEW, Lists, decoded, either, present
-from shardwright.table.nested.names import json_column, name_key
 from shardwright.table.nested.nesting import (
     USUAL,
     Nesting,

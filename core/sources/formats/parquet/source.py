@@ -23,11 +23,11 @@ from shardwright.sources.formats.opening import naming
 from shardwright.sources.formats.parquet.file import Leaf, ParquetFile, contents_by_footer, open_parquet
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
 from shardwright.steps.fitted.lineage import FOOTER_KEY
+from shardwright.table import json_column, name_key, paths_to
 from shardwright.table.arrays import LIST_TYPES, Batch, decoded, kind_of, present, values_of, with_scalars
 from shardwright.table.files import InputFile
 from shardwright.table.logical import PandasIndex, calendar_keys, unpack_intervals
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.nested.names import json_column, name_key, paths_to
 from shardwright.table.rows import Rows
 
 _BYTES_A_COLUMN = 16 << 10  # In wide tables, so that the work on each column outweighs its overhead.

@@ -21,10 +21,10 @@ from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
 from shardwright.sources.formats.parquet.source import ParquetSource
 from shardwright.sources.model import Chunk, Reading, SurveyedFile
+from shardwright.table import json_column
 from shardwright.table.arrays import LIST_TYPES, ValueType, decoded, kind_of, scalar_type, with_scalars
 from shardwright.table.files import InputFile, Snapshot
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.nested.names import json_column
 from shardwright.table.rows import Rows
 
 _NESTINGS = (pa.StructType, pa.MapType, LIST_TYPES)
