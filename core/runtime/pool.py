@@ -143,6 +143,7 @@ class Worker:
             yield value
         self._is_busy = False
         if value is not None:
+            self._work = lambda: None  # It may have failed to load it.
             raise value
 
     def dismiss(self) -> None:

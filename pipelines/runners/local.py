@@ -42,7 +42,7 @@ class LocalRunner:
             from apache_beam.options.pipeline_options import PipelineOptions
             from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
-            runtime.pool = runtime.keep(StandbyPool(runtime.workers, start_worker_process))
+            runtime.pool = StandbyPool(runtime.workers, start_worker_process)
             flags = [f"--direct_num_workers={runtime.workers}", "--no_pipeline_type_check", *job.beam]
             pipeline = new_pipeline(FnApiRunner(), with_views_remembered(PipelineOptions(flags)))
             build(pipeline)
@@ -66,6 +66,8 @@ class LocalRunner:
             thread.ends_within(_SECONDS_TO_STOP)
             raise
         finally:
+            if self.runtime.pool:  # Its processes write to scratch, so they end first.
+                self.runtime.pool.close()
             self.runtime.close()
         if progress.failure is not None:
             raise progress.failure

@@ -116,7 +116,7 @@ class InputExpander:
         # A table that can be read holds only Parquet, so a folder with none is no part of it.
         if table and (table.format is None or any(map(_may_be_parquet, urls))):
             return self._of_table(folder, folder, table, urls)
-        return self._of_matches(folder, folder, Matches([], [folder], listed))
+        return self._as_shards(self._of_matches(folder, folder, Matches([], [folder], listed)))
 
     def _of_dataset(self, folder: str) -> list[InputFile]:
         if not self._reads_logs:
@@ -241,6 +241,10 @@ class InputExpander:
                 raise DataError(f"{problem} To read them as they lie, name their format with --format.")
             else:
                 self._notices.add(problem)
+        return self._as_shards(files)
+
+    def _as_shards(self, files: list[InputFile]) -> list[InputFile]:
+        """Those of our own datasets have their splits and types, however they were named."""
         named = []
         for file in files:
             shard = None if self._listing.adopts or file.table else _OUR_SHARD.fullmatch(file.url)

@@ -11,9 +11,9 @@ from shardwright import storage
 from shardwright.errors import DataError, UsageError
 from shardwright.sources.registry import format_by_name, without_compression
 
-_SPLIT_ENDING = re.compile(
-    r"(?i:(train|test|validation|valid|val|dev|evaluation|eval|holdout)(?:ing|set|data)?)(?![a-z])"
-)
+_SPLITS = "train|test|validation|valid|val|dev|evaluation|eval|holdout"
+_SHORT_FOR = {"trn": "train", "tst": "test", "t10k": "test"}  # The last is MNIST's.
+_SPLIT_ENDING = re.compile(rf"(?i:({_SPLITS}|{'|'.join(_SHORT_FOR)})(?:ing|set|data)?)(?![a-z])")
 # A word of its own, also in camelCase and after an acronym.
 _SPLIT_WORD = re.compile(r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])|(?=[A-Z][a-z]))" + _SPLIT_ENDING.pattern)
 _NUMBERING = re.compile(r"(?:part|shard|[-_]of)?[-_]?[0-9a-f]*\d[0-9a-f]*|[-_ ]")  # Hashes too.
@@ -83,7 +83,8 @@ def _split_and_rest(path: str, is_value: bool, words: re.Pattern[str] = _SPLIT_W
             rest = f"{part[: word.start()]} {part[word.end() :]}"
             rest = rest if "fold" in rest.lower() else _NUMBERING.sub("", rest)  # Folds share their rows.
             is_value = "=" in part or (is_value and not depth)
-            return word[1].lower(), "/".join([*folders[:depth], rest]), is_value
+            split = word[1].lower()
+            return _SHORT_FOR.get(split, split), "/".join([*folders[:depth], rest]), is_value
     return "", "/".join([*folders, _NUMBERING.sub("", name)]), False
 
 

@@ -47,6 +47,8 @@ def values(folder, split):
         ("KDDTrain+.csv KDDTest+.csv", "train test"),
         ("fraudtrain.csv fraudtest.csv", "train test"),
         ("KDDTRAIN.csv KDDTEST.csv", "train test"),
+        ("trn.csv tst.csv", "train test"),
+        ("mnist_train.csv mnist_t10k.csv", "train test"),
     ],
 )
 def test_names_that_differ_by_a_splits_word_keep_their_splits(names, splits):
@@ -189,6 +191,10 @@ def test_our_own_shards_keep_their_splits_and_types_however_they_are_named():
     shardwright.convert("first/*.tfrecord*", "again")
     assert shardwright.load("again").schema == shardwright.load("first").schema
     assert values("again", "test") == values("first", "test") != []
+    shardwright.convert(table, "tfx", split="train=8,test=2", layout="tfx")
+    shardwright.convert("tfx/Split-test", "part")
+    assert shardwright.load("part").schema == shardwright.load("first").schema
+    assert values("part", "test") == values("first", "test")
 
     os.mkdir("loose")
     for split in ("train", "test"):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg.io.pyarrow import schema_to_pyarrow
@@ -23,7 +24,13 @@ from pyiceberg.transforms import IdentityTransform
 from shardwright import storage
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError
-from shardwright.sources.formats.tables.source import in_the_same_store, lacking, pack_positions, pack_schema
+from shardwright.sources.formats.tables.source import (
+    in_the_same_store,
+    lacking,
+    pack_positions,
+    pack_schema,
+    unpack_positions,
+)
 from shardwright.table.files import InputFile, Snapshot, TableFile
 
 _HINT = "version-hint.text"
@@ -134,7 +141,8 @@ def _deleted(tasks: Sequence[FileScanTask], files: _Files) -> dict[str, bytes]:
     for deletes, paths in applies_to.items():
         for path, positions in _positions_in(deletes, files):
             if path in paths:
-                deleted[path] = pack_positions(positions, deleted.get(path, b""))
+                earlier = unpack_positions(deleted.get(path, b""))
+                deleted[path] = pack_positions(np.union1d(earlier, positions))
     return deleted
 
 

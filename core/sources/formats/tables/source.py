@@ -81,8 +81,10 @@ class TableSource(ParquetSource):
             values = {name: value for name, value in values.items() if name.casefold() in used}
         declared, as_json = _declared_as_stored(reading.declared, names, chunk.file)
         wanted = tuple(names[name] for name in values if name in names)
-        for stored in super().read(chunk, replace(reading, declared=declared, also=wanted), notices):
-            if not len(rows := stored.where(~np.isin(stored.numbers, deleted))):
+        reading = replace(reading, declared=declared, also=wanted)
+        for stored in filter(len, super().read(chunk, reading, notices)):
+            first, last = np.searchsorted(deleted, stored.numbers[[0, -1]])
+            if not len(rows := stored.where(~np.isin(stored.numbers, deleted[first : last + 1]))):
                 continue
             columns = {
                 name: _widened(rows.columns[names[name]], value.type)
@@ -178,8 +180,9 @@ def _id_of(field: pa.Field, key: bytes = b"PARQUET:field_id") -> int:
 
 @functools.lru_cache(maxsize=16)
 def _names_by_id(mapping: str) -> dict[int, list[str]]:
-    entries: list[Any] = []
-    json.loads(mapping, object_hook=entries.append)  # It meets those of nested fields too.
+    entries: list[Any] = json.loads(mapping)
+    for entry in entries:
+        entries += entry.get("fields") or ()
     return {entry.get("field-id"): entry["names"] for entry in entries}
 
 
@@ -255,10 +258,9 @@ def _schema_of(snapshot: Snapshot) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(zlib.decompress(snapshot.schema)))
 
 
-def pack_positions(positions: Integers, earlier: bytes = b"") -> bytes:
-    """Row numbers, with those that were packed `earlier`, by the gaps between them in ascending order."""
-    gaps = np.diff(np.union1d(unpack_positions(earlier), positions), prepend=0)
-    return zlib.compress(gaps.astype("<i8").tobytes(), 1) if len(gaps) else b""
+def pack_positions(positions: Integers) -> bytes:
+    """Ascending row numbers, by the gaps between them."""
+    return zlib.compress(np.diff(positions, prepend=0).astype("<i8").tobytes(), 1) if len(positions) else b""
 
 
 def unpack_positions(packed: bytes) -> Integers:
