@@ -19,8 +19,8 @@ from shardwright.pipelines.lifecycle import Run
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.binding import bind, check_order, with_columns_in_use
 from shardwright.plan.input_spec import FileList, InputSpec
+from shardwright.plan.keeping import deciding_columns
 from shardwright.plan.looking import lines_about_looks
-from shardwright.plan.needed import is_unread_key
 from shardwright.plan.pins import Pins
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan
@@ -34,6 +34,7 @@ from shardwright.sources.survey import Findings, survey_first_rows
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted import reuse
 from shardwright.steps.fitted.fittable import Fittable
+from shardwright.steps.needed import is_unread_key
 from shardwright.steps.nodes import JobStep, recipe_of
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table.files import InputFile
@@ -56,7 +57,7 @@ class Conversion(Run[Output]):
         # Read once, so that the recipe and the pipeline have the same fit.
         self.job = job = dataclasses.replace(job, steps=self._with_earlier_fits(), fitted=None)
         steps = job.all_steps()
-        is_left_out = partial(is_unread_key, steps, options)
+        is_left_out = partial(is_unread_key, steps, deciding_columns(options))
         pins = self.day and Pins.read(*self.day, job.allow_new_columns, is_left_out)
         earlier = next((s.earlier.job for s in job.steps if isinstance(s, Fittable) and s.earlier.job), None)
         spec = InputSpec.of(inputs, job, folder, [job.marker] if job.marker else [], pins, earlier)

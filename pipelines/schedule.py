@@ -15,15 +15,15 @@ from shardwright.pipelines.job import Job, Summary, failure
 from shardwright.pipelines.lifecycle import Day
 from shardwright.pipelines.running import Conversion
 from shardwright.plan.input_spec import InputSpec
-from shardwright.plan.needed import is_unjoined_key
+from shardwright.plan.keeping import deciding_columns
 from shardwright.plan.order import ends_of
 from shardwright.plan.pins import Pins
 from shardwright.plan.tables import inputs_of, table_in
 from shardwright.runtime.runtime import OnProgress
 from shardwright.sources.listing.files import Input, NoInputError, missing_marker, parse_inputs
 from shardwright.sources.options import ReadOptions, TableOptions, is_server
-from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.step import DAY, Joining, OtherTable, microseconds_in
+from shardwright.steps.needed import is_unjoined_key
 from shardwright.steps.nodes import JobStep
 from shardwright.steps.patterns import is_glob, overlap
 from shardwright.steps.registry import parse_steps
@@ -249,7 +249,7 @@ def _pin_reader(job: Job, step: Joining, span: int) -> Callable[[], Pins] | None
         return None
     steps, name = dataclasses.replace(job, fitted=None).all_steps(), _pin_name(step)
     places = [at for at, each in enumerate(steps) if _pin_name(each) == name]
-    is_left_out = partial(is_unjoined_key, steps, SplitOptions.part_of(job), places)
+    is_left_out = partial(is_unjoined_key, steps, deciding_columns(job), places)
     beside = Pattern(f"{storage.normalize(job.output)}.table-{name}")
     takes_all = any(map(is_glob, step.effects.adds))
     return partial(Pins.read, beside, span, job.allow_new_columns or not takes_all, is_left_out)

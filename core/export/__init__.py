@@ -19,13 +19,13 @@ from shardwright.dataset import layout
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import StorageError, missing_extra
-from shardwright.plan.needed import lineage_of_only
 from shardwright.reading.dataset import Columns, Dataset
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
 from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
+from shardwright.steps.needed import lineage_of_only
 
 ROW_GROUP_BYTES = 64 << 20
 SHARD_BYTES = 256 << 20

@@ -6,7 +6,6 @@ from dataclasses import replace
 from shardwright.errors import UsageError
 from shardwright.plan.fit_bases import check_fit_bases
 from shardwright.plan.keeping import DecidingColumns, EncodedColumns, deciding_columns
-from shardwright.plan.needed import refuse_unused_fits
 from shardwright.plan.plan import Plan
 from shardwright.plan.scan import Scan
 from shardwright.schema.checks import check_schema
@@ -14,6 +13,7 @@ from shardwright.schema.model import Schema
 from shardwright.sources.listing.files import Listing
 from shardwright.sources.model import Reading
 from shardwright.splits.options import SplitRule
+from shardwright.steps.needed import refuse_unused_fits
 from shardwright.steps.nodes import AssignSplits, Context, Node, Operator, Task, numbered
 from shardwright.steps.patterns import is_picked, picked_names
 from shardwright.steps.rowwise import Select

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
-from shardwright.plan.needed import ANY_KEY, is_unjoined_key, with_stand_ins
+from shardwright.plan.keeping import deciding_columns
 from shardwright.plan.plan import Plan, plan_of
 from shardwright.plan.scan import Scan
 from shardwright.schema.cells.numbers import FINITE, WHOLE
@@ -28,6 +28,7 @@ from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.matcher import NUMBERS
 from shardwright.steps.joined.step import Joining, OtherTable
 from shardwright.steps.keys import key_text
+from shardwright.steps.needed import ANY_KEY, is_unjoined_key, with_stand_ins
 from shardwright.steps.nodes import JobStep, PerBatch
 from shardwright.steps.patterns import is_picked, spelled_as
 from shardwright.steps.stage import Stage
@@ -118,12 +119,13 @@ class Tables:
 def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Scan, Plan]:
     """Once the tables are surveyed: the steps know their schemas, and the scan their files and notices."""
     steps, notices, origins = list(plan.steps), Notices(), list[Origin]()
+    deciding = deciding_columns(plan.options)
     notices.merge(scan.notices)
     for number, other in theirs.items():
         step = cast(Joining, steps[number])
         step = steps[number] = step.with_table(schema=other.schema, respelled=respelled_columns(other))
         if not step.is_own:
-            unused = (name for name in other.columns if is_unjoined_key(steps, plan.options, [number], name))
+            unused = (name for name in other.columns if is_unjoined_key(steps, deciding, [number], name))
             stand_ins = {name: f"{name.partition('/')[0]}/{ANY_KEY}" for name in unused}
             for line in with_stand_ins(other.notices.lines(), stand_ins):
                 notices.add(f"In the table of step {number + 1}: {line}")

@@ -28,7 +28,6 @@ from shardwright.dataset.manifest import (
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import DataError, UsageError
 from shardwright.plan.fit_bases import fit_bases
-from shardwright.plan.needed import without_left_out
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import respelled_columns
 from shardwright.schema.files import schema_to_dict
@@ -39,6 +38,7 @@ from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.fitted.tokens import forget_loaded
+from shardwright.steps.needed import without_left_out
 from shardwright.steps.nodes import JobStep
 from shardwright.steps.splitting import hash_name
 from shardwright.steps.stage import Conform

@@ -14,11 +14,11 @@ from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset.layout import REJECTS, fit_path
 from shardwright.dataset.manifest import Manifest, RowCounts
 from shardwright.errors import DataError, UsageError, counted, suggest
-from shardwright.plan.needed import ANY_KEY
 from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import KeyHistogram
 from shardwright.steps.fitted.lineage import VOCABULARY
 from shardwright.steps.fitted.vocabulary import unknown_shares
+from shardwright.steps.needed import ANY_KEY
 from shardwright.steps.splitting import check_split_count
 from shardwright.table.rows import Account, BadRow, Fault, RowPlace
 from shardwright.writing.options import OTHERS, WriteOptions

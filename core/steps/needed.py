@@ -14,10 +14,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
-from shardwright.plan.keeping import deciding_columns
 from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
-from shardwright.splits.options import SplitOptions
 from shardwright.steps.fitted.fittable import Columnwise
 from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.fitted.reuse import recorded_step
@@ -54,9 +52,9 @@ def refuse_unused_fits(stages: Sequence[Stage]) -> None:
         deciding = _needed_before(step, deciding, before.schema, step.effects.reads)
 
 
-def is_unread_key(steps: Sequence[JobStep], options: SplitOptions, name: str) -> bool:
-    """Whether it is the key of an object, which a step leaves out before anything is made of it."""
-    if "/" not in name or is_read(name, deciding_columns(options)):
+def is_unread_key(steps: Sequence[JobStep], deciding: Sequence[str], name: str) -> bool:
+    """Whether it is an object's key that a step leaves out unread, and that is not `deciding` the splits."""
+    if "/" not in name or is_read(name, deciding):
         return False
     for step in steps:
         effects = step.effects
@@ -72,7 +70,7 @@ def is_unread_key(steps: Sequence[JobStep], options: SplitOptions, name: str) ->
     return False
 
 
-def is_unjoined_key(steps: Sequence[JobStep], options: SplitOptions, places: list[int], name: str) -> bool:
+def is_unjoined_key(steps: Sequence[JobStep], deciding: Sequence[str], places: list[int], name: str) -> bool:
     """The same for a column of another table, which the steps in these places read."""
     for at in places:
         step = cast(Joining, steps[at])
@@ -80,7 +78,7 @@ def is_unjoined_key(steps: Sequence[JobStep], options: SplitOptions, places: lis
         if is_read(name, [*step.by.values(), *step.their_times, *filtering]):
             return False
         is_added = is_read(name, step.sources_of([*step.effects.adds, *step.effects.changes]))
-        is_lost = step.name == "join" and is_unread_key(steps[at + 1 :], options, (step.prefix or "") + name)
+        is_lost = step.name == "join" and is_unread_key(steps[at + 1 :], deciding, (step.prefix or "") + name)
         if is_added and not is_lost:
             return False
     return "/" in name
