@@ -145,7 +145,7 @@ def overridden(written: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str
 
 def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:
     from shardwright.schema.files import is_inline
-    from shardwright.sources.listing.files import Input, locate
+    from shardwright.sources.listing.files import Input
 
     for name, value in options.items():
         if name == "inputs":
@@ -153,12 +153,12 @@ def _located(options: dict[str, Any], folder: str) -> dict[str, Any]:
         elif name == "steps":
             options[name] = [step.located(folder) for step in value]
         elif name in ("file_root", "depends_on"):
-            options[name] = [locate(each, folder) for each in value]
+            options[name] = [storage.locate(each, folder) for each in value]
         elif name in ("output", "schema", "scratch", "fitted") and isinstance(value, str):
-            options[name] = value if is_inline(value) else locate(value, folder)
+            options[name] = value if is_inline(value) else storage.locate(value, folder)
         elif name in ("map", "map_batches"):
             module, _, function = value.rpartition(":")
-            beside = locate(module if module.endswith(".py") else f"{module}.py", folder)
+            beside = storage.locate(module if module.endswith(".py") else f"{module}.py", folder)
             if storage.store_for(beside).stat(beside):
                 options[name] = f"{beside}:{function}"
     return options

@@ -13,6 +13,7 @@ from apache_beam.pvalue import AsSingleton, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.timestamp import Duration, Timestamp
 
+from shardwright import storage
 from shardwright.base import MAX_NESTING
 from shardwright.base.arguments import TableArguments
 from shardwright.base.notices import Notices
@@ -29,7 +30,6 @@ from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import Profile, profile_rows
 from shardwright.schema.infer.resolve import resolve_schema, with_input_types
 from shardwright.schema.model import Feature, Schema
-from shardwright.sources.listing.files import locate
 from shardwright.sources.options import INPUTS, GivenSchema, Inputs, TableOptions
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, FileInstruction, SubSplitInfo, instructions_between
@@ -80,7 +80,7 @@ class ToTable(beam.PTransform):
         self, schema: GivenSchema | Schema | None = None, *, file_root: str | Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self._schema, self._roots = schema, tuple(map(locate, NAMES.parse(file_root)))
+        self._schema, self._roots = schema, tuple(map(storage.normalize, NAMES.parse(file_root)))
 
     def display_data(self) -> dict[str, Any]:
         return {"schema": "inferred" if self._schema is None else "declared"}
@@ -375,7 +375,7 @@ class ReadRows(ReadTable):
 
     @naming_arguments(ARGUMENTS)
     def __init__(self, inputs: Inputs, **options: Unpack[TableArguments]) -> None:
-        super().__init__([locate(each) for each in INPUTS.parse(inputs)], **options)
+        super().__init__(list(map(storage.normalize, INPUTS.parse(inputs))), **options)
 
     def expand(self, begin: Any) -> beam.PCollection:
         spec = dataclasses.replace(self._listed(), keeps_paths=True)

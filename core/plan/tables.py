@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwright import storage
 from shardwright.base.notices import Notices
 from shardwright.errors import UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
@@ -22,7 +23,7 @@ from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import find_column
 from shardwright.schema.files import is_inline
 from shardwright.schema.model import Feature, Schema
-from shardwright.sources.listing.files import Input, locate
+from shardwright.sources.listing.files import Input
 from shardwright.sources.options import TableOptions
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.joined.matcher import NUMBERS
@@ -52,10 +53,10 @@ def inputs_of(table: OtherTable) -> list[Input]:
 def options_of(table: OtherTable) -> TableOptions:
     given = TableOptions.parsed(table.options)
     if isinstance(schema := given.get("schema"), str) and not is_inline(schema):
-        given["schema"] = locate(schema, table.folder)
+        given["schema"] = storage.locate(schema, table.folder)
     if not table.is_own and (refused := given.keys() & {"map", "map_batches", "depends_on"}):
         raise UsageError(f"The `table` of a step takes no `{min(refused)}`. Convert that table first.")
-    given["file_root"] = tuple(locate(each, table.folder) for each in given.get("file_root", ()))
+    given["file_root"] = tuple(storage.locate(each, table.folder) for each in given.get("file_root", ()))
     return TableOptions(**given)
 
 

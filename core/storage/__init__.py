@@ -36,6 +36,12 @@ def normalize(location: str | os.PathLike[str]) -> str:
     return url.rstrip("/")
 
 
+def locate(location: str, folder: str = "") -> str:
+    """Normalized, where a relative path starts from `folder`, or else from the current one."""
+    is_relative = is_local(location) and not os.path.isabs(os.path.expanduser(location))
+    return normalize(join(folder, location) if folder and is_relative else location)
+
+
 def resolved(url: str) -> str:
     """A normalized location, with its symbolic links followed."""
     return os.path.realpath(url) if is_local(url) else url

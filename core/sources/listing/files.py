@@ -47,16 +47,11 @@ class Input:
             # A path that exists, such as year=2024/, is a path.
             first = re.sub(r"\{[A-Z]+(:\d+)?\}", "*", text.partition("/")[0])
             if not storage.is_local(folder) or not glob.glob(first, root_dir=folder or None):
-                return cls(locate(rest, folder), split)
-        return cls(locate(text, folder))
+                return cls(storage.locate(rest, folder), split)
+        return cls(storage.locate(text, folder))
 
     def __str__(self) -> str:
         return f"{self.split}={self.location}" if self.split else self.location
-
-
-def locate(location: str, folder: str = "") -> str:
-    is_relative = storage.is_local(location) and not os.path.isabs(os.path.expanduser(location))
-    return storage.normalize(storage.join(folder, location) if folder and is_relative else location)
 
 
 def parse_inputs(texts: Sequence[str]) -> list[Input]:

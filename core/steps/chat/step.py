@@ -21,7 +21,7 @@ from shardwright.steps.nodes import REQUIRED, Context, Effects
 from shardwright.steps.patterns import overlap, picks
 from shardwright.steps.protocols import Step
 from shardwright.steps.text.tokenize import TokenizerOperator, TokenizerStep
-from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile, located
+from shardwright.steps.text.tokenizer import FILE_NAME, IGNORED, TokenizerFile
 from shardwright.table import VARIABLE
 from shardwright.table.rows import BadRowError, Fault, Faults, Rows, error_at
 
@@ -68,7 +68,7 @@ class Chat(TokenizerStep):
         return chat_path(nth, FILE_NAME), chat_path(nth, CONFIG)
 
     def located(self, folder: str) -> Self:
-        template = located(self._template_path, folder) if self._template_path else self.template
+        template = storage.locate(self._template_path, folder) if self._template_path else self.template
         return dataclasses.replace(super().located(folder), template=template)
 
     def settings(self) -> Any:

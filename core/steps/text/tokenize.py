@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import pyarrow as pa
 
+from shardwright import storage
 from shardwright.base.options import TEXT, Kind, choice, integer, option
 from shardwright.base.vectors import Integers
 from shardwright.dataset.layout import tokenizer_path
@@ -18,7 +19,7 @@ from shardwright.schema.model import EncodedBy, Feature, Schema
 from shardwright.steps.features import with_features
 from shardwright.steps.nodes import REQUIRED, Context, Declared, Effects
 from shardwright.steps.protocols import Step
-from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, is_model_name, located, tokenizer_of
+from shardwright.steps.text.tokenizer import Tokenizer, TokenizerFile, is_model_name, tokenizer_of
 from shardwright.table import VARIABLE
 from shardwright.table.arrays import LIST_TYPES, Lists, decoded, present, unnest
 from shardwright.table.batches import even_slices
@@ -60,7 +61,9 @@ class TokenizerStep(Declared):
         return step
 
     def located(self, folder: str) -> Self:
-        place = self.tokenizer if is_model_name(self.tokenizer, folder) else located(self.tokenizer, folder)
+        if is_model_name(self.tokenizer, folder):
+            return self
+        place = storage.locate(self.tokenizer, folder)
         return dataclasses.replace(self, tokenizer=place)  # type: ignore[call-arg]
 
     def tokenizer_of_columns(self, nth: int) -> EncodedBy:

@@ -36,11 +36,6 @@ def is_model_name(location: str, folder: str = "") -> bool:
     return bool(_MODEL_NAME.fullmatch(location)) and not location.endswith(".json") and not exists
 
 
-def located(location: str, folder: str) -> str:
-    """A relative path starts from the folder."""
-    return os.path.join(folder, os.path.expanduser(location)) if storage.is_local(location) else location
-
-
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Finds the longest at each place, as a tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
