@@ -11,14 +11,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from shardwright import storage
-from shardwright.base.notices import Notices, log_notice
 from shardwright.commit import destination
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, remove_staging
 from shardwright.commit.resuming import CheckpointFolder
 from shardwright.commit.target import Target
 from shardwright.dataset.manifest import Manifest
-from shardwright.errors import DataError, DatasetError, ShardwrightError, StorageError, UsageError, counted
+from shardwright.errors import (
+    DataError,
+    DatasetError,
+    Notices,
+    ShardwrightError,
+    StorageError,
+    UsageError,
+    counted,
+    log_notice,
+)
 from shardwright.pipelines.job import Job, Status, Summary
 from shardwright.pipelines.runners import remote_runner
 from shardwright.pipelines.runners.local import LocalRunner

@@ -8,12 +8,11 @@ from itertools import count, takewhile
 from typing import Any
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
 from shardwright.commit.destination import doubts_about, refuse_own_input
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
-from shardwright.errors import NoColumnError, ShardwrightError, UsageError
+from shardwright.errors import NoColumnError, Notices, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.lifecycle import Run
 from shardwright.pipelines.runners.local import LocalRunner

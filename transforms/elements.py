@@ -16,9 +16,8 @@ from apache_beam.utils.timestamp import Duration, Timestamp
 from shardwright import storage
 from shardwright.base import MAX_NESTING
 from shardwright.base.arguments import TableArguments
-from shardwright.base.notices import Notices
 from shardwright.base.options import NAMES, naming_arguments, with_option_docs
-from shardwright.errors import DataError, UsageError, suggest
+from shardwright.errors import DataError, Notices, UsageError, suggest
 from shardwright.example.encode import encode_rows
 from shardwright.plan.plan import plan_of
 from shardwright.plan.scan import AnyChunk, Scan

@@ -14,9 +14,8 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
 from shardwright.base.arguments import TableArguments
-from shardwright.base.notices import Notices
 from shardwright.base.options import naming_arguments, with_option_docs
-from shardwright.errors import UsageError
+from shardwright.errors import Notices, UsageError
 from shardwright.plan.input_spec import FileList, InputSpec
 from shardwright.plan.scan import Scan, held
 from shardwright.runtime.pool import Delegate

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import apache_beam as beam
 
-from shardwright.base.notices import Notices
-from shardwright.errors import UsageError
+from shardwright.errors import Notices, UsageError
 from shardwright.plan.plan import TYPING
 from shardwright.plan.tables import Tables
 from shardwright.runtime.runtime import Runtime

@@ -11,13 +11,12 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright import storage
 from shardwright.base.arguments import WriteArguments
-from shardwright.base.notices import log_notice
 from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.base.vectors import Integers, Keys
 from shardwright.commit.destination import refuse_to_overwrite
 from shardwright.commit.folder import FolderState
 from shardwright.commit.publish import StagedDataset, commit
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, UsageError, log_notice
 from shardwright.example.encode import Encoder, RecordFramer, framed_sizes, hashes_of
 from shardwright.plan.plan import is_worth_holding, plan_of
 from shardwright.plan.scan import Scan

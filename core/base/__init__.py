@@ -1,4 +1,4 @@
-"""The ground that all else stands on: limits, notices, options, pickling and vectors."""
+"""The ground that all else stands on: limits, options, pickling and vectors."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar

@@ -16,12 +16,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from shardwright import storage
-from shardwright.base.notices import log_notice
 from shardwright.commit.folder import FolderState, Journal, Placement, digest_of, read_journal, write_journal
 from shardwright.commit.resuming import CHECKPOINTS
 from shardwright.commit.target import SECONDS_TO_TIDY, STAGING_PREFIX, StagedFile, Target, work_folder
 from shardwright.dataset.layout import DATASET_INFO, JOURNAL, MANIFEST, TOMBSTONE
-from shardwright.errors import DatasetError, ShardwrightError, StorageError, UsageError
+from shardwright.errors import DatasetError, ShardwrightError, StorageError, UsageError, log_notice
 from shardwright.storage.local import PARTIAL_SUFFIX, reporting
 from shardwright.storage.lock import Lock, disown, is_surely_dead, new_owner
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
+from shardwright.errors import Notices
 from shardwright.example.decode import NO_CLASS, DecodedColumn, Decoder
 from shardwright.records.frames import Payloads
 from shardwright.schema.model import Feature, Field

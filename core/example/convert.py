@@ -12,8 +12,7 @@ import numpy.typing as npt
 
 from shardwright import keys
 from shardwright.base import MAX_NESTING
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError, excerpt
+from shardwright.errors import DataError, Notices, UsageError, excerpt
 from shardwright.example.images import ImageInfo, inspect_image, pillow, source_id_of
 from shardwright.example.proto import Example, serialize_features
 from shardwright.schema.conform.rows import conform, corners_of, nesting_of

@@ -12,13 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwright import storage
-from shardwright.base.notices import log_notice
 from shardwright.commit.publish import publishing_new
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
-from shardwright.errors import StorageError, missing_extra
+from shardwright.errors import StorageError, log_notice, missing_extra
 from shardwright.reading.dataset import Columns, Dataset
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema

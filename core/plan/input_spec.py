@@ -10,10 +10,10 @@ from typing import Any
 
 from shardwright import storage
 from shardwright.base import lazy
-from shardwright.base.notices import Notices
 from shardwright.base.options import Fingerprint
 from shardwright.base.pickling import SharedInProcess
 from shardwright.dataset.manifest import JobRecord
+from shardwright.errors import Notices
 from shardwright.plan.pins import Pins, with_declarations_of, with_types_of
 from shardwright.plan.plan import TYPING
 from shardwright.plan.scan import Scan

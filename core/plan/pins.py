@@ -7,9 +7,8 @@ from typing import Any, Self
 import msgspec
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.dataset.manifest import parse_stored
-from shardwright.errors import DataError, DatasetError, InputNotReadyError, RacedError, UsageError
+from shardwright.errors import DataError, DatasetError, InputNotReadyError, Notices, RacedError, UsageError
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.infer.resolve import UNNAMED_INDEX_NOTICE

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardwright.base.notices import Notices
 from shardwright.base.pickling import ByValue
+from shardwright.errors import Notices
 from shardwright.runtime.spill import AnySpill, in_loads_of
 from shardwright.schema.model import Meaning, Schema
 from shardwright.sources.model import Chunk, Reading

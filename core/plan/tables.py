@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import storage
-from shardwright.base.notices import Notices
-from shardwright.errors import UsageError, excerpt
+from shardwright.errors import Notices, UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
 from shardwright.plan.keeping import deciding_columns
 from shardwright.plan.plan import Plan, plan_of

@@ -16,9 +16,8 @@ import pyarrow.compute as pc
 import xxhash
 
 import shardwright
-from shardwright.base.notices import Notices, log_notice
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices, log_notice
 from shardwright.reading.dataset import Columns, Dataset, choose_keys, import_optional
 from shardwright.records.frames import Payloads, in_batches
 from shardwright.schema.model import EncodedBy, Encodings, Feature, Schema

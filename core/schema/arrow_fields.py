@@ -8,8 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, Notices, UsageError
 from shardwright.schema.checks import check_schema
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.arrays import decoded, value_types, values_of, with_scalars, without

@@ -19,8 +19,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices
 from shardwright.table import paths_to
 from shardwright.table.files import InputFile
 

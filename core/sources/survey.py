@@ -11,10 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import storage
-from shardwright.base.notices import Notices, count_files
 from shardwright.dataset.layout import MANIFEST
 from shardwright.dataset.manifest import parse_manifest
-from shardwright.errors import DataError, ShardwrightError, StorageError, UsageError, counted, excerpt
+from shardwright.errors import (
+    DataError,
+    Notices,
+    ShardwrightError,
+    StorageError,
+    UsageError,
+    count_files,
+    counted,
+    excerpt,
+)
 from shardwright.schema.conform.by_value import values_spelled, words_of
 from shardwright.schema.conform.casts import cast_scalars, without_nan
 from shardwright.schema.conform.rows import find_column

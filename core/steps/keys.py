@@ -11,9 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers, Keys, splitmix
-from shardwright.errors import UsageError, excerpt
+from shardwright.errors import Notices, UsageError, excerpt
 from shardwright.example.encode import crcs_of, encode_rows, hashes_of
 from shardwright.schema.arrow_fields import as_names
 from shardwright.schema.conform.casts import without_nan

@@ -23,9 +23,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import KEY_SPACE, Integers, Keys, splitmix
-from shardwright.errors import DataError, excerpt
+from shardwright.errors import DataError, Notices, excerpt
 from shardwright.example.encode import crcs_of
 from shardwright.example.proto import Example
 from shardwright.schema.conform.stored import stored_columns

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers, Keys
-from shardwright.errors import DataError, excerpt
+from shardwright.errors import DataError, Notices, excerpt
 from shardwright.storage.reads import Reads
 from shardwright.table.arrays import Mask, to_mask
 from shardwright.table.files import CellStyle, InputFile

@@ -15,13 +15,12 @@ import xxhash
 import shardwright
 from shardwright import storage
 from shardwright.base import MAX_COLUMNS
-from shardwright.base.notices import Notices
 from shardwright.commit.folder import FolderState, digest_of, read_journal
 from shardwright.commit.publish import StagedDataset
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import ADOPTED_VERSION, Manifest, RowCounts, Split, is_inside
-from shardwright.errors import DataError, UsageError, suggest
+from shardwright.errors import DataError, Notices, UsageError, suggest
 from shardwright.example.decode import BadExampleError, Decoder, Holdings, add_keys, check_labels, survey_keys
 from shardwright.records.files import PageDigester, Shard, StoredFile, TailDigester, checksum_of
 from shardwright.records.frames import HEADER_BYTES, BrokenStreamError, Payloads, checked_length, gunzip

@@ -11,7 +11,6 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 import shardwright
-from shardwright.base.notices import Notices
 from shardwright.commit.folder import digest_of
 from shardwright.commit.publish import StagedDataset
 from shardwright.dataset import layout
@@ -26,7 +25,7 @@ from shardwright.dataset.manifest import (
     is_inside,
 )
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, Notices, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.scan import Scan
 from shardwright.plan.tables import respelled_columns

@@ -18,8 +18,7 @@ from apache_beam.portability.api import beam_job_api_pb2
 from apache_beam.runners.portability import job_server, spark_runner
 from apache_beam.runners.portability.portable_runner import PortableRunner
 
-from shardwright.base.notices import log_notice
-from shardwright.errors import ShardwrightError, StorageError, UsageError
+from shardwright.errors import ShardwrightError, StorageError, UsageError, log_notice
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import Build
 from shardwright.pipelines.runners.remote import LOST_WORKER, RemoteRunner

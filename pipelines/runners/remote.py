@@ -15,8 +15,7 @@ from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, 
 from apache_beam.runners.runner import PipelineState
 
 from shardwright import errors
-from shardwright.base.notices import log_notice
-from shardwright.errors import ShardwrightError, UsageError, suggest
+from shardwright.errors import ShardwrightError, UsageError, log_notice, suggest
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners import Build, InThread, quiet_beam
 from shardwright.pipelines.runners.package import build_package

@@ -11,7 +11,7 @@ import fastavro
 import pyarrow as pa
 from pyarrow import orc
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.example.encode import encode_rows
 from shardwright.example.proto import Example
 from shardwright.pipelines.api import GivenInputs

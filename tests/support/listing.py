@@ -1,6 +1,6 @@
 """The files that some inputs name."""
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.sources.listing.files import Listing, parse_inputs
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions

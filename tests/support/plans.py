@@ -6,8 +6,8 @@ from unittest import mock
 
 import apache_beam as beam
 
-from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
+from shardwright.errors import Notices
 from shardwright.pipelines.job import Job
 from shardwright.pipelines.runners.local import LocalRunner
 from shardwright.plan.plan import plan_of

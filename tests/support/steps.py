@@ -6,7 +6,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.plan.input_spec import FileList, Origin
 from shardwright.plan.scan import Scan
 from shardwright.schema.files import load_schema, schema_to_dict

@@ -15,7 +15,7 @@ from pyiceberg.table.update.snapshot import _FastAppendFiles
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.sources.listing.files import Listing, parse_inputs
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions

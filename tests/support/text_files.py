@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.conform.rows import conform
 from shardwright.schema.files import load_schema
 from shardwright.schema.infer.profile import Profile

@@ -17,9 +17,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_schema
-from shardwright.errors import DataError, UsageError, excerpt, suggest
+from shardwright.errors import DataError, Notices, UsageError, excerpt, suggest
 from shardwright.reading.dataset import Columns, Sizes
 from shardwright.reading.serving.stages import ReadRequests, is_narrow, narrowed, used_by
 from shardwright.reading.tensors import import_tensorflow

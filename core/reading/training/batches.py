@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shardwright.base.notices import log_notice
 from shardwright.dataset.shards import in_background
-from shardwright.errors import UsageError
+from shardwright.errors import UsageError, log_notice
 from shardwright.reading.dataset import require
 from shardwright.reading.tensors import INFINITE, UNKNOWN, Batch, Tensors, batch_dataset
 from shardwright.reading.training.orders import ElasticOrder, ShareOrder

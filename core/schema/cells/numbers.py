@@ -5,7 +5,7 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.table.files import CellStyle
 
 # What a cell can be. The first four say which separator groups its thousands.

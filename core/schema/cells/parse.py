@@ -20,8 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import _kernel
-from shardwright.base.notices import Notices
-from shardwright.errors import excerpt, suggest
+from shardwright.errors import Notices, excerpt, suggest
 from shardwright.schema.cells import numbers
 from shardwright.schema.cells.numbers import MARKERS, PADDING, CellProfile, match_number, number_in
 from shardwright.schema.cells.times import parse_times

@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import UsageError, excerpt
+from shardwright.errors import Notices, UsageError, excerpt
 from shardwright.schema.model import Feature
 from shardwright.table.arrays import ARROW_TYPES, Mask, present, to_mask, values_of
 from shardwright.table.rows import Fault, Faults

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError, excerpt
+from shardwright.errors import DataError, Notices, UsageError, excerpt
 from shardwright.schema.cells.parse import (
     Converted,
     as_cells,

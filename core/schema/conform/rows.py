@@ -11,9 +11,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardwright.base import MAX_NESTING, lazy
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import UsageError
+from shardwright.errors import Notices, UsageError
 from shardwright.schema.cells.parse import Converted, split_lists, split_weights
 from shardwright.schema.conform.casts import convert_column, fill_gaps, without_nan
 from shardwright.schema.conform.stored import overflows

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import harmed_by_float32
+from shardwright.errors import Notices
 from shardwright.schema.model import Feature, Schema
 from shardwright.table import arrays
 from shardwright.table.arrays import LIST_TYPES, Lists, present, unnest, values_of, with_scalars

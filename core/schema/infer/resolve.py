@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from shardwright.base import MAX_COLUMNS
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError, counted, first_few, suggest
+from shardwright.errors import DataError, Notices, UsageError, counted, first_few, suggest
 from shardwright.schema.checks import check_schema
 from shardwright.schema.infer.profile import Contents, Profile, Sign
 from shardwright.schema.model import AUTO, FETCHED, TEMPORAL, UUID, Feature, Meaning, Schema

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright.base import MAX_COLUMNS
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns, with_class_names
 from shardwright.schema.conform.rows import nesting_of

@@ -8,11 +8,10 @@ from itertools import compress
 import numpy as np
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import TypedDecoder, plain_features_of
 from shardwright.dataset.folder import Folder, load_folder
 from shardwright.dataset.shards import Shards
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, Notices, UsageError
 from shardwright.records.frames import in_batches
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import storage
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.opening import BinaryFile

@@ -20,9 +20,8 @@ import pyarrow as pa
 
 from shardwright import _kernel
 from shardwright.base import MAX_COLUMNS, MAX_NESTING
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import DataError, excerpt
+from shardwright.errors import DataError, Notices, excerpt
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Contents, Profile, Sign, profile_rows
 from shardwright.sources.formats.opening import Pieces, naming

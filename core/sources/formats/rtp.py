@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices
-from shardwright.errors import UsageError, counted, excerpt, suggest
+from shardwright.errors import Notices, UsageError, counted, excerpt, suggest
 from shardwright.schema.cells.parse import NUMBER_KINDS
 from shardwright.sources.formats.text import chunks
 from shardwright.sources.formats.text.chunks import Selection, TextLayout, TextSource

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
 from shardwright.dataset.arrow import arrow_array
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices
 from shardwright.example.decode import (
     BadExampleError,
     Decoder,

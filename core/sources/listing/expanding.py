@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.dataset.folder import load_folder
 from shardwright.dataset.layout import DATASET_INFO, FEATURES, INPUTS, MANIFEST, READS, REJECTS
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, Notices, UsageError
 from shardwright.sources.listing import names, tables
 from shardwright.sources.listing.tables import ICEBERG, LoggedTable, folders_above, outermost, tables_among
 from shardwright.sources.registry import source_named

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field, replace
 import xxhash
 
 from shardwright import storage
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, InputNotReadyError, UsageError, missing_extra
+from shardwright.errors import DataError, InputNotReadyError, Notices, UsageError, missing_extra
 from shardwright.runtime.spill import spill_beside
 from shardwright.sources.databases import sql
 from shardwright.sources.listing.expanding import InputExpander, fixed_folder, with_splits

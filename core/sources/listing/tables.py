@@ -9,8 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwright import storage
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices
 from shardwright.sources.listing.names import in_order, refuse_broken_sets
 from shardwright.sources.registry import source_named
 from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name

@@ -17,10 +17,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
 from shardwright.base.options import number_or_nan, option
 from shardwright.base.vectors import order_of, splitmix
-from shardwright.errors import UsageError, counted
+from shardwright.errors import Notices, UsageError, counted
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.names import DEFAULT_SPLIT

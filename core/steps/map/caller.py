@@ -12,9 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardwright.base.notices import Notices
 from shardwright.base.pickling import SharedInProcess
-from shardwright.errors import ShardwrightError, StoppedError
+from shardwright.errors import Notices, ShardwrightError, StoppedError
 from shardwright.runtime.pool import POLL_SECONDS, Pool, WorkerLostError
 from shardwright.runtime.runtime import BEFORE_ALL, Progress
 from shardwright.steps.map.calls import MapCalls, MapOutput

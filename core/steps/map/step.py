@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwright.base.notices import Notices, log_notice
-from shardwright.errors import ShardwrightError, UsageError, excerpt
+from shardwright.errors import Notices, ShardwrightError, UsageError, excerpt, log_notice
 from shardwright.runtime.pool import WorkerLostError
 from shardwright.runtime.runtime import Runtime
 from shardwright.schema.conform.casts import convert_column

@@ -5,8 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta
 import pyarrow as pa
 import pytest
 
-from shardwright.base.notices import Notices
-from shardwright.errors import UsageError
+from shardwright.errors import Notices, UsageError
 from shardwright.schema.cells.numbers import CellProfile
 from shardwright.schema.cells.parse import profile_cells
 from shardwright.schema.conform.casts import convert_column

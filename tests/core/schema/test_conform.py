@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.conform.rows import conform
 from shardwright.schema.files import load_schema
 from shardwright.table.nested.flatten import flatten_batch, rows_from_dicts

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import DataError, UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.infer.profile import Profile
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.table.files import InputFile

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardwright import DataError, UsageError, dict_to_example
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.plan.pins import PinnedSchema
 from shardwright.schema.conform.casts import cast_scalars
 from shardwright.schema.files import load_schema

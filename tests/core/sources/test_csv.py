@@ -3,8 +3,7 @@ import pickle
 
 import pytest
 
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError, UsageError
+from shardwright.errors import DataError, Notices, UsageError
 from shardwright.schema.files import load_schema
 from shardwright.sources.formats.csv.source import CsvSource
 from shardwright.sources.formats.text import stream as text_stream

@@ -8,8 +8,7 @@ import random
 
 import pytest
 
-from shardwright.base.notices import Notices
-from shardwright.errors import DataError
+from shardwright.errors import DataError, Notices
 from shardwright.schema.cells.numbers import DECIMAL_COMMAS, FRACTION, INTEGER, CellProfile
 from tests.support.text_files import read_files, read_text
 

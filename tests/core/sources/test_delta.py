@@ -11,7 +11,7 @@ from deltalake import DeltaTable, WriterProperties, write_deltalake
 
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.pipelines import convert
 from shardwright.sources.model import Reading
 from shardwright.storage import store_for

@@ -13,7 +13,7 @@ from pyiceberg.types import LongType, StringType
 
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.pipelines import convert
 from shardwright.storage import store_for
 from tests.support.tables import flat, iceberg_delete, iceberg_table, ids, read

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions

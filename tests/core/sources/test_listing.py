@@ -3,7 +3,7 @@ import os
 import pytest
 
 from shardwright import DataError, UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.sources.listing.files import Input, missing_marker
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardwright import DataError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.files import load_schema
 from shardwright.sources.formats.parquet import file as parquet_file
 from shardwright.sources.formats.parquet import source as parquet

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.example.encode import encode_rows
 from shardwright.plan.keeping import check_split_inputs, keep_as_read
 from shardwright.schema.files import load_schema

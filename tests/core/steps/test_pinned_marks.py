@@ -1,4 +1,4 @@
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.plan.pins import PinnedSchema
 from shardwright.schema.infer.resolve import resolve_schema
 from shardwright.schema.model import Feature

@@ -11,7 +11,7 @@ import pytest
 
 import shardwright
 from shardwright import DataError, UsageError
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.conform.rows import conform
 from shardwright.schema.model import Feature, Schema
 from shardwright.table.nested.flatten import rows_from_dicts

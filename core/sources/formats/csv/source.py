@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardwright.base.notices import Notices
-from shardwright.errors import counted, excerpt, first_few
+from shardwright.errors import Notices, counted, excerpt, first_few
 from shardwright.schema.cells.numbers import ALL_TEXT, BY_COMMA, BY_POINT, FRACTION, WHOLE, CellProfile
 from shardwright.schema.cells.parse import DUMP
 from shardwright.schema.infer.profile import Profile

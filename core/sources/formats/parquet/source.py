@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
+from shardwright.errors import Notices
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.arrow_fields import described_columns
 from shardwright.schema.conform.casts import lose_nanoseconds

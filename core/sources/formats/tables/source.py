@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import storage
-from shardwright.base.notices import Notices
 from shardwright.base.vectors import Integers
-from shardwright.errors import DataError, ShardwrightError, UsageError, missing_extra
+from shardwright.errors import DataError, Notices, ShardwrightError, UsageError, missing_extra
 from shardwright.schema.infer.profile import Contents, profile_rows
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwright import _kernel
-from shardwright.base.notices import Notices
+from shardwright.errors import Notices
 from shardwright.schema.cells.numbers import ALL_TEXT, CellProfile
 from shardwright.schema.cells.parse import NUMBER_KINDS, CellTable, Edges, Tallies, not_utf8, parse_columns
 from shardwright.schema.infer.profile import Profile
