@@ -1,16 +1,13 @@
 """The manifest: all that Shardwright knows of a dataset. It is written last, and holds no clock time."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 
 from shardwright.errors import DatasetError
 from shardwright.records.files import Shard, StoredFile
-from shardwright.schema.model import Encodings, Feature, Field, Meaning
+from shardwright.schema.model import Encodings, Field, Meaning
 from shardwright.splits.options import SplitRule
 from shardwright.table.files import CellStyle
 
@@ -194,54 +191,3 @@ def is_inside(path: str) -> bool:
     """Whether a path from metadata stays within the dataset's folder."""
     parts = path.replace("\\", "/").split("/")
     return "" not in parts and ".." not in parts and path[1:3] not in (":/", ":\\")
-
-
-def stored_features(manifest: Manifest) -> Iterator[Feature]:
-    """Without the settings by which the input was once read. Raises ValidationError for a damaged schema."""
-    entries = msgspec.convert(manifest.schema.get("features", {}), dict[str, str | dict[str, Any]])
-    for name, entry in entries.items():
-        settings = {"type": entry} if isinstance(entry, str) else entry
-        read = msgspec.convert(settings | {"name": name}, Feature)
-        type = "bytes" if read.type == "file" else read.type
-        stored = Feature(name, type, read.shape, names=read.names, pad_value=read.pad_value)
-        if read.weight_separator is not None:
-            stored = replace(stored, separator=read.separator, weight_separator=read.weight_separator)
-        yield replace(stored, pixels="keep") if read.pixels == "keep" else stored
-
-
-def contradictions(manifest: Manifest, features: Sequence[Feature]) -> Iterator[str]:
-    """A manifest says most things twice. Gives where those disagree, as clauses for an error message."""
-    if manifest.compression not in (None, "gzip"):
-        yield f"it names the compression {manifest.compression!r}"
-    yield from _repeated([field.key for field in manifest.fields])
-    declared = {field.key: field for feature in features for field in feature.fields()}
-    for field in manifest.fields:
-        known = field.dtype in ("int64", "float32", "float64", "string", "bytes")
-        if not known or len(field.shape) > 1 or not all(-1 <= length < 2**31 for length in field.shape):
-            yield f"{field.key!r} is {field.dtype} {list(field.shape)}"
-        elif field.key not in declared:
-            yield f"{field.key!r} is among its fields, but not in its schema"
-        elif field != replace(declared[field.key], is_image=field.is_image):  # That changes no value.
-            yield f"its fields and its schema give {field.key!r} different types"
-    keys = {field.key for field in manifest.fields}
-    for key in sorted(declared.keys() - keys):
-        yield f"{key!r} is in its schema, but not among its fields"
-    shards = [shard for split in manifest.splits for shard in split.shards]
-    yield from _repeated([shard.file.path for shard in shards] + [shard.index.path for shard in shards])
-    records = sum(shard.records for shard in shards)
-    if records != manifest.rows.written:
-        yield f"its shards hold {records:,} records, but {manifest.rows.written:,} were written"
-    for shard in shards:
-        members = shard.index.bytes - 8 * (shard.records + 1)  # The bytes that list the gzip members.
-        if not (members >= 32 and members % 16 == 0 if manifest.compression else members == 0):
-            yield f"an index of {shard.index.bytes:,} bytes does not suit the records of {shard.file.path}"
-    for key, count in manifest.missing.items():
-        if key not in keys:
-            yield f"it counts the gaps of {key!r}, which is not among its fields"
-        if not 0 <= count <= records:
-            yield f"it counts {count:,} gaps of {key!r} in {records:,} records"
-
-
-def _repeated(names: list[str]) -> Iterator[str]:
-    if len(set(names)) < len(names):
-        yield f"it lists {Counter(names).most_common(1)[0][0]!r} more than once"
