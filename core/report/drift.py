@@ -23,7 +23,7 @@ from shardwright.reading.decoding import Viewer, columns_of, typed_batches, undo
 from shardwright.records.frames import Payloads, record_error, shard_frames
 from shardwright.report.statistics import Floats, Frequencies, Numbers, Tally, capacity_for, top_values
 from shardwright.schema.model import FETCHED, TEMPORAL, Feature, Schema
-from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.steps.fitted.tokens import crcs_of_tokens
 
 _COMMONEST = 50  # Rarer values share a bin, since on their own they would differ by chance alone.

@@ -12,7 +12,7 @@ from shardwright.base.passwords import without_password
 from shardwright.errors import UsageError
 from shardwright.sources.databases import sql
 from shardwright.sources.registry import FORMATS
-from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
+from shardwright.splits.options import SPLIT_NAME_RULE, is_split_name
 from shardwright.storage.dated import Pattern, is_dated
 
 _NAMED = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|", "none": ""}

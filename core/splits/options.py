@@ -1,4 +1,4 @@
-"""The options that say which split each row goes to, and the rule that datasets and pins store of them."""
+"""What splits may be called, the options that assign rows to them, and the rule that datasets store."""
 
 import math
 import re
@@ -21,7 +21,13 @@ from shardwright.base.options import (
     pairs_of,
 )
 from shardwright.errors import UsageError
-from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
+
+DEFAULT_SPLIT = "train"
+SPLIT_NAME_RULE = "a split's name holds only letters, digits, _ and -, and is not 'all'"
+
+
+def is_split_name(name: str) -> bool:
+    return re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name) is not None and name != "all"
 
 
 def _weights(value: Any) -> dict[str, float]:

@@ -29,8 +29,7 @@ from shardwright.example.encode import crcs_of
 from shardwright.example.proto import Example
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import FETCHED, Feature, Schema
-from shardwright.splits.names import DEFAULT_SPLIT, SPLIT_NAME_RULE, is_split_name
-from shardwright.splits.options import SplitOptions
+from shardwright.splits.options import DEFAULT_SPLIT, SPLIT_NAME_RULE, SplitOptions, is_split_name
 from shardwright.steps.keys import identities_of, key_as_stored, key_text, named
 from shardwright.steps.nodes import Context, Keeper, PerBatch, Summarizer
 from shardwright.steps.protocols import Regrouper, Step

@@ -32,7 +32,7 @@ from shardwright.sources.formats.tfrecord import compression_of, pieces_of, soun
 from shardwright.sources.listing.expanding import fixed_folder
 from shardwright.sources.listing.files import Input, Listing, NoInputError, describe_inputs, fingerprint
 from shardwright.sources.listing.names import lone_split, splits_by_name
-from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.table import VARIABLE
 from shardwright.table.files import InputFile
 

@@ -19,7 +19,7 @@ from shardwright.records.frames import Records
 from shardwright.records.shard import write_shard
 from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.schema.model import Schema
-from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions
 from shardwright.writing.tally import Tally, check_bounds, check_budget
 

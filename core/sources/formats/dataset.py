@@ -17,7 +17,7 @@ from shardwright.schema.infer.profile import Profile
 from shardwright.schema.model import Feature
 from shardwright.sources.formats.tfrecord import BATCH_BYTES, BATCH_RECORDS, key_contents
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
-from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
+from shardwright.splits.options import SPLIT_NAME_RULE, is_split_name
 from shardwright.table import json_column
 from shardwright.table.files import InputFile, Snapshot, TableFile
 from shardwright.table.logical import type_refusal

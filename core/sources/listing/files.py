@@ -20,7 +20,7 @@ from shardwright.sources.listing.expanding import InputExpander, fixed_folder, w
 from shardwright.sources.listing.names import splits_by_name
 from shardwright.sources.model import Reading
 from shardwright.sources.options import ReadOptions
-from shardwright.splits.names import is_split_name
+from shardwright.splits.options import is_split_name
 from shardwright.storage.reads import content_of
 from shardwright.table.files import InputFile
 

@@ -12,7 +12,7 @@ from shardwright import storage
 from shardwright.errors import DataError, Notices
 from shardwright.sources.listing.names import in_order, refuse_broken_sets
 from shardwright.sources.registry import source_named
-from shardwright.splits.names import SPLIT_NAME_RULE, is_split_name
+from shardwright.splits.options import SPLIT_NAME_RULE, is_split_name
 from shardwright.storage.base import Stat
 from shardwright.table.files import InputFile
 

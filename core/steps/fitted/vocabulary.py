@@ -15,7 +15,7 @@ from shardwright.base.vectors import bucket
 from shardwright.dataset.layout import tokens_path
 from shardwright.errors import counted
 from shardwright.records.frames import masked_crc
-from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.steps.fitted.fittable import TOKENS, Columnwise, Encoding, Fitted, Fitting, scalars_of
 from shardwright.steps.fitted.stored_fit import Content, Figures, StoredFit, line_ends
 from shardwright.steps.fitted.tokens import (

@@ -22,8 +22,7 @@ from shardwright.base.vectors import order_of, splitmix
 from shardwright.errors import Notices, UsageError, counted
 from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import Feature, Meaning
-from shardwright.splits.names import DEFAULT_SPLIT
-from shardwright.splits.options import SplitOptions
+from shardwright.splits.options import DEFAULT_SPLIT, SplitOptions
 from shardwright.steps.features import with_features
 from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, in_splits, shifted, without_hidden
 from shardwright.steps.joined.step import MOMENT, Window

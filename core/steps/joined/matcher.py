@@ -21,7 +21,7 @@ from shardwright.errors import DataError
 from shardwright.schema.conform.by_value import by_value
 from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.model import Feature, Meaning
-from shardwright.splits.names import DEFAULT_SPLIT
+from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.steps.features import parts_of
 from shardwright.steps.fitted.lineage import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import UNKNOWN_ID, crcs_of_tokens
