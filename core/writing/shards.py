@@ -104,24 +104,31 @@ def notices_about(plan: ShardPlan, options: WriteOptions, schema: Schema, tally:
             yield f"--shard-size {options.shard_size} counts bytes. For more, add a unit, as in 128MB."
         if absent := [field.key for field in schema.fields() if tally.missing[field.key] == written]:
             yield f"No record has a value for {first_few(map(repr, absent), 8)}."
+    for name, split in plan.items():
+        if 0 < split.records < (options.shards or 0):
+            records = counted(split.records, "record")
+            yield f"Split {name!r} has {records}, so it gets as many shards and no more."
+    yield from _about_uneven_splits(plan, options, tally)
+
+
+def _about_uneven_splits(plan: ShardPlan, options: WriteOptions, tally: Tally) -> Iterator[str]:
     weights = options.split or {}
-    has_rule = weights.keys() & dict(options.split_where).keys()  # It adds rows beyond the weight.
     total = sum(map(tally.records_in, weights))
+    # A rule that adds rows to a weighted split moves all the shares away from their weights.
+    follows_weights = weights.keys().isdisjoint(dict(options.split_where))
     for name in plan:
         share = weights[name] / sum(weights.values()) if name in weights else 0
         records, expected = tally.records_in(name), share * total
-        is_far = name in weights and abs(records - expected) > max(_FAR_FROM_WEIGHT * share * total, 1)
+        leeway = max(_FAR_FROM_WEIGHT * share * total, 1)
         if not records:
             is_no_chance = round(expected, 6) >= _NO_CHANCE and not options.stratify
             yield f"Split {name!r} is empty.{_SAME_PLACES if is_no_chance else ''}"
-        elif is_far and not has_rule:
+        elif name in weights and follows_weights and abs(records - expected) > leeway:
             yield (
                 f"Split {name!r} has {records / total:.1%} of the rows, far from its weight of {share:.1%}. "
                 "Rows are assigned by a hash, so few rows or few distinct keys give uneven splits, "
                 "and so do rows that an earlier split chose, unless --split-salt is new."
             )
-        if 0 < records < (options.shards or 0):
-            yield f"Split {name!r} has {counted(records, 'record')}, so it gets as many shards and no more."
 
 
 @dataclass(frozen=True)

@@ -182,30 +182,38 @@ class RemoteRunner:
 
     def _follow(self, name: str, console_url: str) -> None:
         """Returns once the job is done, and raises if it ends in any other way."""
-        beat, minutes = self.runtime.progress, self._stall_minutes()
+        minutes = self._stall_minutes()
         try:
             log_notice(f"Waiting for {name}. {console_url}".strip())
-            waiting = InThread(self.wait)  # A runner that has run out of memory may never answer again.
-            while not waiting.ends_within(SECONDS_BETWEEN_LOOKS):
-                if isinstance(beat, Heartbeat) and beat.seconds_of_silence() > 60 * minutes:
-                    self._stop(name)
-                    raise ShardwrightError(
-                        f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. "
-                        "The cluster may have no room for it, or a JVM may be out of memory: see the "
-                        "runner's log. If a queue or one batch of rows can take so long, raise "
-                        "--experiments=stall_minutes=N."
-                    )
-            state, failure = waiting.outcome.result()
-        except Exception:  # The job is stopped already, or out of sight, which is no reason to end it.
+            ending = self._wait_unless_stalled(name, minutes)
+        except Exception:  # The job is out of sight, which is no reason to end it.
             raise
         except BaseException:  # Ctrl-C or SIGTERM. The job must not go on after we have said it stopped.
             self._stop(name)
             raise
+        if ending is None:
+            raise ShardwrightError(
+                f"The {name} was stopped, since no worker has made progress for {minutes:g} minutes. "
+                "The cluster may have no room for it, or a JVM may be out of memory: see the runner's log. "
+                "If a queue or one batch of rows can take so long, raise --experiments=stall_minutes=N."
+            )
+        state, failure = ending
         self.may_be_running = False
         if failure and state != "DONE":
             raise explain_failure(failure, f"The {name} failed") from failure
         if state != "DONE":
             raise ShardwrightError(f"The {name} ended as {state}. See the runner's log.")
+
+    def _wait_unless_stalled(self, name: str, minutes: float) -> tuple[str, Exception | None] | None:
+        """As `wait`, but once the workers are silent for so long, it stops the job and gives None."""
+        beat = self.runtime.progress
+        waiting = InThread(self.wait)  # A runner that has run out of memory may never answer again.
+        while not waiting.ends_within(SECONDS_BETWEEN_LOOKS):
+            if isinstance(beat, Heartbeat) and beat.seconds_of_silence() > 60 * minutes:
+                self._stop(name)
+                return None
+        ending: tuple[str, Exception | None] = waiting.outcome.result()
+        return ending
 
     def _stop(self, name: str) -> None:
         """Cancels the job, and waits a while to see it end."""
