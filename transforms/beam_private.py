@@ -81,7 +81,6 @@ def portable_job_id(result: Any) -> str:
 
 
 def portable_messages(result: Any) -> list[str]:
-    """What the job server has said of a job."""
     return [each.message_response.message_text for each in result._messages]
 
 

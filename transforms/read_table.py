@@ -164,11 +164,10 @@ class _SmallFiles:
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     findings: Findings = dataclasses.field(default_factory=Findings)
 
-    def merge(self, other: "_SmallFiles") -> "_SmallFiles":
+    def merge(self, other: "_SmallFiles") -> None:
         self.indices += other.indices
         self.chunks += other.chunks
         self.findings.merge(other.findings)
-        return self
 
 
 def _survey_small(files: Sequence[InputFile], reading: Reading) -> _SmallFiles:

@@ -229,7 +229,6 @@ class _EncodeFn(ScanFn):
         self._sorter = None
 
     def _places_of(self, splits: pa.DictionaryArray) -> Integers:
-        """It is negative for a row that has no split yet."""
         given = splits.dictionary.to_pylist()
         self._splits = list(dict.fromkeys([*self._splits, *given]))
         check_split_count(len(self._splits))
@@ -368,7 +367,7 @@ class _WriteShardFn(_MergingFn):
                 shard = self._delegate.call(progress.check, place, blocks := list(blocks), scan.schema)
                 shard = shard and self._writer.keep(shard, place[2])
             if shard:
-                progress.advance(WRITING, shard.records)
+                progress.advance(WRITING, shard.stored.records)
             durable = [shard] if shard else self._writer.write(*place, self._pieces(blocks, scan.schema))
         return map(_counted, durable)
 
@@ -398,6 +397,6 @@ class _WriteShardFn(_MergingFn):
 
 
 def _counted(shard: StagedShard) -> StagedShard:
-    count("rows_written", shard.records)
+    count("rows_written", shard.stored.records)
     count("bytes_written", shard.file.file.bytes)
     return shard

@@ -57,11 +57,6 @@ def default_workers() -> int:
     return max(1, min(bounds))
 
 
-def seconds_waited_for_a_core() -> float:
-    """By this thread, so far. Only Linux tells."""
-    return sum(int(line.split()[1]) for line in _lines("proc/thread-self/schedstat")) / 1e9
-
-
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's groups, and of the groups above them, whose limits hold too."""
     paths: dict[str, PurePosixPath] = {}  # By controller. Version 2 has one tree for all, and names none.
@@ -307,7 +302,8 @@ class StandbyPool(Pool):
 
 def _clock() -> float:
     """It stands still while other programs have the cores, since more processes would not help then."""
-    return time.monotonic() - seconds_waited_for_a_core()
+    waited_ns = sum(int(line.split()[1]) for line in _lines("proc/thread-self/schedstat"))  # Only on Linux.
+    return time.monotonic() - waited_ns / 1e9
 
 
 class Delegate:

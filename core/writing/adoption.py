@@ -133,8 +133,6 @@ class ScannedFile(NamedTuple):
 
 @dataclass
 class Scanned:
-    """Some files, and what their records hold."""
-
     files: list[ScannedFile] = field(default_factory=list)
     held: dict[str, Holdings] = field(default_factory=dict)
     first_files: dict[tuple[str, str], str] = field(default_factory=dict)  # For each key and kind of list.

@@ -179,7 +179,7 @@ def _shards_of(target: Output, split: str, plan: SplitPlan, written: list[Staged
     for number in set(range(plan.shards)) - {shard.number for shard in shards}:
         with stage_shard(target, split, number, plan.shards, []) as empty:
             shards.append(empty)
-    records = sum(shard.records for shard in shards)
+    records = sum(shard.stored.records for shard in shards)
     if (len(shards), records) != (plan.shards, plan.records):
         raise DataError(
             f"The runner lost or doubled records of split {split!r}: {plan.records:,} were encoded and "

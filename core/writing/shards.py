@@ -139,10 +139,6 @@ class StagedShard:
     file: StagedFile
     index: StagedFile
 
-    @property
-    def records(self) -> int:
-        return self.stored.records
-
 
 class ShardWriter:
     """Writes shards in turn. Each is flushed or uploaded while the next is made, and reported only then."""

@@ -47,7 +47,6 @@ Build = Callable[[Any], object]  # Adds all of a job's steps to a Beam pipeline,
 
 
 def remote_runner(job: Job) -> "RemoteRunner":
-    """The runner that a job names, where it works on other machines."""
     import_beam(for_local_run=False)
     from apache_beam.runners.portability.flink_runner import FlinkRunner
     from apache_beam.runners.portability.portable_runner import PortableRunner

@@ -43,7 +43,6 @@ class Portable(RemoteRunner):
 
     stages_rows = True
     uber_jar_option = ""  # The one that sends the job to the cluster in a jar, with no Java job server.
-    _keeps_spark_workers = False  # In the attempt under way.
 
     def __init__(self, job: Job, beam_runner: Any) -> None:
         super().__init__(job, beam_runner)
@@ -119,7 +118,7 @@ class Portable(RemoteRunner):
 
     def run(self, build: Build, earlier_attempts: int = 0) -> dict[str, str]:
         may_repeat = earlier_attempts < RETRIES and "number_of_execution_retries" not in self.other_flags
-        self._keeps_spark_workers = False
+        self._keeps_spark_workers = False  # In the attempt under way.
         try:
             with beam_private.quiet_loopback_workers(), ExitStack() as stack:
                 connect = partial(self._connect, stack, may_repeat and not earlier_attempts)

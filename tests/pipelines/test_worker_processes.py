@@ -140,7 +140,7 @@ def test_processes_are_wanted_where_busy_threads_leave_cores_idle(
     now = 0.0
     monkeypatch.setattr(pool, "SECONDS_MEASURED", 1.0)
     monkeypatch.setattr(pool, "default_workers", lambda: cores)
-    monkeypatch.setattr(pool, "seconds_waited_for_a_core", float)
+    monkeypatch.setattr(pool, "_lines", lambda _: [])  # No wait for a core.
     monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: now, process_time=lambda: now * busy))
     measured = pool.StandbyPool(workers, print)
     for _ in range(2 * workers):
@@ -151,6 +151,6 @@ def test_processes_are_wanted_where_busy_threads_leave_cores_idle(
 
 
 def test_a_single_worker_is_not_measured(monkeypatch):
-    monkeypatch.setattr(pool, "seconds_waited_for_a_core", None)
+    monkeypatch.setattr(pool, "_clock", None)
     with pool.StandbyPool(1, print).measuring():
         pass

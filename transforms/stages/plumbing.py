@@ -41,8 +41,6 @@ def runtime_for(pipeline: beam.Pipeline) -> Runtime:
 
 @dataclass(frozen=True)
 class Setting:
-    """Where a pass runs, and for whom."""
-
     runtime: Runtime
     output: Output | None = None  # Without one, the first bad row fails the pipeline and notices are logged.
 
