@@ -31,6 +31,8 @@ def columns_of(table):
         ('a, b, c\n1, "x, y", z\n', {"a": [1], "b": ["x, y"], "c": ["z"]}, "--no-trim"),
         ("a,b,c\n1, x,y\n2,z ,w\n", {"a": [1, 2], "b": [" x", "z "], "c": ["y", "w"]}, ""),
         (",a,a,a_2\n1,2,3,4\n", {"column_1": [1], "a": [2], "a_3": [3], "a_2": [4]}, "'column_1', 'a_3'"),
+        ('\xa0\n"q"', {"column_1": ["q"]}, "now called 'column_1'"),
+        ("\xa0,\xa0\nq,\n", {"column_1": ["q"]}, "now called 'column_1'."),
         ("a,b\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4]}, ""),
         ("a,b\n1,2,\na,b,\n3,4,\n", {"a": [1, 3], "b": [2, 4]}, "repeat the header"),
         ("a,b,\n1,2\n3,4\n", {"a": [1, 3], "b": [2, 4]}, ""),

@@ -46,6 +46,7 @@ _MONEY = re.compile(rf"-?{_SYMBOL} ?-?{_DIGITS}|-?{_DIGITS}\s?{_SYMBOL}|\({_SYMB
 class CsvLayout(TextLayout, PickledOnce):
     """Most files of a job have the same, and each chunk carries it through three shuffles."""
 
+    has_header: bool
     written: tuple[str, ...]  # The names in the header or in --columns. Empty where a column has none.
     notices: tuple[str, ...] = ()  # On what was guessed from the file's start.
     money: frozenset[int] = frozenset()  # The columns that have numbers such as $5 or (5) in the first rows.
@@ -87,6 +88,7 @@ class FirstRows:
             tail_bytes=0 if options.totals == "keep" else max(512, 64 * len(names)),
             doubts_quotes=options.quote is None and bool(grammar.quote) and len(names) > 1,
             nulls=options.escape != "",
+            has_header=present,
             written=names,
             guesses=(("skip_rows", str(skipped)), ("header", str(present).lower())),
             notices=tuple(self._notices(columns, present, rules)) if self.rows else (),

@@ -51,7 +51,7 @@ class CsvSource(TextSource):
         written, names = layout.written, list(layout.columns)
         numbers = decimals.NumberFormat(file.url, layout, whole.profiles, reading)
         renamed = []
-        if any(written):
+        if layout.has_header or options.columns:
             seen = dict(zip(layout.tallied, whole.profiles[::2], strict=True))
             while names and not written[last := len(names) - 1] and seen[last] == CellProfile():
                 names.pop()
