@@ -89,12 +89,12 @@ class _AvroFile(BinaryFile):
             end = start + head.tell() + size
             if min(count, size) < 0 or end + _SYNC_BYTES > self.size:
                 raise self.damaged("the block runs past the end of the file, which may have been cut short")
+            data = self.read_at(end - size, size) if size <= _MAX_BLOCK_BYTES else b""
+            self.seek(end)
+            if self.read(_SYNC_BYTES) != self.sync:  # Only the marker shows that the length is sound.
+                raise self.damaged("the block does not end with the file's marker")
             if size > _MAX_BLOCK_BYTES:
                 raise self.damaged(_TOO_LARGE)
-            self.seek(end - size)
-            data = self.read(size)
-            if self.read(_SYNC_BYTES) != self.sync:
-                raise self.damaged("the block does not end with the file's marker")
             yield count, data
 
 

@@ -135,6 +135,16 @@ def test_avro_values_of_no_one_type_are_read_as_json_is(tmp_path):
     assert found.column("key")[0] == [str(key).encode()]
 
 
+def test_an_avro_block_is_too_large_only_if_its_marker_bears_out_its_length(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwright.sources.formats.avro._MAX_BLOCK_BYTES", 50)
+    write_avro(path := tmp_path / "t.avro", {"word": "string"}, [{"word": "w" * 60}])
+    with pytest.raises(DataError, match="larger than the limit"):
+        read(path)
+    path.write_bytes(path.read_bytes().replace(b"w" * 60, b"w" * 61))
+    with pytest.raises(DataError, match="does not end with the file's marker"):
+        read(path)
+
+
 def test_an_avro_record_inside_itself_is_refused(tmp_path):
     fields = [{"name": "x", "type": ["long", "string"]}, {"name": "next", "type": ["null", "link"]}]
     link = {"type": "record", "name": "link", "namespace": "n", "fields": fields}
