@@ -6,7 +6,6 @@ and either says what is wrong with it or rewrites it in that encoding.
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -213,7 +212,7 @@ def survey_keys(keys: dict[str, Holdings], records: Payloads) -> None:
     from shardwright.example.proto import serialize_features
 
     for row, payload in enumerate(records.payloads()):
-        regular = serialize_features(_features_of(payload, row, is_strict=True))
+        regular = serialize_features(_features_of_whole_example(payload, row))
         if (found := _surveyed(regular, np.array([0, 0, len(regular)], np.int64))) is None:
             raise MemoryError
         add_keys(keys, found)
@@ -228,25 +227,31 @@ def _surveyed(data: bytes, places: Integers) -> dict[str, Holdings] | None:
     return None if found is None else {key: Holdings._make(held) for key, *held in found}
 
 
-def _features_of(payload: bytes, row: int, is_strict: bool = False) -> Any:
-    """Protobuf passes over what it does not know, so unless `is_strict` it reads parts of other messages."""
-    from google.protobuf.message import DecodeError
+def _features_of(payload: bytes, row: int) -> Any:
+    """Protobuf passes over what it does not know, so this also reads parts of other messages."""
+    from shardwright.example.proto import parse_example
+
+    if (example := parse_example(payload)) is None:
+        raise BadExampleError("it is not a tf.train.Example", row)
+    example.DiscardUnknownFields()
+    return example.features.feature
+
+
+def _features_of_whole_example(payload: bytes, row: int) -> Any:
     from google.protobuf.unknown_fields import UnknownFieldSet
 
-    from shardwright.example.proto import Example
+    from shardwright.example.proto import parse_example
 
-    with suppress(DecodeError, UnicodeDecodeError):
-        example = Example.FromString(payload)
-        unknown: Any = UnknownFieldSet(example) if is_strict else ()
+    if (example := parse_example(payload)) is not None:
+        unknown: Any = UnknownFieldSet(example)
         kinds = {(field.field_number, field.wire_type) for field in unknown}
         if kinds == {(2, 2)} and all(field.data[:1] in (b"", b"\n") for field in unknown):
             raise BadExampleError(_SEQUENCE, row)
         size = example.ByteSize()
         example.DiscardUnknownFields()
-        if not is_strict or example.ByteSize() == size:
+        if example.ByteSize() == size:
             return example.features.feature
-    start = f", but starts with {excerpt(payload[:24])}" if is_strict else ""
-    raise BadExampleError(f"it is not a tf.train.Example{start}", row)
+    raise BadExampleError(f"it is not a tf.train.Example, but starts with {excerpt(payload[:24])}", row)
 
 
 def values_of_type(records: Payloads, key: str, dtype: str) -> Iterator[list[Any] | None]:

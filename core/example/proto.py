@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 LIST_TAGS = {"bytes": 0x0A, "float": 0x12, "int64": 0x1A}  # The byte that starts each list of a Feature.
 
@@ -42,6 +43,14 @@ Example, _Features, _BytesList = (
     cast(Any, message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"tensorflow.{name}")))
     for name in ("Example", "Features", "BytesList")
 )
+
+
+def parse_example(payload: bytes) -> Any:
+    """None where protobuf cannot read it."""
+    try:
+        return Example.FromString(payload)
+    except (DecodeError, UnicodeDecodeError):
+        return None
 
 
 def serialize_features(features: Mapping[str, Any]) -> bytes:

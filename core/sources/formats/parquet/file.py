@@ -13,7 +13,13 @@ import pyarrow as pa
 from pyarrow.parquet import ColumnChunkMetaData, FileMetaData, ParquetReader, RowGroupMetaData
 
 from shardwright.errors import DataError
-from shardwright.schema.infer.profile import Contents, contents_of_type, signs_of_doubles, signs_of_integers
+from shardwright.schema.infer.profile import (
+    Contents,
+    Sign,
+    contents_of_type,
+    signs_of_doubles,
+    signs_of_integers,
+)
 from shardwright.sources.formats.opening import NO_FOOTER, BinaryFile, naming
 from shardwright.storage import is_local
 from shardwright.table.arrays import LIST_TYPES, scalar_type, with_scalars
@@ -172,27 +178,46 @@ def contents_by_footer(parquet: ParquetFile, groups: list[RowGroupMetaData], lea
     contents, scalar = contents_of_type(leaf.type), leaf.scalar
     if groups and not contents.kinds:
         return contents
-    needs_bounds = contents.kinds & {"int64", "float32"} and scalar not in (pa.float16(), pa.float32())
+    said = _statistics(parquet, groups, leaf)
+    if contents.kinds.isdisjoint(["int64", "float32"]) or scalar in (pa.float16(), pa.float32()):
+        has_value = any(bounds or count for bounds, count in said)  # Its type says all the rest.
+        return contents if has_value else None
+    ends, counts = list[Any](), list[int | None]()
+    for bounds, count in said:
+        ends += bounds
+        if not bounds:
+            counts.append(count)
+    signs_by_bounds = _signs_of_whole_numbers if "int64" in contents.kinds else _signs_of_fractions
+    signs = signs_by_bounds(scalar, ends, counts)
+    return None if signs is None else contents.with_sign(signs)
+
+
+def _statistics(
+    parquet: ParquetFile, groups: list[RowGroupMetaData], leaf: Leaf
+) -> Iterator[tuple[list[Any], int | None]]:
+    """For each group, the leaf's least and greatest value, or else its count of values if that is known."""
     physical_type = parquet.footer.schema.column(leaf.number).physical_type
-    ends, counts = list[Any](), list[int | None]()  # A group with no bounds gives its count of values.
     for piece in (group.column(leaf.number) for group in groups):
         if piece.physical_type != physical_type:  # Asked for these statistics, Arrow ends the process.
             raise parquet.damaged("its columns do not match its schema")
         if (said := piece.statistics) and said.has_min_max:
-            ends += said.min_raw, said.max_raw
+            yield [said.min_raw, said.max_raw], None
         else:  # Long values have a count but no bounds. A list's count is not to be trusted.
-            counts.append(said.num_values if said and said.has_null_count and not leaf.is_repeated else None)
-        if not needs_bounds and (ends or counts[-1]):  # All that matters is that it has a value.
-            return contents
-    if "int64" in contents.kinds:
-        ends = [int.from_bytes(end, signed=True) if isinstance(end, bytes) else end for end in ends]
-        if not ends or any(count != 0 for count in counts) or getattr(scalar, "scale", 0) != 0:
-            return None
-        is_wrapped = min(ends) < 0 and pa.types.is_unsigned_integer(scalar)
-        signs = signs_of_integers(min(ends), max(ends))
-        return None if is_wrapped or signs is None else contents.with_sign(signs)
-    # Bounds decide doubles if one of them is a fraction, and either float32 harms one or all are small.
+            yield [], said.num_values if said and said.has_null_count and not leaf.is_repeated else None
+
+
+def _signs_of_whole_numbers(scalar: pa.DataType, ends: list[Any], counts: list[int | None]) -> Sign | None:
+    """From the groups' bounds, and the `counts` of the groups that have none. None where they do not tell."""
+    if not ends or any(count != 0 for count in counts) or getattr(scalar, "scale", 0) != 0:
+        return None
+    ends = [int.from_bytes(end, signed=True) if isinstance(end, bytes) else end for end in ends]
+    is_wrapped = min(ends) < 0 and pa.types.is_unsigned_integer(scalar)
+    return None if is_wrapped else signs_of_integers(min(ends), max(ends))
+
+
+def _signs_of_fractions(scalar: pa.DataType, ends: list[Any], counts: list[int | None]) -> Sign | None:
+    """Bounds decide doubles if one of them is a fraction, and either float32 harms one or all are small."""
     if scalar != pa.float64() or not any(end % 1 > 0 for end in ends):
         return None
     signs, is_small = signs_of_doubles(ends), not counts and max(map(abs, ends)) < 2**24
-    return contents.with_sign(signs) if signs or is_small else None
+    return signs if signs or is_small else None
