@@ -20,7 +20,7 @@ from shardwright.schema.model import Feature, Field
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import SplitInfo
 from shardwright.storage import join, store_for
-from shardwright.storage.base import Stat, Store
+from shardwright.storage.base import RangeReader, Stat, Store
 
 REMEDY = "Restore from a copy, or convert again with --overwrite."
 
@@ -246,7 +246,7 @@ def _what_is_there(store: Store, url: str) -> str:
     return f"it holds neither {layout.MANIFEST} nor {layout.DATASET_INFO}."
 
 
-class PinnedFile:
+class PinnedFile(RangeReader):
     """A file of the dataset that was loaded, never of one that replaced it. It closes with its last user."""
 
     def __init__(self, folder: Folder, url: str) -> None:

@@ -16,12 +16,12 @@ import xxhash
 from shardwright.dataset.folder import Folder, PinnedFile
 from shardwright.errors import StorageError, UsageError
 from shardwright.example.decode import BadExampleError
-from shardwright.records.files import TAIL_BYTES, ReadableFile, Shard, checksum_of, read_pieces, short_digest
+from shardwright.records.files import TAIL_BYTES, Shard, checksum_of, read_pieces, short_digest
 from shardwright.records.frames import Payloads, record_error
 from shardwright.records.shard import ShardReader
 from shardwright.splits.info import BaseSplitInfo, FileInstruction
 from shardwright.storage import is_local, store_for
-from shardwright.storage.base import Stat
+from shardwright.storage.base import RangeReader, Stat
 
 T = TypeVar("T")
 _SMALL_BYTES = 256 << 10
@@ -130,7 +130,7 @@ class _Identities:
         for url, shard in shards.items():
             self._by_size[shard.file.bytes][url] = shard
 
-    def is_the_one(self, file: ReadableFile, stored: Shard) -> bool:
+    def is_the_one(self, file: RangeReader, stored: Shard) -> bool:
         tail, size = stored.tail, stored.file.bytes
         if tail and _tail_of(file) != tail:
             return False
@@ -154,7 +154,7 @@ class _Identities:
         return self._checksums_by_size[size]
 
 
-def _tail_of(file: ReadableFile) -> str:
+def _tail_of(file: RangeReader) -> str:
     return short_digest(file.read(max(0, file.stat.size - TAIL_BYTES), file.stat.size))
 
 
@@ -166,7 +166,7 @@ def _tail_at(url: str) -> str | None:
         return None
 
 
-def _has_checksum(file: ReadableFile, stored: Shard) -> bool:
+def _has_checksum(file: RangeReader, stored: Shard) -> bool:
     hasher = xxhash.xxh3_64()
     for _ in read_pieces(file, 0, file.stat.size, hasher):
         pass

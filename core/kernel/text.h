@@ -3,16 +3,12 @@
 
 #include "bytes.h"
 
-#if (defined(__SSE2__)) && !defined(SHARDWRIGHT_PORTABLE)
-#include <emmintrin.h>
-#define USE_SSE2
-#endif
-
 /* In place of an escape character: a backslash that escapes anything, also outside quotes. */
 enum { DUMP = 256 };
 
 /* find_any gives a bit for each of the VECTOR bytes from `at` that is one of the four. */
-#ifdef USE_SSE2
+#if defined(__SSE2__) && !defined(SHARDWRIGHT_PORTABLE)
+#include <emmintrin.h>
 enum { VECTOR = 16 };
 static inline uint64_t find_any(const uint8_t *at, int a, int b, int c, int d) {
     __m128i bytes = _mm_loadu_si128((const __m128i *)at);

@@ -1,13 +1,13 @@
 """The files that hold records: how a manifest describes them, and the hashes that they are checked by."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import xxhash
 
 from shardwright.storage import is_local
-from shardwright.storage.base import Stat, Writer
+from shardwright.storage.base import RangeReader, Writer
 
 LOCAL_READ_BYTES = 1 << 20  # Stays in the processor's cache until it is decoded.
 REMOTE_READ_BYTES = 16 << 20
@@ -35,13 +35,7 @@ class Shard(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     unzipped_bytes: int | None = None  # Of a gzip shard.
 
 
-class ReadableFile(Protocol):
-    stat: Stat
-
-    def read(self, start: int, end: int) -> bytes: ...
-
-
-def read_pieces(file: ReadableFile, begin: int, end: int, hasher: Any = None) -> Iterator[bytes]:
+def read_pieces(file: RangeReader, begin: int, end: int, hasher: Any = None) -> Iterator[bytes]:
     step = LOCAL_READ_BYTES if is_local(file.stat.url) else REMOTE_READ_BYTES
     for at in range(begin, end, step):
         piece = file.read(at, min(at + step, end))

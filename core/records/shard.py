@@ -17,10 +17,10 @@ from shardwright.base import lazy
 from shardwright.base.vectors import Integers
 from shardwright.errors import DatasetError
 from shardwright.records import files, frames
-from shardwright.records.files import ReadableFile, Shard
+from shardwright.records.files import Shard
 from shardwright.records.frames import BAD_PAYLOAD, CUT_SHORT, Frames, Payloads, Records, record_error
 from shardwright.storage import is_local, join
-from shardwright.storage.base import Stat, Writer
+from shardwright.storage.base import RangeReader, Stat, Writer
 
 _ONE_FRAME = struct.Struct("<qq")  # Its offset and its end, as the kernel gives them.
 
@@ -97,7 +97,7 @@ class ShardIndex:
     No byte is used before it is checked against the manifest. An index with no digests is one page.
     """
 
-    def __init__(self, file: ReadableFile, stored: Shard, is_gzip: bool, keep: bool, sound: set[int]) -> None:
+    def __init__(self, file: RangeReader, stored: Shard, is_gzip: bool, keep: bool, sound: set[int]) -> None:
         """With `keep`, offsets stay in memory where that saves time.
 
         Pages that pass their check are added to `sound`, which outlasts this object.
@@ -190,7 +190,7 @@ class ShardIndex:
 class ShardReader:
     """For many threads."""
 
-    open_file: Callable[[str], ReadableFile]
+    open_file: Callable[[str], RangeReader]
     folder: str
     url: str
     records: int
@@ -198,7 +198,7 @@ class ShardReader:
     is_gzip: bool
     check_crcs: bool
     keep_index: bool
-    is_the_one: Callable[[ReadableFile, Shard], bool]
+    is_the_one: Callable[[RangeReader, Shard], bool]
     sound_pages: dict[Stat, set[int]]  # Readers add the files that they check, each with its pages.
 
     def __post_init__(self) -> None:
@@ -218,7 +218,6 @@ class ShardReader:
             self.sound_pages[self._file.stat] = set()
 
     def read(self, start: int, stop: int) -> Iterator[Payloads]:
-        """Records `start` to `stop`."""
         if (start, stop) == (0, self.records):
             extent = self._whole
         elif self._index:

@@ -32,11 +32,11 @@ def check_schema(schema: Schema) -> None:
     for feature in schema.features:
         if problem := _problem_of(feature, features):
             raise UsageError(f"Feature {feature.name!r}: {problem}")
-        if feature.type != AUTO and (feature.default is not None or feature.item_default is not None):
-            from shardwright.schema.conform import casts  # Arrow is slow to import.
+        for setting in ("default", "item_default"):
+            if feature.type != AUTO and getattr(feature, setting) is not None:
+                from shardwright.schema.conform import casts  # Arrow is slow to import.
 
-            casts.typed_default(feature)
-            casts.typed_default(feature, "item_default")
+                casts.typed_default(feature, setting)
         for field in feature.fields():
             if (owner := owners.setdefault(field.key, feature)) is not feature:
                 raise UsageError(

@@ -4,8 +4,6 @@ Unless the query orders them, they are read back in the order of their hashes. T
 the first bits of those, and a bucket is sorted when it is read.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -90,7 +88,7 @@ class HeldRows(BatchSource, SharedInProcess):
             rows, size = sum(each.rows for each in piece), sum(each.size for each in piece)
             yield _with_cells(Part(self._sorted(piece, unwanted), rows, size, end), self.cells)
 
-    def copied_to(self, url: str) -> CopiedRows:
+    def copied_to(self, url: str) -> "CopiedRows":
         """For workers on other machines."""
         store = storage.store_for(url)
         with store.open_write(url) as out:

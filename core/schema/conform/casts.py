@@ -85,8 +85,7 @@ def fill_gaps(column: pa.Array, feature: Feature) -> Converted:
 @functools.lru_cache(maxsize=1 << 16)
 def typed_default(feature: Feature, setting: str = "default") -> pa.Array:
     """The feature's `default` or its `item_default`, as an array of one value."""
-    if (value := getattr(feature, setting)) is None:
-        return pa.nulls(1)
+    value = getattr(feature, setting)
     if setting == "item_default":
         feature = replace(feature, shape=())
     if feature.type in (*FETCHED, "json"):

@@ -137,7 +137,6 @@ def resolve_schema(declared: Schema | None, profile: Profile, notices: Notices) 
 
 
 def _sources_of(feature: Feature, columns: _Columns) -> list[_Column]:
-    """The columns that a declared feature is read from."""
     parts, needed = [], list(feature.columns or [feature.source])
     if feature.type in FETCHED or feature.weight_separator is not None:
         parts = columns.find(*feature.sources[1:3])
