@@ -8,6 +8,7 @@ import numbers
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
@@ -220,8 +221,10 @@ class Dataset:
         from shardwright.reading.training.orders import ElasticOrder, ShareOrder
         from shardwright.reading.training.plan import Batching, TrainingSource
 
-        ending = (equal_batches, drop_remainder, every_record)
-        plan = Batching.of(batch_size, global_batch_size, seed, buffer_bytes, host, worker, epochs, *ending)
+        plan = Batching.of(batch_size, global_batch_size, seed, buffer_bytes, host, worker, epochs)
+        plan = replace(
+            plan, equal_batches=equal_batches, drop_remainder=drop_remainder, every_record=every_record
+        )
         source = TrainingSource(self._shards, self._info(split))
         order = ShareOrder(source, plan) if global_batch_size is None else ElasticOrder([source], None, plan)
         return TrainingBatches(order, self._tensors(columns, shaping))

@@ -48,8 +48,10 @@ class Batching:
     whole_batches: bool = False  # Whether workers divide the host's batches, and so give as many as it would.
 
     @classmethod
-    def of(cls, size: Any, global_size: Any, seed: int, buffer_bytes: int, host: Any, *others: Any) -> Self:
-        """From the user's arguments. `others` are the fields that follow `host`."""
+    def of(
+        cls, size: Any, global_size: Any, seed: int, buffer_bytes: int, host: Any, worker: Any, epochs: Any
+    ) -> Self:
+        """From the arguments that a dataset and a mixture both take."""
         if (size is None) == (global_size is None):
             raise UsageError("Give either batch_size, for this host, or global_batch_size, for all together.")
         sizes = {"global_batch_size": global_size} if size is None else {"batch_size": size}
@@ -58,7 +60,7 @@ class Batching:
         finds_host, host = (True, ALONE) if host is None else (False, host)
         # As plain integers, since NumPy's would change the order's name.
         batch_size, seed, buffer_bytes = int(size or global_size), int(seed), int(buffer_bytes)
-        return cls(batch_size, size is None, seed, buffer_bytes, finds_host, host, *others)
+        return cls(batch_size, size is None, seed, buffer_bytes, finds_host, host, worker, epochs)
 
     def __post_init__(self) -> None:
         require(1, epochs=1 if self.epochs is None else self.epochs)
