@@ -117,7 +117,8 @@ class NamedCode:
         return _digest(others, self.fingerprint.encode() + b"[]") if others else self.fingerprint
 
     def _doubts(self, name: str, file: Path, source: bytes, is_vouched_for: bool) -> Iterator[str]:
-        unseen = []  # The names and URLs by which it may learn of the world without opening a file.
+        """Why a module may run code that the fingerprint lacks, or read what the watch cannot see."""
+        unseen = []  # The names, URLs and modules by which it may learn of the world without opening a file.
         for node in _nodes_of(source):
             match node:
                 case ast.Attribute(attr=word) | ast.alias(word) | ast.Name(word) if _LOADERS.fullmatch(word):
@@ -131,13 +132,19 @@ class NamedCode:
             is_known = top in sys.stdlib_module_names or _SEEN_PACKAGES.fullmatch(top)
             if self._is_sent(module) or (is_known and not _UNSEEN_MODULES.match(module)):
                 continue
-            if not (places := _places_of(module)):
-                if b"sys.path" in source:
-                    yield f"{file.name} changes sys.path as it runs, so {module} cannot be watched"
-            elif not self._find_other(module) and not self._find_other(module.rpartition(".")[0]):
-                unseen += [module] * any(not place.is_dir() or is_library(place) for place in places)
+            if b"sys.path" in source and not _places_of(module):
+                yield f"{file.name} changes sys.path as it runs, so {module} cannot be watched"
+            elif self._is_foreign(module):
+                unseen.append(module)
         if unseen and not is_vouched_for:
             yield f"{file.name} uses {unseen[0]}, {_UNSEEN}"
+
+    def _is_foreign(self, module: str) -> bool:
+        """Whether an import brings code whose source is not hashed. A user's bare folder brings none."""
+        parent = module.rpartition(".")[0]  # In `from a import b`, b may be no module.
+        if self._find_other(module) or self._find_other(parent):
+            return False
+        return any(is_library(place) or not place.is_dir() for place in _places_of(module))
 
     def _is_sent(self, module: str) -> bool:
         return any(name.partition(".")[0] == module.partition(".")[0] for name in self.modules)
