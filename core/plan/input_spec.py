@@ -1,12 +1,10 @@
 """From a job's inputs and options to the scan of its typed rows."""
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from shardwright import storage
 from shardwright.base import lazy
@@ -31,7 +29,6 @@ from shardwright.sources.options import ReadOptions, TableOptions
 from shardwright.sources.survey import Findings, inherit, past_map
 from shardwright.splits.options import SplitOptions
 from shardwright.steps.fetch import Fetch, fetched, names_files
-from shardwright.steps.fitted.lineage import Lineage
 from shardwright.steps.map.step import MapInput, RowMap, with_declared_text, with_text_kept
 from shardwright.steps.nodes import Effects, Hold, Map, Node, Task
 from shardwright.steps.registry import StepOptions, whole_columns
@@ -101,7 +98,7 @@ class InputSpec:
         markers: Sequence[str] = (),
         pins: Pins | None = None,
         fitted: JobRecord | None = None,
-    ) -> InputSpec:
+    ) -> Self:
         """It reads numbers and types as the earlier runs did that made the `pins` and the fit."""
         read_options, recipe = ReadOptions.part_of(options), TableOptions.part_of(options).recipe()
         declared = row_map = None
@@ -130,7 +127,7 @@ class InputSpec:
         max_rejects = getattr(options, "max_rejects", None) if output else None
         return cls(listing, reading, declared, row_map, roots, pins, fitted, recipe, max_rejects)
 
-    def listed(self, notices: Notices, first: int = 0) -> InputSpec:
+    def listed(self, notices: Notices, first: int = 0) -> Self:
         """Its files are numbered from `first` on."""
         found = self.listing.files(notices, self.reading)
         files = FileList([replace(f, index=first + f.index) for f in found] if first else found)
@@ -139,7 +136,7 @@ class InputSpec:
             reading = replace(reading, classes=classes_of(files.all))
         return replace(self, files=files, reading=reading)
 
-    def run_by(self, runtime: Runtime) -> InputSpec:
+    def run_by(self, runtime: Runtime) -> Self:
         return replace(self, row_map=self.row_map and self.row_map.run_by(runtime))
 
     @property
@@ -209,7 +206,7 @@ class InputSpec:
         source = with_declared_text(self.input_schema(findings), self.declared, findings.profile)
         source = with_input_types(source, findings.profile)
         source = with_exact_times(source, self.declared, is_map_input=True)
-        encoded, _ = self._inherited(source, findings)
+        encoded, _ = inherit(source, self.files.all, findings, self.listing.assigns_splits)
         row_map = replace(self.row_map, declared=self.declared, input_rows=input_rows, source=encoded)
         stages = Stage(MapInput(source), source), Stage(row_map, row_map.schema(source))
         reading = replace(self.reading, declared=with_text_kept(source, self.declared, findings.profile))
@@ -240,7 +237,7 @@ class InputSpec:
         held = pin.hold(today, profile, self.declared, notices) if pin and today.features else today
         origin = start.origin or Origin(self.listing, self.files, findings.guesses)
         map_input = origin.map_input
-        read, lineage = self._inherited(map_input or held, findings)
+        read, lineage = inherit(map_input or held, self.files.all, findings, self.listing.assigns_splits)
         changed = (mapped or findings).changed
         held, lineage = past_map(read, held, lineage, changed) if map_input else (read, lineage)
         held = with_exact_times(with_input_types(held, profile), self.declared)
@@ -256,7 +253,3 @@ class InputSpec:
         origin = replace(origin, reads=reads if is_listed else None, decimal_mark=mark, pins=pins)
         reading = start.reading or replace(self.reading, declared=held)
         return Scan(start.nodes + nodes, notices, tuple(profile.names()), reading, origin, lineage=lineage)
-
-    def _inherited(self, schema: Schema, findings: Findings) -> tuple[Schema, Lineage]:
-        files, listing = self.files.all, self.listing
-        return inherit(schema, files, findings, listing.assigns_splits)

@@ -121,7 +121,6 @@ def _made_by(steps: Sequence[JobStep], numbers: range) -> list[str]:
 
 
 def _bearing(step: JobStep, names: Sequence[str], options: SplitOptions, drops_late: bool) -> str | None:
-    """How the step bears on the splits, if it does."""
     effects = step.effects
     if effects.waits_for_splits:
         return None

@@ -46,7 +46,6 @@ class Window:
 def load_folders(
     locations: Sequence[Any], date: Any, span: Any, last: int | None, allow_missing: bool
 ) -> tuple[list[Folder], Window | None]:
-    """From the arguments of `load`."""
     if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
         given = excerpt(locations)
         raise UsageError(f"Give one or more folders, each as an argument of its own, not {given}.")

@@ -4,7 +4,7 @@ Within one column, `key_hashes` and `key_numbers` compare exactly, so two texts 
 key must agree between types, tables or days, it is `key_text`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from shardwright.schema.conform.casts import without_nan
 from shardwright.schema.conform.stored import stored_columns
 from shardwright.schema.model import Feature, Schema
 from shardwright.steps.features import is_single
-from shardwright.table.arrays import Lists, decoded, from_bytes, with_scalars
+from shardwright.table.arrays import Lists, Mask, decoded, from_bytes, values_of, with_scalars
 from shardwright.table.rows import Rows
 
 
@@ -36,6 +36,15 @@ def in_groups(rows: Rows, schema: Schema, groups: Keys) -> Rows:
     """With their groups' keys, and numbered by their ids, so that files can be mixed."""
     ids = ids_of(rows, schema) if rows.groups is None else rows.numbers  # An earlier node made those ids.
     return replace(rows, groups=groups, numbers=ids.view(np.int64), file=None, raw=None)
+
+
+def in_splits(splits: pa.DictionaryArray | None) -> Iterator[tuple[str, Mask]]:
+    """Each split that has rows so far, with those rows."""
+    if splits is not None:
+        numbers = values_of(splits.indices.fill_null(-1))
+        for at, name in enumerate(splits.dictionary.to_pylist()):
+            if (is_in := numbers == at).any():
+                yield name, is_in
 
 
 def identities_of(rows: Rows, schema: Schema) -> Keys:

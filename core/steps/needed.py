@@ -13,7 +13,7 @@ from typing import Any, cast
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord
+from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord, parse_stored
 from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
 from shardwright.steps.fitted.fittable import Columnwise
@@ -93,7 +93,7 @@ def without_left_out(manifest: Manifest, files: Mapping[str, Content]) -> tuple[
     names += (name for step in steps for name in (*step.effects.changes, *step.effects.adds))
     joins = ((job, step, nth) for job, chain in chains for step, nth in chain if isinstance(step, Joining))
     paths = (job.prefix + step.stored_path(nth) for job, step, nth in joins)
-    joined = {path: Added.parse(files[path].read()) for path in paths if path in files}
+    joined = {path: parse_stored(files[path].read(), path, Added) for path in paths if path in files}
     names += (name for added in joined.values() for name in added.schema["features"])
     names += manifest.schema["features"]
     everything = Schema(tuple(Feature(name, "string") for name in dict.fromkeys(names)))

@@ -28,10 +28,8 @@ class Conform(Step):
         yield rows if self.is_typed else conform(rows, self.target, rows.notices)
 
     def _note_left_out(self, rows: Rows) -> None:
-        if not (unknown := rows.columns.keys() - self.target.sources):
-            return
         known = {name.casefold() for name in (*self.target.sources, *self.target.drop)}
-        for name in unknown:
+        for name in rows.columns.keys() - self.target.sources:
             path = f"{name.casefold()}/"
             if not any(path.startswith(f"{each}/") or each.startswith(path) for each in known):
                 top, is_nested, _ = name.partition("/")  # An object's keys may be data.
@@ -49,10 +47,10 @@ class Stage:
     counts_for: int | None = None  # Where it follows a step up, that step's place.
 
     @classmethod
-    def of(cls, step: JobStep, context: Context, number: int | None = None) -> "Stage":
-        schema = step.schema(context.schema)
+    def of(cls, step: JobStep, before: Schema) -> "Stage":
+        schema = step.schema(before)
         check_schema(schema)
-        return cls(step.bind(context), schema, step, number)
+        return cls(step.bind(Context(before)), schema, step)
 
     @property
     def name(self) -> str:

@@ -31,7 +31,7 @@ from shardwright.steps.fitted.reuse import recorded_step
 from shardwright.steps.fitted.stored_fit import Content
 from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
-from shardwright.steps.nodes import Context, JobStep
+from shardwright.steps.nodes import JobStep
 from shardwright.steps.own import as_job_step
 from shardwright.steps.patterns import is_picked, is_read, spelled_as
 from shardwright.steps.protocols import Step
@@ -88,7 +88,7 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
                 waiting = waiting[len(step.features) :]
             elif step.effects.rows not in ("fewer", "merged"):
                 for part in _servable(step, trained, stages[-1].schema, [f.name for f in waiting]):
-                    stages.append(Stage.of(part, Context(stages[-1].schema)))
+                    stages.append(Stage.of(part, stages[-1].schema))
             trained = step.schema(trained)
         _check_derived(chain, trained, stages[-1].schema, given.leave_out)
     source, made, rules = stages[0].schema, stages[-1].schema, jobs[0].input_rules or InputRules()
@@ -100,7 +100,7 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     names = dict.fromkeys(feature.name for feature in made.features if feature.name not in unwanted)
     if names and (requested or len(names) < len(made.features)):
         in_order = dict.fromkeys(name for name in known if name in names) | names
-        stages.append(Stage.of(Select(list(in_order)), Context(made)))
+        stages.append(Stage.of(Select(list(in_order)), made))
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
     stages[0] = Stage(replace(reading, by_value=_used_only_by_value(stages)), source)
     return _widened(stages, folder.features)
@@ -128,7 +128,7 @@ def narrowed(stages: Sequence[Stage], features: Sequence[Feature]) -> list[Stage
     kept = [Stage(reading, reading.target)]
     for step in (each.step for each in stages if each.step and not isinstance(each.step, Select | Drop)):
         schema = kept[-1].schema
-        kept.append(Stage.of(_fitted_within(step, schema) or step, Context(schema)))
+        kept.append(Stage.of(_fitted_within(step, schema) or step, schema))
     return _widened(kept, stages[-1].schema.features)
 
 

@@ -128,7 +128,6 @@ class Template:
         return Rendering(messages, variables, "".join(pieces[::2]), turns, tagged, spells)
 
     def ignores_tools(self, messages: list[Message], variables: dict[str, Any], prompts: bool) -> bool:
-        """Whether the text is the same without them."""
         try:
             bare = self._run(messages, variables | {"tools": None}, prompts)
         except BadRowError:

@@ -24,8 +24,9 @@ from shardwright.schema.cells.times import parse_times
 from shardwright.schema.model import Feature, Meaning
 from shardwright.splits.options import DEFAULT_SPLIT, SplitOptions
 from shardwright.steps.features import with_features
-from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, in_splits, shifted, without_hidden
+from shardwright.steps.joined.matcher import NUMBERS, Matcher, Side, shifted, without_hidden
 from shardwright.steps.joined.step import MOMENT, Window
+from shardwright.steps.keys import in_splits
 from shardwright.steps.nodes import Context, Effects, Fit, Keeper, Map, Node, PerBatch, Summarizer, sources_of
 from shardwright.steps.patterns import overlap, spelled_as
 from shardwright.steps.protocols import Step

@@ -26,10 +26,10 @@ from shardwright.steps.features import parts_of
 from shardwright.steps.fitted.lineage import VOCABULARY, agreed
 from shardwright.steps.fitted.tokens import UNKNOWN_ID, crcs_of_tokens
 from shardwright.steps.joined.events import EARLIEST, LATEST, Aggregate, Ends, Events, Partial, Windows
-from shardwright.steps.keys import check_ordered, in_groups, key_at, key_text, named
+from shardwright.steps.keys import check_ordered, in_groups, in_splits, key_at, key_text, named
 from shardwright.steps.nodes import Context
 from shardwright.steps.protocols import Step
-from shardwright.table.arrays import ARROW_TYPES, Mask, decoded, present, typed_as, values_of, without
+from shardwright.table.arrays import ARROW_TYPES, decoded, present, typed_as, values_of, without
 from shardwright.table.batches import as_usual
 from shardwright.table.files import InputFile
 from shardwright.table.rows import AFTER_SPLITS, ROW_BITS, Faults, Hidden, Rows, error_at, with_hidden
@@ -223,7 +223,6 @@ class Matcher(Step):
         return replace(keyed, columns=columns, hidden=hidden, groups=None)
 
     def added_bytes(self, events: Events, most_of_a_key: int) -> int:
-        """About what a row grows by."""
         return sum(each.row_bytes(events, most_of_a_key) for each in self.aggregates)
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
@@ -256,15 +255,8 @@ class Matcher(Step):
 
 def count_matches(rows: Rows, splits: pa.DictionaryArray | None, matched: pa.Array) -> None:
     for name, is_in in in_splits(splits):
-        if size := np.count_nonzero(is_in):
-            rows.counts.update({f"rows/{name}": size, f"matched/{name}": matched.filter(is_in).true_count})
-
-
-def in_splits(splits: pa.DictionaryArray | None) -> Iterator[tuple[str, Mask]]:
-    """Each split, with the rows that it has so far."""
-    if splits is not None:
-        numbers = values_of(splits.indices.fill_null(-1))
-        yield from ((name, numbers == at) for at, name in enumerate(splits.dictionary.to_pylist()))
+        rows.counts[f"rows/{name}"] += int(np.count_nonzero(is_in))
+        rows.counts[f"matched/{name}"] += matched.filter(is_in).true_count
 
 
 def without_hidden(rows: Rows, *names: Hidden) -> Rows:

@@ -1,7 +1,5 @@
 """The steps that add what other rows with a row's key say, and their settings. `future.py` makes labels."""
 
-from __future__ import annotations
-
 import datetime
 import math
 import os
@@ -17,6 +15,7 @@ import pyarrow as pa
 
 from shardwright.base.options import NAMES, TEXT, Kind, choice, number_or_nan, option
 from shardwright.base.passwords import without_password
+from shardwright.dataset.manifest import parse_stored
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
@@ -120,7 +119,7 @@ class Value(NamedTuple):
     items: int | None = None  # The most, for a list.
 
     @classmethod
-    def of(cls, text: str) -> Value:
+    def of(cls, text: str) -> Self:
         if re.fullmatch(r"count(\(\*?\))?", text.strip(), re.I):
             return cls("count")
         call = r'(sum|mean|min|max|first|last) *\( *(?:"(.+)"|([^,()]+?)) *(?:, *(\d+) *)?\)'
@@ -158,10 +157,6 @@ class Added(msgspec.Struct, omit_defaults=True):
     schema: dict[str, Any]
     meanings: dict[str, Meaning]
     fitted: dict[str, str] = {}  # For each whose source was encoded already, the step that did so.
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        return msgspec.json.decode(data, type=cls)
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
@@ -232,7 +227,7 @@ class Joining(Declared):
         return f"joined/{self.name}-{nth}.json"
 
     def from_stored(self, nth: int, read: Callable[[str], bytes]) -> JobStep:
-        stored = Added.parse(read(self.stored_path(nth)))
+        stored = parse_stored(read(self.stored_path(nth)), self.stored_path(nth), Added)
         added = with_meanings(load_schema(stored.schema), stored.meanings)
         return FromRequest(self.name, added.features, stored.fitted)
 

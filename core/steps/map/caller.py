@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -109,9 +109,8 @@ class Caller(SharedInProcess):
         if self._progress:
             self._progress.check(BEFORE_ALL)
 
-    def results(self, tasks: Iterable[pa.RecordBatch], notices: Notices) -> Iterator[MapOutput]:
+    def results(self, tasks: Iterator[pa.RecordBatch], notices: Notices) -> Iterator[MapOutput]:
         """Those of each task, in order."""
-        tasks = iter(tasks)
         with self._lock:
             self._readers += 1
         try:

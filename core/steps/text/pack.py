@@ -20,7 +20,7 @@ from shardwright.base.options import FLAG, NAMES, TEXT, choice, integer, option
 from shardwright.base.vectors import Integers, Keys, splitmix
 from shardwright.errors import counted, first_few
 from shardwright.schema.model import TYPES, Feature, Schema
-from shardwright.steps.keys import in_groups
+from shardwright.steps.keys import in_groups, in_splits
 from shardwright.steps.nodes import (
     Context,
     Declared,
@@ -38,7 +38,7 @@ from shardwright.steps.nodes import (
 from shardwright.steps.protocols import Regrouper, Step
 from shardwright.steps.text.tokenizer import IGNORED, POSITIONS, SEGMENT_IDS
 from shardwright.table import VARIABLE
-from shardwright.table.arrays import Lists, Mask, unnest
+from shardwright.table.arrays import Lists, unnest
 from shardwright.table.rows import Fault, Rows
 
 # The last row of a batch may not be full, so batches are as large as memory allows.
@@ -271,7 +271,7 @@ class _FindBatches(_Bound, Summarizer[_Survey]):
         chances = (splitmix(_hashes(rows, 0)) % np.uint64(tokens_per_sample)).astype(np.int64)
         samples, places = (weights + chances) // tokens_per_sample, _places(rows, self.seed)
         return _Survey(
-            {name: np.repeat(places[which], samples[which]) for name, which in _by_split(rows)},
+            {name: np.repeat(places[which], samples[which]) for name, which in in_splits(rows.splits)},
             frozenset(f.name for f in self.left_out if _is_list(f) and not rows.columns[f.name].false_count),
         )
 
@@ -293,7 +293,7 @@ class _FindBatches(_Bound, Summarizer[_Survey]):
 def _in_batches(rows: Rows, cuts: BySplit, seed: int | None) -> Rows:
     """With a key for each batch of each split. `cuts` are the places in the order at which batches start."""
     keys, places, splits = np.empty(len(rows), np.uint64), _places(rows, seed), sorted(cuts)
-    for name, which in _by_split(rows):
+    for name, which in in_splits(rows.splits):
         keys[which] = np.searchsorted(cuts[name], places[which], "right") * len(splits) + splits.index(name)
     return dataclasses.replace(rows, groups=keys)
 
@@ -389,9 +389,3 @@ def _hashes(rows: Rows, seed: int) -> Keys:
     """Unrelated to the keys that shuffle the records."""
     hashes = splitmix(splitmix(rows.numbers.astype(np.uint64) ^ splitmix(np.array([seed], np.uint64))))
     return splitmix(hashes if rows.parts is None else hashes + rows.parts.astype(np.uint64))
-
-
-def _by_split(rows: Rows) -> Iterator[tuple[str, Mask]]:
-    assert rows.splits is not None
-    numbers, names = np.asarray(rows.splits.indices), rows.splits.dictionary.to_pylist()
-    return ((names[number], numbers == number) for number in np.unique(numbers))
