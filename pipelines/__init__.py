@@ -1,16 +1,5 @@
 """Whole jobs. Beam is imported only once one has work to do."""
 
-from typing import TYPE_CHECKING
-
 import lazy_loader
 
-if TYPE_CHECKING:
-    from shardwright.pipelines.api import adopt, backfill, convert
-    from shardwright.pipelines.job import Summary
-
-__all__ = ["Summary", "adopt", "backfill", "convert"]
-
-if not TYPE_CHECKING:
-    __getattr__, __dir__, _ = lazy_loader.attach(
-        __name__, submod_attrs={"api": ["adopt", "backfill", "convert"], "job": ["Summary"]}
-    )
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)  # The names are in __init__.pyi.

@@ -7,10 +7,12 @@ import pyarrow as pa
 
 from shardwright.errors import UsageError
 from shardwright.schema.conform.casts import convert_column
-from shardwright.schema.model import Feature, Schema
+from shardwright.schema.model import Feature as Feature
+from shardwright.schema.model import Schema as Schema
 from shardwright.table.nested.flatten import flatten_batch
-from shardwright.table.rows import Fault as Fault  # `shardwright.steps` takes it from here.
-from shardwright.table.rows import Faults, Rows
+from shardwright.table.rows import Fault as Fault  # `shardwright.steps` takes those with `as` from here.
+from shardwright.table.rows import Faults
+from shardwright.table.rows import Rows as Rows
 
 
 def with_features(schema: Schema, *features: Feature) -> Schema:

@@ -40,7 +40,7 @@ def build_package(folder: Path, locations: Sequence[str], machine: str) -> Path:
 def _files_of(module: str) -> Iterator[tuple[str, bytes]]:
     for root in map(Path, importlib.import_module(module).__path__):
         for path in sorted(root.rglob("*")):
-            if path.suffix in (".py", ".c", ".h"):
+            if path.suffix in (".py", ".pyi", ".c", ".h"):
                 yield f"{module.replace('.', '/')}/{path.relative_to(root).as_posix()}", path.read_bytes()
 
 
@@ -81,12 +81,11 @@ def _write_wheel(folder: Path, files: Files, version: str, requirements: list[st
 
 
 def _write_sdist(folder: Path, files: Files, version: str, requirements: list[str]) -> Path:
-    modules = [name.removesuffix(".py").replace("/", ".") for name in files if name.endswith(".py")]
     sources = [name for name in files if re.fullmatch(r"shardwright/kernel/\w+\.c", name)]
     project = [
         '[build-system]\nrequires = ["setuptools>=77"]\nbuild-backend = "setuptools.build_meta"',
         f'[project]\nname = "shardwright"\nversion = "{version}"\ndependencies = {json.dumps(requirements)}',
-        f"[tool.setuptools]\npy-modules = {json.dumps(modules)}",
+        '[tool.setuptools]\npackages.find.include = ["shardwright*"]\npackage-data."*" = ["*.pyi"]',
         f'[[tool.setuptools.ext-modules]]\nname = "shardwright._kernel"\nsources = {json.dumps(sources)}',
         "py-limited-api = true",
     ]

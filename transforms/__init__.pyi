@@ -1,0 +1,10 @@
+from .elements import ExampleBatch as ExampleBatch
+from .elements import ReadDataset as ReadDataset
+from .elements import ReadRows as ReadRows
+from .elements import ToArrow as ToArrow
+from .elements import ToExamples as ToExamples
+from .elements import ToTable as ToTable
+from .read_table import ReadTable as ReadTable
+from .table import Apply as Apply
+from .table import Table as Table
+from .write_dataset import WriteDataset as WriteDataset
