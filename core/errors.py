@@ -5,6 +5,7 @@ Each error says where, what was found and what to try.
 
 import difflib
 import functools
+import importlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -71,6 +72,13 @@ def excerpt(value: object, limit: int = 80) -> str:
     """A value from the data, short and safe to print."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def import_extra(module: str, user: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(user, extra, error) from None
 
 
 def missing_extra(user: str, extra: str, error: ImportError) -> UsageError:

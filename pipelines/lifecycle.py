@@ -12,7 +12,7 @@ import msgspec
 
 from shardwright import storage
 from shardwright.commit import destination
-from shardwright.commit.folder import FolderState
+from shardwright.commit.destination import FolderState
 from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, remove_staging
 from shardwright.commit.resuming import CheckpointFolder
 from shardwright.commit.target import Target

@@ -9,8 +9,7 @@ from typing import Any
 
 from shardwright import storage
 from shardwright.base.pickling import SharedInProcess
-from shardwright.commit.destination import doubts_about, refuse_own_input
-from shardwright.commit.folder import FolderState
+from shardwright.commit.destination import FolderState, doubts_about, refuse_own_input
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import NoColumnError, Notices, ShardwrightError, UsageError
 from shardwright.pipelines.job import Job

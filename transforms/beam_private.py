@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib
 import os
 import random
 import threading
@@ -17,7 +16,7 @@ from apache_beam.runners.worker import opcounters, sdk_worker, statesampler
 from apache_beam.transforms import userstate
 from apache_beam.utils import thread_pool_executor
 
-from shardwright.errors import UsageError, missing_extra
+from shardwright.errors import UsageError, import_extra
 
 _SAMPLING_MILLISECONDS = 10
 
@@ -47,10 +46,7 @@ def new_pipeline(runner: Any, options: PipelineOptions) -> Pipeline:
 
 
 def require_dataflow_client() -> None:
-    try:
-        importlib.import_module("apache_beam.runners.dataflow.internal.apiclient")
-    except ImportError as error:
-        raise missing_extra("DataflowRunner", "dataflow", error) from None
+    import_extra("apache_beam.runners.dataflow.internal.apiclient", "DataflowRunner", "dataflow")
 
 
 def dataflow_errors(runner: Any, job_id: str) -> list[str]:

@@ -13,8 +13,7 @@ from shardwright import storage
 from shardwright.base.arguments import WriteArguments
 from shardwright.base.options import naming_arguments, with_option_docs
 from shardwright.base.vectors import Integers, Keys
-from shardwright.commit.destination import refuse_to_overwrite
-from shardwright.commit.folder import FolderState
+from shardwright.commit.destination import FolderState, refuse_to_overwrite
 from shardwright.commit.publish import StagedDataset, commit
 from shardwright.errors import DataError, UsageError, log_notice
 from shardwright.example.encode import Encoder, RecordFramer, framed_sizes, hashes_of

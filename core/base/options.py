@@ -233,6 +233,15 @@ class Fingerprint(str):
         return str, (str(self),)
 
 
+def texts_in(settings: Any) -> Iterator[str]:
+    """At any depth, as keys or as values."""
+    if isinstance(settings, str):
+        yield settings
+    elif isinstance(settings, Mapping | list | tuple):
+        for each in settings.items() if isinstance(settings, Mapping) else settings:
+            yield from texts_in(each)
+
+
 def are_same_settings(stored: Any, now: Any) -> bool:
     """Earlier releases hashed an object in a way that is gone, so such a hash matches any outline."""
     old, new = json.dumps(stored), json.dumps(now)

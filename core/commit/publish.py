@@ -16,7 +16,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from shardwright import storage
-from shardwright.commit.folder import FolderState, Journal, Placement, digest_of, read_journal, write_journal
+from shardwright.commit.destination import (
+    FolderState,
+    Journal,
+    Placement,
+    digest_of,
+    read_journal,
+    write_journal,
+)
 from shardwright.commit.resuming import CHECKPOINTS
 from shardwright.commit.target import SECONDS_TO_TIDY, STAGING_PREFIX, StagedFile, Target, work_folder
 from shardwright.dataset.layout import DATASET_INFO, JOURNAL, MANIFEST, TOMBSTONE

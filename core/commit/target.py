@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from shardwright import storage
-from shardwright.commit.folder import FolderState
+from shardwright.commit.destination import FolderState
 from shardwright.dataset.layout import WORK_FOLDER
 from shardwright.errors import StorageError
 from shardwright.records.files import StoredFile, checksum_of

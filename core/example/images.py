@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib
 import io
 import re
 import struct
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from isal import isal_zlib
 
-from shardwright.errors import DataError, missing_extra
+from shardwright.errors import DataError, import_extra
 
 _MAGIC = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<BMP>BM)|(?P<GIF>GIF8[79]a)|(?P<WEBP>RIFF....WEBP)",
@@ -40,10 +39,7 @@ class ImageInfo(NamedTuple):
 
 @functools.cache
 def pillow(module: str = "Image") -> Any:
-    try:
-        return importlib.import_module(f"PIL.{module}")
-    except ImportError as error:
-        raise missing_extra("Reading images", "images", error) from None
+    return import_extra(f"PIL.{module}", "Reading images", "images")
 
 
 def source_id_of(data: bytes) -> str:

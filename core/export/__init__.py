@@ -1,6 +1,5 @@
 """Writing a dataset in other formats: as one Parquet file, or as ArrayRecord for TFDS and Grain."""
 
-import importlib
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -17,7 +16,7 @@ from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout
 from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
-from shardwright.errors import StorageError, log_notice, missing_extra
+from shardwright.errors import StorageError, import_extra, log_notice
 from shardwright.reading.dataset import Columns, Dataset
 from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema
@@ -79,10 +78,7 @@ def _with_splits(dataset: Dataset, split: str, columns: Columns) -> pa.RecordBat
 
 
 def export_array_record(dataset: Dataset, expression: str, folder: str) -> Exported:
-    try:
-        writer = importlib.import_module("array_record.python.array_record_module").ArrayRecordWriter
-    except ImportError as error:
-        raise missing_extra("ArrayRecord", "array-record", error) from None
+    library = import_extra("array_record.python.array_record_module", "ArrayRecord", "array-record")
     described, total = [], 0
     name, splits, contents = dataset._folders[0].name, _splits(dataset, expression), _features(dataset)
     if (lineage := dataset._lineage).is_encoded:
@@ -91,7 +87,7 @@ def export_array_record(dataset: Dataset, expression: str, folder: str) -> Expor
         contents["encodings.json"] = msgspec.json.encode({name: e for name, e in encodings.items() if e})
     with publishing_new(folder, is_folder=True) as (target, files):
         for split, info in splits.items():
-            shards = list(_stage_shards(writer, dataset.records(info), target))
+            shards = list(_stage_shards(library.ArrayRecordWriter, dataset.records(info), target))
             for number, (_, shard) in enumerate(shards):
                 path = layout.shard_path(_TEMPLATE, name, split, number, len(shards))
                 files[storage.join(folder, path)] = shard.url

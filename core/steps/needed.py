@@ -7,12 +7,13 @@ columns needs them. In their place it stores blanks, so that every step still fi
 import dataclasses
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from shardwright.base.options import texts_in
 from shardwright.dataset.manifest import JobRecord, Manifest, StepRecord, parse_stored
 from shardwright.schema.files import load_schema
 from shardwright.schema.model import Feature, Meaning, Schema
@@ -182,7 +183,7 @@ class _Blanks:
             [job.options.get("schema"), *(each.settings for each in job.steps)] for job in manifest.jobs
         ]
         read = {name.casefold() for step in steps for name in step.effects.inputs}
-        patterns = dict.fromkeys(sorted({*map(str.casefold, _texts(settings)), *read}))
+        patterns = dict.fromkeys(sorted({*map(str.casefold, texts_in(settings)), *read}))
         keys = (name for name in unneeded if "/" in name and name.casefold() not in patterns)
         self._stand_ins = {name: _stand_in(name, patterns) for name in keys}
         self._unread = {name for name in unneeded if name.casefold() not in read}
@@ -236,14 +237,6 @@ def with_stand_ins(notices: Iterable[str], stand_ins: Mapping[str, str]) -> list
     quoted = {repr(name): repr(stand_in) for name, stand_in in stand_ins.items()}
     lines = (_QUOTED.sub(lambda name: quoted.get(name[0], name[0]), line) for line in notices)
     return list(dict.fromkeys(lines))
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.items() if isinstance(value, Mapping) else value:
-            yield from _texts(each)
 
 
 def _stand_in(name: str, patterns: Collection[str]) -> str:

@@ -15,7 +15,7 @@ import xxhash
 import shardwright
 from shardwright import storage
 from shardwright.base import MAX_COLUMNS
-from shardwright.commit.folder import FolderState, digest_of, read_journal
+from shardwright.commit.destination import FolderState, digest_of, read_journal
 from shardwright.commit.publish import StagedDataset
 from shardwright.commit.target import StagedFile, Target
 from shardwright.dataset import layout

@@ -11,7 +11,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 import shardwright
-from shardwright.commit.folder import digest_of
+from shardwright.commit.destination import digest_of
 from shardwright.commit.publish import StagedDataset
 from shardwright.dataset import layout
 from shardwright.dataset.manifest import (

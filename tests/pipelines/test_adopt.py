@@ -9,7 +9,7 @@ import pytest
 import shardwright
 from shardwright import DataError, DatasetError, UsageError
 from shardwright.commit import publish
-from shardwright.commit.folder import Journal, write_journal
+from shardwright.commit.destination import Journal, write_journal
 from shardwright.dataset.manifest import parse_manifest
 from shardwright.launch.cli import run
 from shardwright.pipelines import adopt, convert

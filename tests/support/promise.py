@@ -7,7 +7,7 @@ import pytest
 
 import shardwright
 from shardwright import storage
-from shardwright.commit.folder import digest_of
+from shardwright.commit.destination import digest_of
 from shardwright.commit.publish import StagedDataset, commit
 
 # By default CI tries a seeded share of the slowest cases.

@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import importlib
 import json
 import os
 import re
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import xxhash
 
 from shardwright import storage
-from shardwright.errors import DataError, InputNotReadyError, Notices, UsageError, missing_extra
+from shardwright.errors import DataError, InputNotReadyError, Notices, UsageError, import_extra
 from shardwright.runtime.spill import spill_beside
 from shardwright.sources.databases import sql
 from shardwright.sources.listing.expanding import InputExpander, fixed_folder, with_splits
@@ -123,10 +122,7 @@ class Listing:
         from shardwright.sources.held import HeldRows
 
         options, engine = reading.options, self.databases[location]
-        try:
-            module = importlib.import_module(f"shardwright.sources.databases.{engine}")
-        except ImportError as error:
-            raise missing_extra(location, engine, error) from error
+        module = import_extra(f"shardwright.sources.databases.{engine}", location, engine)
         query = options.query and sql.single_select(options.query, engine)
         is_ordered = not options.is_unordered(location)
         if options.limit and not is_ordered:

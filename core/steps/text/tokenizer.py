@@ -17,7 +17,7 @@ import numpy as np
 
 from shardwright import storage
 from shardwright.base.vectors import Integers
-from shardwright.errors import StorageError, UsageError, missing_extra
+from shardwright.errors import StorageError, UsageError, import_extra
 
 FILE_NAME = "tokenizer.json"
 IGNORED = -100  # The label of a token that is not taught.
@@ -215,8 +215,4 @@ def _from_hub(name: str, file_name: str) -> bytes | None:
 
 
 def _library() -> Any:
-    try:
-        import tokenizers
-    except ImportError as error:
-        raise missing_extra("Tokenizing", "text", error) from None
-    return tokenizers
+    return import_extra("tokenizers", "Tokenizing", "text")

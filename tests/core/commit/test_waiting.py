@@ -8,7 +8,7 @@ import pytest
 
 from shardwright import DatasetError
 from shardwright.commit import target as targets
-from shardwright.commit.folder import FolderState
+from shardwright.commit.destination import FolderState
 from shardwright.commit.publish import (
     clear_leftovers,
     commit,

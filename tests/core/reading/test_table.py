@@ -149,8 +149,8 @@ def test_tfds_and_grain_open_array_records(tfds, typed, tmp_path, monkeypatch):
     ("expression", "expected"), [("test[:2]", {"test": 2}), ("test+train[:1]", {"test": 5, "train": 1})]
 )
 def test_the_split_that_an_expression_becomes(typed, tmp_path, expression, expected):
-    done = export.export_array_record(shardwright.load(typed), expression, str(tmp_path))
-    assert done.records == expected
+    records, _ = export.export_array_record(shardwright.load(typed), expression, str(tmp_path))
+    assert records == expected
     splits = json.loads((tmp_path / "dataset_info.json").read_text())["splits"]
     assert {split["name"]: int(*split["shardLengths"]) for split in splits} == expected
 
