@@ -42,6 +42,12 @@ class InputFile:
     database: Any = field(default=None, compare=False, repr=False)  # Its source, if it is no real file.
 
     @property
+    def place(self) -> str:
+        """Where it counts as lying. A table may list files that lie elsewhere, as a shallow clone does."""
+        root = f"{self.table.snapshot.table}/" if self.table else ""
+        return self.url if self.url.startswith(root) else root
+
+    @property
     def is_shard(self) -> bool:
         """Whether it belongs to a dataset, and has the split that it has there."""
         return self.table is not None and self.table.partition == self.split

@@ -41,6 +41,12 @@ def convert(inputs, *steps, output="out", **options):
     return shardwright.convert(inputs, output, steps=steps, **{"shuffle": False, "workers": 1} | options)
 
 
+def test_a_time_may_have_a_comma_in_its_name():
+    rows = [{"user": 1, "t, s": n + 1, "n": n} for n in range(2)]
+    convert([{"user": 1, "t, s": 1}, {"user": 1, "t, s": 2}], {"history": COUNT | {"time": {"t, s": "t, s"}}})
+    assert list(rows_in("out")) == rows == list(map(shardwright.load("out").preprocessor(), rows))
+
+
 def test_keys_match_by_value_and_times_across_spellings():
     noon = datetime.datetime(2026, 3, 14, 12)
     table = parquet(

@@ -148,7 +148,11 @@ def test_json_is_served_as_the_servers_text_and_addresses_as_clients_show_them(u
     request = {"j": '{"a": 1}', "ip": "10.0.0.2", "ips": ["10.0.0.2", "10.1.0.0/16"]}
     assert [prepare(request)] == list(rows_in(tmp_path)) == [request]
     assert prepare(request | {"j": None})["j"] is None
-    for parsed in {"a": 1}, {"a": "x"}, [1], 5:
+    with pytest.raises(shardwright.DataError, match="read 'j' as JSON text"):
+        prepare(pa.Table.from_pylist([request | {"j": {"a": None}}]))
+    convert(url, tmp_path / "json", query=query, schema={"features": {"j": "json"}}, workers=1)
+    assert [shardwright.load(tmp_path / "json").preprocessor()(request)] == list(rows_in(tmp_path / "json"))
+    for parsed in {"a": 1}, {"a": "x"}, {}, [1], 5:
         with pytest.raises(shardwright.DataError, match="read 'j' as JSON text"):
             prepare(request | {"j": parsed})
 

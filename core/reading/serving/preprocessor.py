@@ -47,8 +47,10 @@ class Preprocessor:
 
     def __init__(self, stages: Sequence[Stage], file_root: str | None = None) -> None:
         self._stages, self._file_root = tuple(stages), file_root
-        self.needs = cast(ReadRequests, stages[0].operator).needs_given
-        source, made = stages[0].schema, stages[-1].schema
+        reading, source, made = cast(ReadRequests, stages[0].operator), stages[0].schema, stages[-1].schema
+        self.needs = reading.needs_given
+        json = {name for name, kind in reading.rules.respelled.items() if kind == "json"}
+        self._json_texts = (json & source.sources) - {*source.whole}
         self._sources, self._nesting = source.sources, nesting_of(source)
         self._roots = set(map(_root_of, self._sources))
         self._arrow_schema = arrow_schema(made.fields())
@@ -73,11 +75,15 @@ class Preprocessor:
     def __call__(self, raw: Any) -> Any:
         """A dict gives a dict, as `rows` does, and an Arrow table a table, as `arrow_batches` does."""
         if isinstance(raw, pa.Table | pa.RecordBatch):
+            for name in self._json_texts.intersection(raw.schema.names):
+                _refuse_parsed(name, raw[name].to_pylist())
             return self._table(raw.select(self._known(raw.schema.names)))
         if not isinstance(raw, Mapping) and type(raw).__name__ == "Series":  # A row of a DataFrame.
             raw = raw.to_dict()
         if not isinstance(raw, Mapping):
             raise UsageError(f"A preprocessor takes a dict or an Arrow table, not a {type(raw).__name__}.")
+        for name in self._json_texts:
+            _refuse_parsed(name, [raw.get(name)])
         if not {*self.needs} <= raw.keys() <= self._sources:
             raw = {name: raw[name] for name in self._known(list(raw))}
         if self._routes and raw.keys() <= self._sources:
@@ -154,6 +160,15 @@ class Preprocessor:
 def _root_of(name: Any) -> str:
     """What all spellings of a column, and of its parts, have in common."""
     return str(name).casefold().partition("/")[0]
+
+
+def _refuse_parsed(name: str, values: list[Any]) -> None:
+    """Drivers parse JSON, and only the database knows how it wrote the text."""
+    for value in values:
+        if isinstance(value, list):
+            _refuse_parsed(name, value)
+        elif isinstance(value, Mapping | int | float) and value == value:  # NaN is pandas' gap.
+            raise DataError(f"The job read {name!r} as JSON text. Give that, as in SELECT {name}::text.")
 
 
 def _refuse_paths(batches: Sequence[Rows], schema: Schema) -> None:

@@ -39,7 +39,7 @@ from shardwright.steps.registry import is_own, whole_columns
 from shardwright.steps.rowwise import Derive, Drop, Select
 from shardwright.steps.stage import Conform, Stage
 from shardwright.table import arrays, json_column, paths_to
-from shardwright.table.arrays import decoded, kind_of, present, to_mask, value_types, with_scalars, without
+from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, with_scalars, without
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 # PostgreSQL takes a UUID in any letter case, in braces, and with or without a hyphen after each four digits.
@@ -380,9 +380,6 @@ class ReadRequests(Conform):
         for source, kind in self.respelled.items():
             if name := find_column(rows, source):
                 columns[name] = _respelled(kind, columns[name])
-        for source, kind in self.rules.respelled.items():
-            if kind == "json" and source in self.target.sources and source not in self.target.whole:
-                _refuse_parsed(source, columns)
         columns = {name: self._with_gaps(column) for name, column in columns.items()}
         for text in {f.source for f in self.target.features if f.type == "string"} & {*self.target.whole}:
             if json_column(text) in columns:  # The job read JSON text, and the request has the value itself.
@@ -423,17 +420,6 @@ def _respelled(kind: str, values: pa.Array) -> pa.Array:
         return pc.ascii_rtrim(decoded(values), " ")
     usual = pc.ascii_lower(pc.replace_substring_regex(texts := decoded(values), ANY_UUID, UUID_WITH_HYPHENS))
     return pc.if_else(pc.match_substring_regex(texts, ANY_UUID), usual, texts)
-
-
-def _refuse_parsed(source: str, columns: Mapping[str, pa.Array]) -> None:
-    """Drivers parse JSON, and only the database knows how it wrote the text."""
-    for name, values in columns.items():
-        kinds = {kind for kind, _ in value_types(values.type)} - {"string", None}
-        if is_picked(name, [source]) and present(values).any() and (kinds or "/" in name[len(source) :]):
-            raise DataError(
-                f"The job read {source!r} as JSON text, and the request has it parsed. Give the database's "
-                f"text, as in SELECT {source}::text."
-            )
 
 
 def _refuse_times(feature: Feature, given: pa.Array | None) -> None:

@@ -286,7 +286,7 @@ def with_splits(files: list[InputFile], splits: Mapping[str, str]) -> list[Input
     """A file with no split gets that of its URL, or of the nearest folder above it that has one."""
 
     def split_of(file: InputFile) -> str | None:
-        places = (file.url, *(f"{folder}/" for folder in folders_above(file.url)))
+        places = (file.place, *(f"{folder}/" for folder in folders_above(file.place)))
         return file.split or next(filter(None, map(splits.get, places)), None)
 
     return [replace(file, split=split_of(file)) for file in files] if splits else files

@@ -121,7 +121,7 @@ class Listing:
     def _query(self, location: str, reading: Reading, notices: Notices) -> list[InputFile]:
         from shardwright.sources.held import HeldRows
 
-        options, engine = reading.options, self.databases[location]
+        options, engine = reading.options, str(self.options.engine_of(location))
         module = import_extra(f"shardwright.sources.databases.{engine}", location, engine)
         query = options.query and sql.single_select(options.query, engine)
         is_ordered = not options.is_unordered(location)
@@ -157,7 +157,7 @@ class Listing:
         folders = [
             (f"{each.location}/", files)
             for each, files in zip(self.inputs, listed, strict=True)
-            if files and not each.split and files[0].url.startswith(f"{each.location}/")
+            if files and not each.split and files[0].place.startswith(f"{each.location}/")
         ]
         if len(folders) < 2 or all(file.split for _, files in folders for file in files):
             return {}

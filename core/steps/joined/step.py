@@ -207,7 +207,7 @@ class Joining(Declared):
         if settings.pop("table", None) and self.table and not self.table.is_own:
             settings = {"table": self.table.written} | settings
         for name in settings.keys() & {"by", "time"}:
-            if all(ours == theirs for ours, theirs in settings[name].items()):
+            if all(ours == theirs and "," not in ours for ours, theirs in settings[name].items()):
                 settings[name] = ",".join(settings[name]) if name == "time" else list(settings[name])
         return settings
 

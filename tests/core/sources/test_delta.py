@@ -37,6 +37,21 @@ def root(tmp_path):
     return tmp_path / "a b é"
 
 
+@pytest.mark.parametrize("inputs", [["d"], ["d/train", "d/test"]])
+def test_a_file_has_the_split_of_its_table_wherever_it_lies(tmp_path, inputs):
+    write_deltalake(tmp_path / "d/train", numbered(1))
+    write_deltalake(tmp_path / "d/test", numbered(2))
+    pq.write_table(numbered(3), borrowed := tmp_path / "d/train/a.parquet")
+    add = {"path": str(borrowed), "size": borrowed.stat().st_size, "partitionValues": {}}
+    delta_commit(tmp_path / "d/test", {"add": add | {"modificationTime": 1, "dataChange": True}})
+    convert([tmp_path / each for each in inputs], tmp_path / "out", workers=1)
+    dataset = shardwright.load(tmp_path / "out")
+    assert {name: {row["id"] for row in dataset.rows(name)} for name in dataset.splits} == {
+        "train": {1},
+        "test": {2, 3},
+    }
+
+
 def test_a_reported_table_gives_only_its_live_rows(tmp_path):
     case = ROOT / "tests/cases/tables/parquet_delta_table"
     convert(case / "input", tmp_path / "out", shuffle=False)

@@ -1,7 +1,6 @@
 """A table's Parquet files as its snapshot has them: less the deleted rows, and under the table's columns."""
 
 import functools
-import importlib
 import json
 import re
 import zlib
@@ -14,7 +13,7 @@ import pyarrow as pa
 
 from shardwright import storage
 from shardwright.base.vectors import Integers
-from shardwright.errors import DataError, Notices, ShardwrightError, UsageError, missing_extra
+from shardwright.errors import DataError, Notices, ShardwrightError, UsageError, import_extra
 from shardwright.schema.infer.profile import Contents, profile_rows
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.formats.parquet.file import open_parquet
@@ -97,12 +96,10 @@ class TableSource(ParquetSource):
             yield Rows(columns, np.arange(row, row := row + len(rows)), chunk.file)
 
     def list(self, location: str, snapshot: str | None, notices: Notices) -> Sequence[InputFile]:
+        for module in (self._library, f"{__package__}.{self.format}"):
+            log_reader = import_extra(module, f"{location} is {self._what}, which", self.format)
         try:
-            importlib.import_module(self._library)
-            log_reader = importlib.import_module(f"{__package__}.{self.format}")
             return cast(Sequence[InputFile], log_reader.live_files(location, snapshot))
-        except ImportError as error:
-            raise missing_extra(f"{location} is {self._what}, which", self.format, error) from None
         except (ShardwrightError, MemoryError):
             raise
         except Exception as error:
