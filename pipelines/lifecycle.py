@@ -14,8 +14,7 @@ from shardwright import storage
 from shardwright.commit import destination
 from shardwright.commit.destination import FolderState
 from shardwright.commit.publish import clear_leftovers, finish_waiting_commit, remove_staging
-from shardwright.commit.resuming import CheckpointFolder
-from shardwright.commit.target import Target
+from shardwright.commit.target import CheckpointFolder, Target
 from shardwright.dataset.manifest import Manifest
 from shardwright.errors import (
     DataError,

@@ -24,8 +24,14 @@ from shardwright.commit.destination import (
     read_journal,
     write_journal,
 )
-from shardwright.commit.resuming import CHECKPOINTS
-from shardwright.commit.target import SECONDS_TO_TIDY, STAGING_PREFIX, StagedFile, Target, work_folder
+from shardwright.commit.target import (
+    CHECKPOINTS,
+    SECONDS_TO_TIDY,
+    STAGING_PREFIX,
+    StagedFile,
+    Target,
+    work_folder,
+)
 from shardwright.dataset.layout import DATASET_INFO, JOURNAL, MANIFEST, TOMBSTONE
 from shardwright.errors import DatasetError, ShardwrightError, StorageError, UsageError, log_notice
 from shardwright.storage.local import PARTIAL_SUFFIX, reporting

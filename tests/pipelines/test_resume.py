@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import DataError, convert
-from shardwright.commit import resuming
+from shardwright.commit import target
 from shardwright.sources import model
 from shardwright.transforms.stages.scanning import ScanFn
 from tests.support.jobs import files_in, numbered, rows_in, write_csv
@@ -58,7 +58,7 @@ def test_the_work_of_another_job_is_cleared_and_not_trusted(change, tmp_path, mo
     if change == "input":
         (tmp_path / "in.csv").write_text((tmp_path / "in.csv").read_text().replace("word", "ward"))
     elif change == "release":
-        monkeypatch.setattr(resuming, "_release", lambda: "another")
+        monkeypatch.setattr(target, "_release", lambda: "another")
     elif change == "owner":
         os.chmod("out/.shardwright/checkpoints", 0o777)
     assert run(**options) is None
