@@ -63,15 +63,24 @@ class Basis(msgspec.Struct, frozen=True, omit_defaults=True):
     unknown: float | None = None  # The share of its values that were unknown in the fit's own data.
 
 
-class InputRules(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How the job read its input, and so how a request is read."""
+class ColumnRules(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a column was read, and so how a request's value for it is read."""
 
     cells: CellStyle | None = None  # Where it was CSV.
-    missing: list[str] = []
+    missing: tuple[str, ...] = ()
     trims: bool = False
+    spelling: str | None = None  # As `Source.respelled` gives it.
+
+
+class InputRules(ColumnRules, frozen=True, omit_defaults=True):
+    """Those of the job's input."""
+
     meanings: dict[str, Meaning] = {}  # By feature, before the steps.
     map_meanings: dict[str, Meaning] = {}  # Those of a map's input.
-    respelled: dict[str, str] = {}  # The columns that a database takes in other spellings too. See `Source`.
+    columns: dict[str, ColumnRules] = {}  # By folded name, those with their own, such as another table's.
+
+    def of(self, column: str) -> ColumnRules:
+        return self.columns.get(column.casefold()) or ColumnRules(self.cells, self.missing, self.trims)
 
 
 class JobRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

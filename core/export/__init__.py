@@ -22,7 +22,7 @@ from shardwright.runtime.spill import in_loads_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo
-from shardwright.steps.fitted.lineage import FOOTER_KEY, Lineage
+from shardwright.steps.fitted.lineage import FOOTER_KEY, SPLIT_COLUMN_KEY, Lineage
 from shardwright.steps.needed import lineage_of_only
 
 ROW_GROUP_BYTES = 64 << 20
@@ -74,7 +74,8 @@ def _with_splits(dataset: Dataset, split: str, columns: Columns) -> pa.RecordBat
         for run in runs
         for batch in dataset._table(run, columns)
     )
-    return pa.RecordBatchReader.from_batches(plain.schema.append(pa.field(name, pa.string())), batches)
+    schema = plain.schema.append(pa.field(name, pa.string())).with_metadata({SPLIT_COLUMN_KEY: name})
+    return pa.RecordBatchReader.from_batches(schema, batches)
 
 
 def export_array_record(dataset: Dataset, expression: str, folder: str) -> Exported:

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright import storage
+from shardwright.dataset.manifest import ColumnRules, InputRules
 from shardwright.errors import Notices, UsageError, excerpt
 from shardwright.plan.input_spec import InputSpec, Origin
 from shardwright.plan.keeping import deciding_columns
@@ -23,17 +24,18 @@ from shardwright.schema.conform.rows import find_column
 from shardwright.schema.files import is_inline
 from shardwright.schema.model import Feature, Schema
 from shardwright.sources.listing.files import Input
-from shardwright.sources.options import TableOptions
+from shardwright.sources.options import TableOptions, spelled
 from shardwright.splits.options import SplitOptions
+from shardwright.steps.joined.events import Ends
 from shardwright.steps.joined.matcher import NUMBERS
 from shardwright.steps.joined.step import Joining, OtherTable
 from shardwright.steps.keys import key_text
 from shardwright.steps.needed import ANY_KEY, is_unjoined_key, with_stand_ins
 from shardwright.steps.nodes import JobStep, PerBatch
-from shardwright.steps.patterns import is_picked, spelled_as
+from shardwright.steps.patterns import is_picked
 from shardwright.steps.stage import Stage
 from shardwright.table.arrays import decoded, to_mask
-from shardwright.table.files import InputFile
+from shardwright.table.files import CellStyle, InputFile
 from shardwright.table.rows import Fault, Rows, error_at
 
 
@@ -123,7 +125,7 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
     notices.merge(scan.notices)
     for number, other in theirs.items():
         step = cast(Joining, steps[number])
-        step = steps[number] = step.with_table(schema=other.schema, respelled=respelled_columns(other))
+        step = steps[number] = step.with_table(schema=other.schema, rules=rules_of(other))
         if not step.is_own:
             unused = (name for name in other.columns if is_unjoined_key(steps, deciding, [number], name))
             stand_ins = {name: f"{name.partition('/')[0]}/{ANY_KEY}" for name in unused}
@@ -134,17 +136,24 @@ def with_tables(scan: Scan, plan: Plan, theirs: Mapping[int, Scan]) -> tuple[Sca
     return replace(scan, notices=notices, others=tuple(origins)), replace(plan, steps=tuple(steps))
 
 
-def respelled_columns(scan: Scan) -> dict[str, str]:
-    """Those of its database, as `Source.respelled` gives them, and those that steps add of such columns."""
-    databases = (file.database for file in scan.origin.files.all if file.database) if scan.origin else ()
-    found = {name: kind for database in databases for name, kind in database.respelled.items()}
+def rules_of(scan: Scan) -> InputRules:
+    """Where files differ in what was guessed of them, most decide. A joined column keeps its table's."""
+    rules = InputRules(columns={})
+    if origin := scan.origin:
+        usual = dict(sorted(origin.guesses, key=lambda guess: (origin.guesses[guess][1], guess)))
+        thousands = "".join(map(spelled, usual.get("thousands", "none").split(" and ")))
+        cells = CellStyle(usual.get("decimal", "."), thousands) if usual.get("format") == "csv" else None
+        own = cells, origin.listing.options.missing, usual.get("trim") == "true"
+        kinds = (each for f in origin.files.all if f.database for each in f.database.respelled.items())
+        rules = InputRules(*own, columns={name.casefold(): ColumnRules(*own, kind) for name, kind in kinds})
     for stage in scan.stages:
         if isinstance(step := stage.step, Joining):
-            schema, kinds = (step.table.schema, step.table.respelled) if step.table else (stage.schema, found)
+            schema, theirs = (step.table.schema, step.table.rules) if step.table else (stage.schema, rules)
             for each in step.aggregates(schema):
-                if source := spelled_as(each.source.source, kinds):
-                    found[each.feature.name] = kinds[source]
-    return found
+                read = theirs.of(each.source.source) if isinstance(each, Ends) else ColumnRules(rules.cells)
+                if read != rules.of(each.feature.name):
+                    rules.columns[each.feature.name.casefold()] = read
+    return rules
 
 
 def with_keys_checked(scan: Scan, plan: Plan) -> Scan:

@@ -130,7 +130,7 @@ class Source(ABC):
     """
 
     # The columns whose text it gives in one of several spellings: `padded` ones without their trailing
-    # spaces, `uuid` ones in lower case with hyphens, and `json` ones as the database writes them.
+    # spaces, `uuid` ones in lower case, `inet` hosts with no mask, and `json` as the database writes it.
     respelled: Mapping[str, str] = {}
 
     @abstractmethod

@@ -219,12 +219,13 @@ class _Blanks:
     def _in_job(self, job: JobRecord) -> JobRecord:
         rules = job.input_rules
         schema, meanings = self.in_schema(job.schema_before_steps, rules.meanings if rules else {})
-        declared = job.options.get("schema")
+        declared, keys = job.options.get("schema"), set(map(str.casefold, self._stand_ins))
+        columns = {name: each for name, each in rules.columns.items() if name not in keys} if rules else {}
         return replace(
             job,
             options=job.options | ({"schema": self.in_schema(declared, {})[0]} if declared else {}),
             schema_before_steps=schema,
-            input_rules=rules and replace(rules, meanings=meanings),
+            input_rules=rules and replace(rules, meanings=meanings, columns=columns),
             steps=[replace(step, counts={}, remarks=[]) for step in job.steps],  # They name its columns.
             fit_bases={
                 path: {name: basis for name, basis in bases.items() if name not in self._stand_ins}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import cast
 
@@ -18,7 +18,6 @@ from shardwright.dataset.manifest import (
     FORMAT_VERSION,
     INHERITED_VERSION,
     PAD_VALUE_VERSION,
-    InputRules,
     Manifest,
     Split,
     StepRecord,
@@ -28,11 +27,10 @@ from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import DataError, Notices, UsageError
 from shardwright.plan.fit_bases import fit_bases
 from shardwright.plan.scan import Scan
-from shardwright.plan.tables import respelled_columns
+from shardwright.plan.tables import rules_of
 from shardwright.schema.files import schema_to_dict
 from shardwright.schema.model import EncodedBy, Encodings, Schema
 from shardwright.sources.listing.files import describe_inputs, fingerprint
-from shardwright.sources.options import spelled
 from shardwright.steps.fitted.fittable import FitStep
 from shardwright.steps.fitted.reuse import pin_fits
 from shardwright.steps.fitted.stored_fit import Content
@@ -42,7 +40,6 @@ from shardwright.steps.nodes import JobStep
 from shardwright.steps.splitting import hash_name
 from shardwright.steps.stage import Conform
 from shardwright.storage.reads import Reads
-from shardwright.table.files import CellStyle
 from shardwright.writing.shards import Output, ShardPlan, SplitPlan, StagedShard, notices_about, stage_shard
 from shardwright.writing.tally import Tally, check_unknown, join_rejects
 
@@ -75,6 +72,10 @@ def stage_metadata(
 
     typed = next(stage.schema for stage in scan.stages if type(stage.operator) is Conform)
     map_input = scan.origin and scan.origin.map_input
+    meanings, map_meanings = (
+        {f.name: dataclasses.replace(f.meaning, stray=None) for f in each.features if f.meaning}
+        for each in (typed, map_input or Schema(()))
+    )
     everything = Notices(set(notices_about(plan, options, schema, tally)))
     for each in (scan.notices, tally.notices):
         everything.merge(each)
@@ -100,7 +101,7 @@ def stage_metadata(
         notices=everything.lines(),
         steps=list(_step_records(target, scan, tally)),
         map_input_schema=schema_to_dict(map_input) if map_input else UNSET,
-        input_rules=_input_rules(scan, typed, target.recipe.get("missing", ())),
+        input_rules=replace(rules_of(scan), meanings=meanings, map_meanings=map_meanings),
         schema_before_steps=schema_to_dict(typed) if target.recipe.get("steps") else UNSET,
         earlier_jobs=earlier_jobs or UNSET,
         encodings=encodings if encodings or target.recipe.get("steps") else UNSET,
@@ -144,21 +145,6 @@ def _fit_digests(encodings: Mapping[str, Encodings]) -> dict[str, str]:
         for name, steps in encodings.items()
     }
     return {name: text for name, text in digests.items() if text}
-
-
-def _input_rules(scan: Scan, typed: Schema, missing: Sequence[str]) -> InputRules:
-    """Where files differ in what was guessed of them, most of them decide."""
-    guesses = scan.origin.guesses if scan.origin else {}
-    usual = dict(sorted(guesses, key=lambda guess: (guesses[guess][1], guess)))
-    thousands = "".join(map(spelled, usual.get("thousands", "none").split(" and ")))
-    cells = CellStyle(usual.get("decimal", "."), thousands) if usual.get("format") == "csv" else None
-    map_input = scan.origin and scan.origin.map_input
-    meanings, map_meanings = (
-        {f.name: dataclasses.replace(f.meaning, stray=None) for f in schema.features if f.meaning}
-        for schema in (typed, map_input or Schema(()))
-    )
-    trims = usual.get("trim") == "true"
-    return InputRules(cells, list(missing), trims, meanings, map_meanings, respelled_columns(scan))
 
 
 def _step_records(target: Output, scan: Scan, tally: Tally) -> Iterator[StepRecord]:

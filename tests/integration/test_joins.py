@@ -41,6 +41,20 @@ def convert(inputs, *steps, output="out", **options):
     return shardwright.convert(inputs, output, steps=steps, **{"shuffle": False, "workers": 1} | options)
 
 
+@pytest.mark.parametrize("is_csv", [True, False])
+def test_a_joined_column_is_served_by_the_rules_of_its_own_table(is_csv):
+    ours, theirs = [{"id": 1, "d": ""}], [{"id": 1, "c": ""}]
+    requests = [ours[0] | theirs[0]]
+    if is_csv:
+        theirs = str(write_csv(Path("theirs.csv"), theirs))
+    else:
+        ours = str(write_csv(Path("ours.csv"), ours))
+    convert(ours, {"join": {"table": theirs, "by": "id"}}, {"vocabulary": "c"})
+    stored, prepare = list(shardwright.load("out").rows("train")), shardwright.load("out").preprocessor()
+    assert stored == [{"id": 1, "d": "", "c": None} if is_csv else {"id": 1, "d": None, "c": 2}]
+    assert list(map(prepare, requests)) == prepare(pa.Table.from_pylist(requests)).to_pylist() == stored
+
+
 def test_a_time_may_have_a_comma_in_its_name():
     rows = [{"user": 1, "t, s": n + 1, "n": n} for n in range(2)]
     convert([{"user": 1, "t, s": 1}, {"user": 1, "t, s": 2}], {"history": COUNT | {"time": {"t, s": "t, s"}}})

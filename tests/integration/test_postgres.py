@@ -147,6 +147,10 @@ def test_json_is_served_as_the_servers_text_and_addresses_as_clients_show_them(u
     prepare = shardwright.load(tmp_path).preprocessor()
     request = {"j": '{"a": 1}', "ip": "10.0.0.2", "ips": ["10.0.0.2", "10.1.0.0/16"]}
     assert [prepare(request)] == list(rows_in(tmp_path)) == [request]
+    masked = request | {"ip": "10.0.0.2/32", "ips": ["10.0.0.2/32", "10.1.0.0/16"]}
+    assert prepare(masked) == request
+    served = prepare.to_tensorflow(["ip"])({"ip": tf.constant(["10.0.0.2/32", "::1/128", "2001:db8::/32"])})
+    assert served["ip"].numpy().tolist() == [b"10.0.0.2", b"::1", b"2001:db8::/32"]
     assert prepare(request | {"j": None})["j"] is None
     with pytest.raises(shardwright.DataError, match="read 'j' as JSON text"):
         prepare(pa.Table.from_pylist([request | {"j": {"a": None}}]))

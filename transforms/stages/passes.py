@@ -8,7 +8,7 @@ import apache_beam as beam
 from apache_beam.pvalue import AsIter, AsSingleton
 
 from shardwright.commit.target import StagedFile
-from shardwright.errors import DataError
+from shardwright.errors import DataError, UsageError
 from shardwright.plan.binding import bind
 from shardwright.plan.fitting import Summaries, summarizers_among
 from shardwright.plan.looking import FloatLook, Seen, TextLook
@@ -120,6 +120,9 @@ def _bound(
     scan = with_keys_checked(bind(scan, plan, seed), plan)
     if options is None:
         return scan
+    if scan.origin and not (options.named_splits or options.split_column or scan.origin.files.all[0].split):
+        for column in (value for name, value in scan.origin.guesses if name == "split_column"):
+            raise UsageError(f"The input holds several splits. Give --split-column {column}, or --split.")
     if scan.schema.features:
         check_bounded_features(options, scan.schema)
         if scan.origin and scan.origin.pins:

@@ -13,7 +13,12 @@ import tensorflow as tf
 from shardwright.errors import UsageError
 from shardwright.reading.dataset import Columns, Sizes, choose_keys
 from shardwright.reading.serving.graph_sql import NoOpError, Value, as_float, asserting, divided, translate
-from shardwright.reading.serving.stages import ANY_UUID, UUID_WITH_HYPHENS, ReadRequests, is_narrow
+from shardwright.reading.serving.stages import (
+    RESPELLINGS,
+    ReadRequests,
+    gaps_of,
+    is_narrow,
+)
 from shardwright.reading.tensors import sizes_by_key
 from shardwright.schema.cells.numbers import MARKERS
 from shardwright.schema.conform.casts import typed_default
@@ -228,8 +233,9 @@ class _Graph:
             return Value(tf.RaggedTensor.from_tensor(tf.repeat(default, rows[0], 0)), ~present)
         if given is None:
             given = tf.RaggedTensor.from_row_lengths(tf.zeros([0], dtype), tf.zeros(rows, tf.int64))
-        if (kind := self._reading.respelled.get(feature.source)) and given.dtype == tf.string:
-            given = _flat(functools.partial(_respelled, kind), given)
+        rules = self._reading.rules.of(feature.source)
+        if rules.spelling in RESPELLINGS and given.dtype == tf.string:
+            given = _flat(functools.partial(_respelled, rules.spelling), given)
         if feature.shape:
             if VARIABLE in feature.shape and not isinstance(given, tf.RaggedTensor):
                 given = tf.RaggedTensor.from_tensor(given)
@@ -238,9 +244,9 @@ class _Graph:
         if isinstance(given, tf.RaggedTensor):
             present, given = given.row_lengths() > 0, given.to_tensor(shape=[None, 1])
         given = tf.reshape(given, [-1])
-        if (is_text := given.dtype == tf.string) and self._reading.rules.trims:
+        if (is_text := given.dtype == tf.string) and rules.trims:
             given = tf.strings.regex_replace(given, r"^[ \t]+|[ \t]+$", "")
-        if gaps := [gap for gap in self._reading.gaps if isinstance(gap, str) == is_text]:
+        if gaps := [gap for gap in gaps_of(rules) if isinstance(gap, str) == is_text]:
             present &= ~_is_in(given if is_text else tf.cast(given, tf.float64), gaps)
         if is_text and feature.type not in ("string", "bytes"):
             given = tf.strings.strip(given)
@@ -259,7 +265,8 @@ class _Graph:
         return Value(filled, tf.fill(rows, True))
 
     def _typed(self, feature: Feature, given: Any, present: Any) -> Any:
-        dtype, is_text, style = _TAKEN[feature.type], given.dtype == tf.string, self._reading.rules.cells
+        dtype, is_text = _TAKEN[feature.type], given.dtype == tf.string
+        style = self._reading.rules.of(feature.source).cells
         if names := feature.names:
             if is_text or any(name.removeprefix("-").isdecimal() for name in names):
                 found = self._table(names).lookup(given if is_text else tf.as_string(given)) - FIRST_ID
@@ -289,10 +296,9 @@ class _Graph:
 
 
 def _respelled(kind: str, texts: Any) -> Any:
-    if kind == "padded":
-        return tf.strings.regex_replace(texts, " +$", "")
-    usual = tf.strings.lower(tf.strings.regex_replace(texts, ANY_UUID, UUID_WITH_HYPHENS))
-    return tf.where(tf.strings.regex_full_match(texts, ANY_UUID), usual, texts)
+    usual = tf.strings.regex_replace(texts, *RESPELLINGS[kind])
+    is_uuid = kind == "uuid" and tf.strings.regex_full_match(texts, RESPELLINGS[kind][0])
+    return tf.where(is_uuid, tf.strings.lower(usual), usual)
 
 
 def _as_float32(feature: Feature, doubles: Any) -> Any:

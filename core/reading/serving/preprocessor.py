@@ -20,7 +20,14 @@ from shardwright import storage
 from shardwright.dataset.arrow import arrow_schema
 from shardwright.errors import DataError, Notices, UsageError, excerpt, suggest
 from shardwright.reading.dataset import Columns, Sizes
-from shardwright.reading.serving.stages import ReadRequests, is_narrow, narrowed, used_by
+from shardwright.reading.serving.stages import (
+    RESPELLINGS,
+    ReadRequests,
+    gaps_of,
+    is_narrow,
+    narrowed,
+    used_by,
+)
 from shardwright.reading.tensors import import_tensorflow
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.conform.stored import stored_columns, without_overflows
@@ -49,8 +56,8 @@ class Preprocessor:
         self._stages, self._file_root = tuple(stages), file_root
         reading, source, made = cast(ReadRequests, stages[0].operator), stages[0].schema, stages[-1].schema
         self.needs = reading.needs_given
-        json = {name for name, kind in reading.rules.respelled.items() if kind == "json"}
-        self._json_texts = (json & source.sources) - {*source.whole}
+        json = {name for name in source.sources if reading.rules.of(name).spelling == "json"}
+        self._json_texts = json - {*source.whole}
         self._sources, self._nesting = source.sources, nesting_of(source)
         self._roots = set(map(_root_of, self._sources))
         self._arrow_schema = arrow_schema(made.fields())
@@ -206,6 +213,7 @@ _PLAIN: dict[str, tuple[Callable[[Any], bool], Callable[[Any], Any]]] = {
     "string": (_is_text, str),
     "bytes": (lambda value: type(value) is bytes, bytes),
     "padded": (lambda value: _is_text(value) and not value.endswith(" "), str),
+    "inet": (lambda value: _is_text(value) and not re.search(RESPELLINGS["inet"][0], value), str),
     "uuid": (lambda value: type(value) is str and bool(_UUID.fullmatch(value)), str),
 }
 
@@ -223,8 +231,9 @@ class _Route:
 
     def __init__(self, feature: Feature, stages: Sequence[Stage], stored_as: str) -> None:
         self._feature, self._reading = feature, cast(ReadRequests, stages[0].operator).only([feature])
-        self._trims, self._gaps = self._reading.rules.trims, self._reading.gaps
-        kind = self._reading.respelled.get(feature.source) if feature.type == "string" else None
+        self._rules = rules = self._reading.rules.of(feature.source)
+        self._trims, self._gaps = rules.trims, gaps_of(rules)
+        kind = rules.spelling if feature.type == "string" and rules.spelling in RESPELLINGS else None
         self._is_plain, self._is_narrow = _PLAIN[kind or feature.type][0], is_narrow(feature)
         self._changes: list[Callable[[Any], Any]] = []
         for step in (stage.operator for stage in stages):
@@ -255,7 +264,7 @@ class _Route:
 
     def _simplified(self, value: Any) -> Any:
         """As plain Python, for the commonest values of a file's text and of a DataFrame."""
-        kind, style = self._feature.type, self._reading.rules.cells
+        kind, style = self._feature.type, self._rules.cells
         if type(value) is float and not self._reading.target.is_literal:
             is_whole = kind == "int64" and value.is_integer()
             return None if math.isnan(value) else int(value) if is_whole else value

@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn, cast
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwright.base.options import number_or_nan
 from shardwright.dataset.folder import REMEDY, Folder
-from shardwright.dataset.manifest import InputRules, JobRecord, Manifest, StepRecord
+from shardwright.dataset.manifest import ColumnRules, InputRules, JobRecord, Manifest, StepRecord
 from shardwright.errors import DataError, DatasetError, UsageError, excerpt
 from shardwright.schema.conform.casts import convert_column
 from shardwright.schema.conform.rows import find_column
@@ -33,7 +34,7 @@ from shardwright.steps.joined.step import FromRequest
 from shardwright.steps.map.step import RowMap
 from shardwright.steps.nodes import JobStep
 from shardwright.steps.own import as_job_step
-from shardwright.steps.patterns import is_picked, is_read, spelled_as
+from shardwright.steps.patterns import is_picked, is_read
 from shardwright.steps.protocols import Step
 from shardwright.steps.registry import is_own, whole_columns
 from shardwright.steps.rowwise import Derive, Drop, Select
@@ -43,8 +44,11 @@ from shardwright.table.arrays import decoded, kind_of, to_mask, value_types, wit
 from shardwright.table.rows import Hidden, Rows, with_hidden
 
 # PostgreSQL takes a UUID in any letter case, in braces, and with or without a hyphen after each four digits.
-ANY_UUID = r"(?i)^\{?" + "-?".join(["([0-9a-f]{4})"] * 8) + r"\}?$"
-UUID_WITH_HYPHENS = r"\1\2-\3-\4-\5-\6\7\8"
+RESPELLINGS = {  # A pattern for a value's other spellings, and what takes its place.
+    "uuid": (r"(?i)^\{?" + "-?".join(["([0-9a-f]{4})"] * 8) + r"\}?$", r"\1\2-\3-\4-\5-\6\7\8"),
+    "padded": (" +$", ""),
+    "inet": (r"^([0-9.]+)/32$|^(.+)/128$", r"\1\2"),
+}
 
 
 class Given(NamedTuple):
@@ -101,6 +105,8 @@ def serving_stages(folder: Folder, files: Mapping[str, Content], given: Given) -
     if names and (requested or len(names) < len(made.features)):
         in_order = dict.fromkeys(name for name in known if name in names) | names
         stages.append(Stage.of(Select(list(in_order)), made))
+    own = {name: each for job in jobs if job.input_rules for name, each in job.input_rules.columns.items()}
+    rules = msgspec.structs.replace(rules, columns=own)
     reading = ReadRequests(source, rules=rules, needs_given=_needed(steps, stages[-1].schema))
     stages[0] = Stage(replace(reading, by_value=_used_only_by_value(stages)), source)
     return _widened(stages, folder.features)
@@ -353,39 +359,23 @@ class _MapOfSome(Step):
 
 @dataclass(frozen=True)
 class ReadRequests(Conform):
-    """The first stage, which reads a request by the rules of the job's own input."""
+    """The first stage, which reads a request by the rules of the job's inputs."""
 
     rules: InputRules = field(default_factory=InputRules)
     needs_given: tuple[str, ...] = ()  # The columns that the job took from other rows.
     by_value: frozenset[str] = frozenset()  # The texts of which only the value that they spell matters.
 
-    @functools.cached_property
-    def gaps(self) -> frozenset[str | float]:
-        """The values that were missing in the input. A marker such as -999 may come as a number."""
-        texts = [*self.rules.missing, *[""] * bool(self.rules.cells)]
-        return frozenset([*texts, *(number for number in map(number_or_nan, texts) if number == number)])
-
-    @functools.cached_property
-    def respelled(self) -> dict[str, str]:
-        """The columns whose values the database took in other spellings too, each as `padded` or `uuid`."""
-        kinds = {name: kind for name, kind in self.rules.respelled.items() if kind != "json"}
-        sources = dict.fromkeys(self.target.sources)
-        return {source: kind for name, kind in kinds.items() if (source := spelled_as(name, sources))}
-
     def only(self, features: Sequence[Feature]) -> "ReadRequests":
         return replace(self, target=replace(self.target, features=tuple(features)))
 
     def apply(self, rows: Rows) -> Iterator[Rows]:
-        columns = dict(rows.columns)
-        for source, kind in self.respelled.items():
-            if name := find_column(rows, source):
-                columns[name] = _respelled(kind, columns[name])
-        columns = {name: self._with_gaps(column) for name, column in columns.items()}
+        columns = {name: _as_read(self.rules.of(name), column) for name, column in rows.columns.items()}
         for text in {f.source for f in self.target.features if f.type == "string"} & {*self.target.whole}:
             if json_column(text) in columns:  # The job read JSON text, and the request has the value itself.
                 columns[text] = columns.pop(json_column(text))
-        style, texts = self.rules.cells, (name for name in columns if kind_of(columns[name].type) == "string")
-        rows = replace(rows, columns=columns, cells=dict.fromkeys(texts, style) if style else {})
+        texts = (name for name in columns if kind_of(columns[name].type) == "string")
+        styles = {name: style for name in texts if (style := self.rules.of(name).cells)}
+        rows = replace(rows, columns=columns, cells=styles)
         for feature in self.target.features:
             if feature.type == "string" and feature.name not in self.by_value and not self.target.is_literal:
                 _refuse_times(feature, columns.get(find_column(rows, feature.source) or ""))
@@ -396,16 +386,24 @@ class ReadRequests(Conform):
                     rows.cells.pop(name, None)
         return super().apply(rows)
 
-    def _with_gaps(self, column: pa.Array) -> pa.Array:
-        kind = kind_of(column.type)
-        if kind == "string":
-            column = decoded(column).cast(pa.string())
-            column = pc.ascii_trim(column, " \t") if self.rules.trims else column
-        gaps = [gap for gap in self.gaps if isinstance(gap, str) == (kind == "string")]
-        if not gaps or kind not in ("string", "int64", "float32"):
-            return column
-        compared = column if kind == "string" else decoded(column).cast(pa.float64(), safe=False)
-        return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
+
+@functools.cache
+def gaps_of(rules: ColumnRules) -> frozenset[str | float]:
+    """The values that were missing in the input. A marker such as -999 may come as a number."""
+    texts = [*rules.missing, *[""] * bool(rules.cells)]
+    return frozenset([*texts, *(number for number in map(number_or_nan, texts) if number == number)])
+
+
+def _as_read(rules: ColumnRules, column: pa.Array) -> pa.Array:
+    column = _respelled(rules.spelling, column) if rules.spelling in RESPELLINGS else column
+    if (kind := kind_of(column.type)) == "string":
+        column = decoded(column).cast(pa.string())
+        column = pc.ascii_trim(column, " \t") if rules.trims else column
+    gaps = [gap for gap in gaps_of(rules) if isinstance(gap, str) == (kind == "string")]
+    if not gaps or kind not in ("string", "int64", "float32"):
+        return column
+    compared = column if kind == "string" else decoded(column).cast(pa.float64(), safe=False)
+    return without(column, to_mask(pc.is_in(compared, pa.array(gaps))))
 
 
 def _respelled(kind: str, values: pa.Array) -> pa.Array:
@@ -416,10 +414,10 @@ def _respelled(kind: str, values: pa.Array) -> pa.Array:
         return functools.reduce(arrays.either, (_respelled(kind, each) for each in arrays.members(values)))
     if kind_of(values.type) != "string":
         return values
-    if kind == "padded":
-        return pc.ascii_rtrim(decoded(values), " ")
-    usual = pc.ascii_lower(pc.replace_substring_regex(texts := decoded(values), ANY_UUID, UUID_WITH_HYPHENS))
-    return pc.if_else(pc.match_substring_regex(texts, ANY_UUID), usual, texts)
+    (pattern, rewrite), texts = RESPELLINGS[kind], decoded(values)
+    usual = pc.replace_substring_regex(texts, pattern, rewrite)
+    is_uuid = kind == "uuid" and pc.match_substring_regex(texts, pattern)
+    return pc.if_else(is_uuid, pc.ascii_lower(usual), usual)
 
 
 def _refuse_times(feature: Feature, given: pa.Array | None) -> None:

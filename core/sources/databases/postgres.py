@@ -20,7 +20,7 @@ from shardwright.table.logical import unknown_type
 
 LEAST_PAGES = 4096  # For each connection. A page has 8 kB.
 
-_RESPELLED = {"bpchar": "padded", "uuid": "uuid", "json": "json", "jsonb": "json"}
+_RESPELLED = {"bpchar": "padded", "uuid": "uuid", "inet": "inet", "json": "json", "jsonb": "json"}
 _MOST_CONNECTIONS = 4
 _NO_NUMBERS = pa.array(["NaN", "Infinity", "-Infinity"])
 _MOST_DIGITS = 76

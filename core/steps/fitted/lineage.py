@@ -19,7 +19,7 @@ from shardwright.steps.fitted.stored_fit import Content, StoredFit, checksum, li
 from shardwright.steps.patterns import picks
 
 VOCABULARY = "vocabulary"
-FOOTER_KEY = b"shardwright.lineage"  # In the metadata of an exported Parquet file.
+FOOTER_KEY, SPLIT_COLUMN_KEY = b"shardwright.lineage", b"shardwright.split_column"  # Of a Parquet export.
 
 _MOST_EMBEDDED_BYTES = 48 << 20  # Arrow refuses a footer in which a value has over 100 MB.
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from shardwright.base.options import NAMES, TEXT, Kind, choice, number_or_nan, option
 from shardwright.base.passwords import without_password
-from shardwright.dataset.manifest import parse_stored
+from shardwright.dataset.manifest import InputRules, parse_stored
 from shardwright.schema.files import load_schema, schema_to_dict
 from shardwright.schema.infer.resolve import with_meanings
 from shardwright.schema.model import TEMPORAL, EncodedBy, Feature, Meaning, Schema
@@ -54,7 +54,7 @@ class OtherTable:
     feeds_window: bool = False  # Whether its step prepares neighbouring days, of which it withholds no row.
     read_pins: Callable[[], Any] | None = None  # In a dated job, so that the added columns keep their types.
     schema: Schema = field(default_factory=lambda: Schema(()))  # Known once it is surveyed.
-    respelled: Mapping[str, str] = field(default_factory=dict)  # Likewise: as its source says.
+    rules: InputRules = field(default_factory=InputRules)  # Likewise.
 
     @property
     def is_in_memory(self) -> bool:

@@ -210,3 +210,14 @@ def test_tfds_decodes_what_has_no_gaps(tfds, tmp_path):
     assert (row["exact"], row["flag"], row["text"].decode()) == (0.1, False, "東京")
     assert [list(each) for each in row["grid"]] == [[1]]
     assert builder.info.features["size"].int2str(row["size"]) == "1"
+
+
+def test_an_export_of_several_splits_is_not_read_back_as_one(typed, tmp_path):
+    export.export_parquet(
+        dataset := shardwright.load(typed), "all", path := str(tmp_path / "all.parquet"), ["id"]
+    )
+    with pytest.raises(shardwright.UsageError, match="holds several splits"):
+        shardwright.convert(path, tmp_path / "again", workers=1)
+    summary = shardwright.convert(path, tmp_path / "again", split_column="split", workers=1)
+    counts = {name: split["records"] for name, split in summary.splits.items()}
+    assert counts == {name: info.num_examples for name, info in dataset.splits.items()}

@@ -22,7 +22,7 @@ from shardwright.sources.formats.batches import BATCH_BYTES, Annotations, in_sli
 from shardwright.sources.formats.opening import naming
 from shardwright.sources.formats.parquet.file import Leaf, ParquetFile, contents_by_footer, open_parquet
 from shardwright.sources.model import Chunk, Reading, Source, SurveyedFile
-from shardwright.steps.fitted.lineage import FOOTER_KEY
+from shardwright.steps.fitted.lineage import FOOTER_KEY, SPLIT_COLUMN_KEY
 from shardwright.table import json_column, name_key, paths_to
 from shardwright.table.arrays import LIST_TYPES, Batch, decoded, kind_of, present, values_of, with_scalars
 from shardwright.table.files import InputFile
@@ -60,8 +60,9 @@ class ParquetSource(Source):
             pandas_index, labels, _ = _annotations(parquet, file, parquet.leaves, Notices())
             pandas_index.refuse_loss(file.url, reading.unwanted)
         profile = Profile.of_columns(file, columns).with_index(file, pandas_index)
-        lineage = (parquet.footer.metadata or {}).get(FOOTER_KEY)
-        summary = SurveyedFile([], profile, features=labels, footer=lineage)
+        metadata = parquet.footer.metadata or {}
+        said = {"split_column": name.decode()} if (name := metadata.get(SPLIT_COLUMN_KEY)) else {}
+        summary = SurveyedFile([], profile, guesses=said, features=labels, footer=metadata.get(FOOTER_KEY))
         counts = [group.num_rows for group in groups]
         first, *others = (
             Chunk(file, self.format, start, end, (*undecided,), rows=sum(counts[start:end]), unknown=unknown)
