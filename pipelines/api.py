@@ -13,7 +13,7 @@ from shardwright.pipelines.job import ADOPT_OPTIONS, Job, Summary
 from shardwright.pipelines.running import AdoptionRun
 from shardwright.pipelines.schedule import Schedule
 from shardwright.plan.tables import options_of, table_in
-from shardwright.runtime.spill import SpillFile, spill_beside
+from shardwright.runtime.scratch import SpillFile, spill_beside
 from shardwright.schema.conform.rows import nesting_of, with_whole
 from shardwright.schema.files import load_schema
 from shardwright.sources.memory import GivenTable, MemoryTable, is_table

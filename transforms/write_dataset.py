@@ -23,7 +23,7 @@ from shardwright.plan.tables import Tables
 from shardwright.records.frames import Records
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.runtime import WRITING, Runtime
-from shardwright.runtime.spill import in_loads_of, read_together
+from shardwright.runtime.scratch import in_loads_of, read_together
 from shardwright.schema.conform.stored import stored_columns, without_overflows
 from shardwright.schema.model import Schema
 from shardwright.shuffle.blocks import (

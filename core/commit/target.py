@@ -26,8 +26,7 @@ from shardwright.commit.destination import FolderState
 from shardwright.dataset.layout import WORK_FOLDER
 from shardwright.errors import StorageError
 from shardwright.records.files import StoredFile, checksum_of
-from shardwright.runtime.checkpoints import has_checkpoints
-from shardwright.runtime.spill import Stretch, open_private
+from shardwright.runtime.scratch import Stretch, has_checkpoints, open_private
 from shardwright.storage.base import Store, Writer
 from shardwright.storage.lock import REMOTE
 

@@ -18,7 +18,7 @@ from shardwright.dataset.arrow import plain_features_of
 from shardwright.dataset.tfds import TfdsSplit, describe_features, describe_info
 from shardwright.errors import StorageError, import_extra, log_notice
 from shardwright.reading.dataset import Columns, Dataset
-from shardwright.runtime.spill import in_loads_of
+from shardwright.runtime.scratch import in_loads_of
 from shardwright.schema.model import Feature, Schema
 from shardwright.splits.expression import ALL
 from shardwright.splits.info import BaseSplitInfo, MultiSplitInfo

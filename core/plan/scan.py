@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwright.base.pickling import ByValue
 from shardwright.errors import Notices
-from shardwright.runtime.spill import AnySpill, in_loads_of
+from shardwright.runtime.scratch import AnySpill, in_loads_of
 from shardwright.schema.model import Meaning, Schema
 from shardwright.sources.model import Chunk, Reading
 from shardwright.sources.survey import read_chunk

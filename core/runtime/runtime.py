@@ -15,8 +15,8 @@ from shardwright import storage
 from shardwright.base.options import Option, naming_arguments
 from shardwright.base.pickling import SharedInProcess
 from shardwright.errors import ShardwrightError, StoppedError, StorageError
-from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import StandbyPool
+from shardwright.runtime.scratch import Checkpoints
 
 # Is told a phase's name, how much of it is done, and how much there is.
 OnProgress = Callable[[str, int, int], None]

@@ -24,7 +24,7 @@ from shardwright.base.vectors import KEY_SPACE, Bytes, Integers, Keys, order_of,
 from shardwright.errors import DataError
 from shardwright.example.encode import Encoder, larger_buffer
 from shardwright.records.frames import Records
-from shardwright.runtime.spill import AnySpill, SpillFile
+from shardwright.runtime.scratch import AnySpill, SpillFile
 from shardwright.table.rows import ROW_BITS, Rows
 
 MOST_BINS = 4096

@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from shardwright.base import lazy
 from shardwright.base.vectors import splitmix
 from shardwright.plan.input_spec import FileList
-from shardwright.runtime.spill import AnySpill, in_loads_of
+from shardwright.runtime.scratch import AnySpill, in_loads_of
 from shardwright.steps.joined.events import EARLIEST, LATEST, Events, Partial, Windows
 from shardwright.steps.joined.matcher import TIME, Matcher, ordinals
 from shardwright.steps.protocols import AnyStep, Step

@@ -21,7 +21,7 @@ import xxhash
 
 from shardwright.base.vectors import Integers
 from shardwright.errors import DataError, UsageError
-from shardwright.runtime.spill import SpillFile, in_loads_of
+from shardwright.runtime.scratch import SpillFile, in_loads_of
 from shardwright.sources.formats.batches import BATCH_BYTES, BatchSource, FileOutline, Part, wanted_of
 from shardwright.sources.held import first_rows, offsets_of, stored_in
 from shardwright.sources.model import Chunk

@@ -18,7 +18,7 @@ import pyarrow as pa
 from shardwright import storage
 from shardwright.errors import StorageError, excerpt
 from shardwright.example.images import BadImageError, exif_orientation, inspect_image, source_id_of
-from shardwright.runtime.spill import in_loads_of, read_together
+from shardwright.runtime.scratch import in_loads_of, read_together
 from shardwright.schema.checks import BOXES_OF_IMAGE
 from shardwright.schema.conform.rows import on_stored_pixels, within_image
 from shardwright.schema.model import FETCHED, Feature, Field, Schema

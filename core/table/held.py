@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardwright.runtime.spill import AnySpill, StagedSpill, read_together
+from shardwright.runtime.scratch import AnySpill, StagedSpill, read_together
 from shardwright.table.arrays import Batch, in_one_batch
 from shardwright.table.batches import joined
 from shardwright.table.rows import Hidden, Rows

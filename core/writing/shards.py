@@ -17,7 +17,7 @@ from shardwright.plan.scan import Scan
 from shardwright.records.files import Shard
 from shardwright.records.frames import Records
 from shardwright.records.shard import write_shard
-from shardwright.runtime.checkpoints import Checkpoints
+from shardwright.runtime.scratch import Checkpoints
 from shardwright.schema.model import Schema
 from shardwright.splits.options import DEFAULT_SPLIT
 from shardwright.writing.options import DEFAULT_SHARD_BYTES, WriteOptions

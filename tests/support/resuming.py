@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from shardwright.runtime import pool
-from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
+from shardwright.runtime.scratch import Checkpoints
 from shardwright.transforms import read_table
 from shardwright.transforms.stages import passes, scanning
 

@@ -15,7 +15,7 @@ from shardwright.plan.looking import FloatLook, Seen, TextLook
 from shardwright.plan.plan import Plan, title_of
 from shardwright.plan.scan import Scan, held, held_in_slices
 from shardwright.plan.tables import Tables, TableSpec, with_keys_checked, with_tables
-from shardwright.runtime.checkpoints import Checkpoints
+from shardwright.runtime.scratch import Checkpoints
 from shardwright.shuffle import groups
 from shardwright.steps.joined.step import Joining
 from shardwright.steps.nodes import Fit, Hold, Lookup, Shuffle

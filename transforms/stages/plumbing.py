@@ -16,7 +16,7 @@ from apache_beam.runners.portability.portable_runner import PortableRunner
 from shardwright import storage
 from shardwright.runtime.pool import default_workers
 from shardwright.runtime.runtime import Progress, Runtime
-from shardwright.runtime.spill import AnySpill, SpillFile, StagedSpill
+from shardwright.runtime.scratch import AnySpill, SpillFile, StagedSpill
 from shardwright.sources.options import TableOptions
 from shardwright.writing.options import WriteOptions
 from shardwright.writing.shards import Output

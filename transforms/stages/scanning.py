@@ -16,10 +16,9 @@ from apache_beam.transforms.window import GlobalWindows
 
 from shardwright.base.pickling import dumps_by_value
 from shardwright.plan.scan import Scan
-from shardwright.runtime.checkpoints import Checkpoints
 from shardwright.runtime.pool import Delegate
 from shardwright.runtime.runtime import CONVERTING, Place, Runtime
-from shardwright.runtime.spill import AnySpill, SpillFile, Stretch
+from shardwright.runtime.scratch import AnySpill, Checkpoints, SpillFile, Stretch
 from shardwright.sources.model import Chunk
 from shardwright.storage.reads import Reads, first_changed, lines_in
 from shardwright.table.files import InputFile

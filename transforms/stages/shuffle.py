@@ -15,7 +15,7 @@ from apache_beam.pvalue import AsIter, AsSingleton
 from shardwright.errors import DataError
 from shardwright.plan.input_spec import FileList
 from shardwright.plan.scan import Scan, held
-from shardwright.runtime.spill import AnySpill
+from shardwright.runtime.scratch import AnySpill
 from shardwright.shuffle import groups
 from shardwright.steps.joined.matcher import KEY, MATCHED, TIME, Matcher, Side, matchable, strays
 from shardwright.steps.keys import in_groups

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardwright.base import MAX_COLUMNS
 from shardwright.errors import DataError, Notices
-from shardwright.runtime.spill import in_loads_of
+from shardwright.runtime.scratch import in_loads_of
 from shardwright.schema.arrow_fields import described_columns, with_class_names
 from shardwright.schema.conform.rows import nesting_of
 from shardwright.schema.infer.profile import Profile, contents_of, is_decided, profile_rows, without_values

@@ -13,7 +13,7 @@ import xxhash
 
 from shardwright import storage
 from shardwright.errors import DataError, InputNotReadyError, Notices, UsageError, import_extra
-from shardwright.runtime.spill import spill_beside
+from shardwright.runtime.scratch import spill_beside
 from shardwright.sources.databases import sql
 from shardwright.sources.listing.expanding import InputExpander, fixed_folder, with_splits
 from shardwright.sources.listing.names import splits_by_name

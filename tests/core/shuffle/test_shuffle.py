@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardwright.records.frames import Records
-from shardwright.runtime.spill import SpillFile
+from shardwright.runtime.scratch import SpillFile
 from shardwright.shuffle import blocks
 from shardwright.shuffle.blocks import MOST_BINS, KeyHistogram
 from tests.oracles.records import frame

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from shardwright import _kernel
-from shardwright.runtime.spill import SpillFile
+from shardwright.runtime.scratch import SpillFile
 from shardwright.steps.fitted.tokens import ABSENT, TokenCounts, TokenTable, by_token
 from shardwright.table.held import Piece
 from shardwright.table.rows import Rows

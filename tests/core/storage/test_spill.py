@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 from shardwright.errors import StorageError
-from shardwright.runtime.spill import SpillFile
+from shardwright.runtime.scratch import SpillFile
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from shardwright.base.vectors import Integers
 from shardwright.errors import Notices
-from shardwright.runtime.spill import in_loads_of
+from shardwright.runtime.scratch import in_loads_of
 from shardwright.schema.arrow_fields import described_columns
 from shardwright.schema.conform.casts import lose_nanoseconds
 from shardwright.schema.conform.rows import nesting_of
