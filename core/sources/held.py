@@ -22,9 +22,9 @@ from shardwright.base.pickling import SharedInProcess
 from shardwright.base.vectors import Integers, Keys, order_of, splitmix
 from shardwright.runtime.scratch import SpillFile, in_loads_of
 from shardwright.schema.infer.profile import Profile
-from shardwright.sources.formats.arrow import ArrowSource
 from shardwright.sources.formats.batches import (
     BATCH_BYTES,
+    ArrowSource,
     BatchSource,
     FileOutline,
     Part,

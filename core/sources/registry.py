@@ -20,7 +20,9 @@ FORMATS = {
     "jsonl": Format(
         "jsonl:JsonLinesSource", ("jsonl", "ndjson", "json"), rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'
     ),
-    "arrow": Format("arrow:ArrowSource", ("arrow", "arrows", "feather", "ipc"), rb"(ARROW1|FEA1)\0|\xff{4}"),
+    "arrow": Format(
+        "batches:ArrowSource", ("arrow", "arrows", "feather", "ipc"), rb"(ARROW1|FEA1)\0|\xff{4}"
+    ),
     "orc": Format("orc:OrcSource", ("orc",), rb"(?s)ORC.{0,64}[\x00\x08\x10\x12]"),
     "avro": Format("avro:AvroSource", ("avro",), rb"Obj\x01[\x01-\x1f]"),
     "text": Format("text.chunks:LinesSource"),
